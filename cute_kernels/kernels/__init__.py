@@ -1,0 +1,1 @@
+"""Device code, one folder a kernel family. Importing any of it imports the DSL."""

@@ -1,0 +1,1 @@
+"""Decode attention for few query rows: keys on M, query rows on N."""

@@ -1,0 +1,1 @@
+"""The weight-streaming template, and the projections built from it."""

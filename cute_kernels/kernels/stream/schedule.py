@@ -1,0 +1,60 @@
+"""How the work is cut up: tiles of tokens, and items that pair a token tile with one unit of weights."""
+
+from dataclasses import dataclass
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Int32
+
+from cute_kernels.kernels.stream.config import ACTIVATION_BYTES, MAX_ACTIVATION_STAGES, MAX_TOKENS
+from pipelines import mma
+
+
+@dataclass(frozen=True)
+class Item:
+    unit: Int32  # the operator's own: a head, or a tile of weight rows
+    corner: tuple[Int32, Int32]  # of the token tile
+    tokens: Int32
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Tokens are an [outer, inner] grid, since a slice of a batch cannot always be viewed as one dimension.
+
+    A tile is one TMA box: some whole rows of that grid, or a part of one row. Every field is a run-time value.
+    """
+
+    outer: Int32
+    inner: Int32
+    box_outer: Int32
+    box_inner: Int32
+    tiles_per_row: Int32
+    tiles: Int32
+    items: Int32
+    clusters: Int32
+    n: Int32  # of the MMA. Columns past the box come from stale shared memory, and nothing reads them
+    activation_stages: Int32
+
+    @classmethod
+    def plan(cls, outer: int, inner: int, units: int, max_clusters: int) -> "Schedule":
+        box_inner = min(inner, MAX_TOKENS)
+        box_outer = min(outer, MAX_TOKENS // box_inner)
+        tiles_per_row = -(-inner // box_inner)
+        tiles = -(-outer // box_outer) * tiles_per_row
+        n = -(-box_outer * box_inner // 16) * 16
+        stages = min(MAX_ACTIVATION_STAGES, ACTIVATION_BYTES // (n * mma.SWIZZLE))
+        items = units * tiles
+        return cls(outer, inner, box_outer, box_inner, tiles_per_row, tiles, items, min(items, max_clusters), n, stages)
+
+    def first_item(self, split: int) -> Int32:
+        return cute.arch.block_idx()[0] // split
+
+    def item(self, index: Int32) -> Item:
+        # Neighbouring clusters share a unit, so its weights leave HBM once however many tokens there are.
+        tile = index % self.tiles
+        outer, inner = tile // self.tiles_per_row * self.box_outer, tile % self.tiles_per_row * self.box_inner
+        tokens = cutlass.min(self.box_outer, self.outer - outer) * cutlass.min(self.box_inner, self.inner - inner)
+        return Item(index // self.tiles, (outer, inner), tokens)
+
+    def token(self, item: Item, column: Int32) -> tuple[Int32, Int32]:
+        return item.corner[0] + column // self.box_inner, item.corner[1] + column % self.box_inner

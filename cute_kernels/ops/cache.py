@@ -1,0 +1,146 @@
+"""`MlaCache`: checked views of a paged MLA cache."""
+
+from typing import Self
+
+import torch
+
+from cute_kernels.ops.checks import FLOATS, check_bulk, check_choice, check_tensor, common_device
+from cute_kernels.reference.cache import GROUP, LATENT, ROPE, CacheViews
+
+Scale = torch.Tensor | float | None
+
+FORMATS = ("auto", "fp8", "fp8_ds_mla", "int8")
+LAYOUTS = ("PA_BSND", "PA_NZ", "BNSD")
+SCALE_RULES = ("pow2", "amax")
+
+_E4M3 = torch.float8_e4m3fn
+_BYTES = (_E4M3, torch.int8, torch.uint8)
+_GROUPS = LATENT // GROUP
+_DS_ROPE_START = LATENT + 4 * _GROUPS
+_DS_ROW = _DS_ROPE_START + 2 * ROPE
+
+
+class MlaCache(CacheViews):
+    """A paged MLA cache, as strided views that are never copied. docs/cache.md describes the formats.
+
+    latent is [pages, page, 512] and rope [pages, page, 64]; a head dimension of 1 is accepted, and uint8 means e4m3.
+    scale is None for 1, a scalar, [512] per channel, or [pages, page, 4] per token and group of 128 channels.
+    """
+
+    def __init__(
+        self,
+        latent: torch.Tensor,
+        rope: torch.Tensor,
+        scale: Scale = None,
+        *,
+        rope_scale: Scale = None,
+        layout: str = "PA_BSND",
+        scale_rule: str = "pow2",
+    ) -> None:
+        check_choice("layout", layout, LAYOUTS)
+        check_choice("scale_rule", scale_rule, SCALE_RULES)
+        latent, rope = _without_head(latent, layout), _without_head(rope, layout)
+        check_tensor("latent", latent, (*FLOATS, *_BYTES), ("pages", "page", LATENT))
+        check_tensor("rope", rope, (*FLOATS, *_BYTES), (*latent.shape[:2], ROPE))
+        if latent.shape[1] == 0:
+            raise ValueError(f"latent has shape {list(latent.shape)}; a page must hold at least one row")
+        for name, part in (("latent", latent), ("rope", rope)):
+            check_bulk(name, part)
+            if layout == "PA_NZ" and part.numel() and not part[0].is_contiguous():
+                raise ValueError(f"{name} has strides {list(part.stride())}; a PA_NZ page must be contiguous")
+        latent = latent.view(_E4M3) if latent.dtype is torch.uint8 else latent
+        rope = rope.view(torch.int8 if latent.dtype is torch.int8 else _E4M3) if rope.dtype is torch.uint8 else rope
+
+        scale = _checked_scale("scale", scale, latent, per_token=True)
+        if rope_scale is None and rope.dtype in _BYTES and scale is not None:
+            if scale.ndim:
+                raise ValueError(f"rope is 8-bit and scale has shape {list(scale.shape)}; give rope_scale as well")
+            rope_scale = scale
+        rope_scale = _checked_scale("rope_scale", rope_scale, rope, per_token=False)
+        common_device(latent=latent, rope=rope, scale=scale, rope_scale=rope_scale)
+        super().__init__(latent, rope, scale, rope_scale, layout, scale_rule)
+
+    @classmethod
+    def wrap(cls, pool: torch.Tensor, format: str, scale: Scale = None, *, scale_rule: str = "pow2") -> Self:
+        """View an engine's [pages, page, 576 or 656] pool. `scale_rule` says how `fp8_ds_mla` scales are written."""
+        check_choice("format", format, FORMATS)
+        pool = _without_head(pool, "PA_BSND")
+        dtypes = {"auto": FLOATS, "int8": (torch.int8, torch.uint8)}.get(format, (_E4M3, torch.uint8))
+        check_tensor("pool", pool, dtypes, ("pages", "page", _DS_ROW if format == "fp8_ds_mla" else LATENT + ROPE))
+        check_bulk("pool", pool)
+        if format != "fp8_ds_mla":
+            pool = pool.view(dtypes[0]) if pool.dtype is torch.uint8 else pool
+            return cls(pool[..., :LATENT], pool[..., LATENT:], scale, scale_rule=scale_rule)
+        if scale is not None:
+            raise ValueError("scale was given, but fp8_ds_mla rows hold their own scales; it must be None")
+        scales, rope = pool[..., LATENT:_DS_ROPE_START], pool[..., _DS_ROPE_START:]
+        return cls(pool[..., :LATENT], rope.view(torch.bfloat16), scales.view(torch.float32), scale_rule=scale_rule)
+
+    @classmethod
+    def allocate(
+        cls,
+        pages: int,
+        page_size: int,
+        format: str,
+        *,
+        dtype: torch.dtype = torch.bfloat16,
+        device: torch.device | str | None = None,
+        scale: Scale = None,
+        layout: str = "PA_BSND",
+        scale_rule: str = "pow2",
+    ) -> Self:
+        """A zeroed cache. `dtype` is the element type of the "auto" format."""
+        check_choice("format", format, FORMATS)
+        check_choice("layout", layout, LAYOUTS)
+        stored = {"auto": dtype, "int8": torch.int8}.get(format, _E4M3)
+
+        def zeros(width: int) -> torch.Tensor:
+            return torch.zeros(pages, page_size, width, dtype=stored, device=device)
+
+        if layout == "PA_NZ":
+            if format == "fp8_ds_mla":
+                raise ValueError("layout is 'PA_NZ'; an fp8_ds_mla cache must be 'PA_BSND' or 'BNSD'")
+            return cls(zeros(LATENT), zeros(ROPE), scale, layout=layout, scale_rule=scale_rule)
+        views = cls.wrap(zeros(_DS_ROW if format == "fp8_ds_mla" else LATENT + ROPE), format, scale)
+        return cls(views.latent, views.rope, views.scale, layout=layout, scale_rule=scale_rule)
+
+    @property
+    def format(self) -> str:
+        if self.latent.dtype is _E4M3:
+            return "fp8_ds_mla" if self.token_scales is not None and self.rope.dtype is torch.bfloat16 else "fp8"
+        return "int8" if self.latent.dtype is torch.int8 else "auto"
+
+    @property
+    def device(self) -> torch.device:
+        return self.latent.device
+
+
+def check_kernel_cache(cache: MlaCache, operator: str, formats: tuple[str, ...]) -> None:
+    if cache.format not in formats or cache.layout == "PA_NZ" or cache.rope.dtype in _BYTES:
+        raise ValueError(
+            f"cache has format {cache.format!r}, layout {cache.layout!r} and a {cache.rope.dtype} rotary part; the "
+            f"{operator} kernels take {' or '.join(map(repr, formats))} in 'PA_BSND' or 'BNSD', with a 16-bit one"
+        )
+
+
+def _without_head(part: torch.Tensor, layout: str) -> torch.Tensor:
+    head = 1 if layout == "BNSD" else 2
+    return part.squeeze(head) if isinstance(part, torch.Tensor) and part.ndim == 4 else part
+
+
+def _checked_scale(name: str, scale: Scale, part: torch.Tensor, per_token: bool) -> torch.Tensor | None:
+    if scale is None:
+        return None
+    if part.dtype not in _BYTES:
+        raise ValueError(f"{name} was given for a {part.dtype} cache; only 8-bit values have scales, so it must be None")
+    if isinstance(scale, int | float):
+        return torch.full((), scale, dtype=torch.float32, device=part.device)
+    check_tensor(name, scale, (torch.float32,), (...,))
+    if scale.numel() == 1:
+        return scale.view(())
+    if per_token and scale.ndim == 3:
+        check_tensor(name, scale, (torch.float32,), (*part.shape[:2], _GROUPS))
+        check_bulk(name, scale)
+    else:
+        check_tensor(name, scale, (torch.float32,), part.shape[2:])
+    return scale

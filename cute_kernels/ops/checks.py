@@ -1,0 +1,84 @@
+"""Argument checks. Each error names the argument, what it was and what would do."""
+
+from collections.abc import Collection, Sequence
+from types import EllipsisType
+
+import torch
+
+HALVES = (torch.float16, torch.bfloat16)
+FLOATS = (*HALVES, torch.float32)  # the reference takes all three as activations, the kernels only the halves
+INDICES = (torch.int32, torch.int64)
+ALIGNMENT = 16
+
+
+def check_tensor(
+    name: str, tensor: torch.Tensor, dtypes: Collection[torch.dtype], shape: Sequence[int | str | EllipsisType]
+) -> None:
+    """In `shape`, a string names a free size, and a leading `...` stands for any number of dimensions."""
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"{name} is a {type(tensor).__name__}; it must be a torch.Tensor")
+    if tensor.dtype not in dtypes:
+        raise TypeError(f"{name} has dtype {tensor.dtype}; it must be {' or '.join(map(str, dtypes))}")
+    fixed = [size for size in shape if size is not ...]
+    rank_fits = tensor.ndim >= len(fixed) if ... in shape else tensor.ndim == len(fixed)
+    pairs = zip(reversed(tensor.shape), reversed(fixed), strict=False)
+    if not rank_fits or any(isinstance(wanted, int) and size != wanted for size, wanted in pairs):
+        described = ", ".join("..." if size is ... else str(size) for size in shape)
+        raise ValueError(f"{name} has shape {list(tensor.shape)}; it must be [{described}]")
+
+
+def check_bulk(name: str, tensor: torch.Tensor) -> None:
+    """What TMA and 16-byte vector accesses need."""
+    if tensor.numel() == 0:
+        return
+    *outer, inner = tensor.stride()
+    if inner != 1:
+        raise ValueError(f"{name} has strides {list(tensor.stride())}; its last stride must be 1")
+    unit = ALIGNMENT // tensor.element_size()
+    if any(size > 1 and stride % unit for size, stride in zip(tensor.shape, outer, strict=False)):
+        raise ValueError(
+            f"{name} has strides {list(tensor.stride())}; all but the last must be multiples of {unit} elements, "
+            f"so that rows are aligned to {ALIGNMENT} bytes"
+        )
+    if offset := tensor.data_ptr() % ALIGNMENT:
+        raise ValueError(f"{name} starts {offset} bytes past a boundary; it must be aligned to {ALIGNMENT} bytes")
+
+
+def check_writable(name: str, tensor: torch.Tensor) -> None:
+    if tensor.numel() and any(size > 1 and step == 0 for size, step in zip(tensor.shape, tensor.stride(), strict=True)):
+        raise ValueError(f"{name} has strides {list(tensor.stride())}; it is written, so it must not be broadcast")
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} is {value!r}; it must be one of {', '.join(map(repr, choices))}")
+
+
+def check_instance(name: str, value: object, kind: type) -> None:
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} is a {type(value).__name__}; it must be a {kind.__name__}")
+
+
+def check_kernel_dtype(name: str, dtype: torch.dtype) -> None:
+    if dtype not in HALVES:
+        raise TypeError(f"{name} has dtype {dtype}; the kernels need torch.float16 or torch.bfloat16")
+
+
+def reject_quantisation(**arguments: torch.Tensor | None) -> None:
+    for name, value in arguments.items():
+        if value is not None:
+            raise ValueError(f"{name} was given, but 8-bit weights and activations are not supported; it must be None")
+
+
+def common_device(**tensors: torch.Tensor | None) -> torch.device:
+    (first, device), *others = ((name, tensor.device) for name, tensor in tensors.items() if tensor is not None)
+    for name, other in others:
+        if other != device:
+            raise ValueError(f"{name} is on {other} and {first} is on {device}; they must be on one device")
+    return device
+
+
+def check_not_empty(**tensors: torch.Tensor) -> None:
+    for name, tensor in tensors.items():
+        if tensor.numel() == 0:
+            raise ValueError(f"{name} has shape {list(tensor.shape)}; no size may be zero")

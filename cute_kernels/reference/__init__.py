@@ -1,0 +1,9 @@
+"""Plain PyTorch definitions: the specification, and what CPU tensors run.
+
+Weights are [in, out]. Arithmetic is in `precision`, and results are rounded to the activation type where shown.
+"""
+
+from cute_kernels.reference.cache import CacheViews
+from cute_kernels.reference.mla import mla_decode, mla_output, mla_prolog
+
+__all__ = ["CacheViews", "mla_decode", "mla_output", "mla_prolog"]

@@ -1,0 +1,83 @@
+"""The MLA cache formats as executable code. A stored value times its scale is the real value."""
+
+from dataclasses import dataclass
+
+import torch
+
+LATENT = 512
+ROPE = 64
+GROUP = 128  # latent channels that share a per-token scale
+MIN_POW2_SCALE = 1e-4
+
+_LARGEST = {torch.float8_e4m3fn: 448.0, torch.int8: 127.0}
+_NZ_BYTES = 32
+
+
+@dataclass(frozen=True, eq=False)
+class CacheViews:
+    latent: torch.Tensor  # [pages, page, 512]
+    rope: torch.Tensor  # [pages, page, 64]
+    scale: torch.Tensor | None = None  # [], [512], or [pages, page, 4], which `write` computes
+    rope_scale: torch.Tensor | None = None  # [] or [64]
+    layout: str = "PA_BSND"
+    scale_rule: str = "pow2"
+
+    @property
+    def pages(self) -> int:
+        return self.latent.shape[0]
+
+    @property
+    def page_size(self) -> int:
+        return self.latent.shape[1]
+
+    @property
+    def token_scales(self) -> torch.Tensor | None:
+        return self.scale if self.scale is not None and self.scale.ndim == 3 else None
+
+    def read(self, slots: torch.Tensor, precision: torch.dtype = torch.float32) -> tuple[torch.Tensor, torch.Tensor]:
+        """The real latent and rotary values in `slots` [n], which must all be in the pool."""
+        row = (slots // self.page_size, slots % self.page_size)
+        scale = self.scale if self.token_scales is None else self.token_scales[row].repeat_interleave(GROUP, -1)
+        latent, rope = (self._blocks(part)[row].flatten(1).to(precision) for part in (self.latent, self.rope))
+        return latent * _or_one(scale), rope * _or_one(self.rope_scale)
+
+    def write(self, slots: torch.Tensor, latent: torch.Tensor, rope: torch.Tensor) -> None:
+        """Store real values [n, 512] and [n, 64]. A slot outside the pool is skipped."""
+        slots = slots.long()
+        kept = (slots >= 0) & (slots < self.pages * self.page_size)
+        row = (slots[kept] // self.page_size, slots[kept] % self.page_size)
+        latent, rope, scale = latent[kept].float(), rope[kept].float(), self.scale
+        if self.token_scales is not None:
+            scale = self._scales_for(latent)
+            self.token_scales[row] = scale
+            scale = scale.repeat_interleave(GROUP, -1)
+        for part, values in ((self.latent, _divide(latent, scale)), (self.rope, _divide(rope, self.rope_scale))):
+            blocks = self._blocks(part)
+            blocks[row] = _saturate(values, part.dtype).unflatten(1, blocks.shape[2:])
+
+    def _scales_for(self, latent: torch.Tensor) -> torch.Tensor:
+        scale = latent.unflatten(1, (LATENT // GROUP, GROUP)).abs().amax(-1) / _LARGEST[self.latent.dtype]
+        if self.scale_rule == "pow2":
+            return scale.clamp_min(MIN_POW2_SCALE).double().log2().ceil().exp2().float()
+        return scale
+
+    def _blocks(self, part: torch.Tensor) -> torch.Tensor:
+        """A view [pages, page, block, channel in block]. `PA_NZ` keeps a page's rows together in each 32-byte block."""
+        if self.layout != "PA_NZ":
+            return part.unsqueeze(2)
+        width = _NZ_BYTES // part.element_size()
+        return part.view(self.pages, part.shape[2] // width, self.page_size, width).transpose(1, 2)
+
+
+def _or_one(scale: torch.Tensor | None) -> torch.Tensor | float:
+    return 1.0 if scale is None else scale
+
+
+def _divide(values: torch.Tensor, scale: torch.Tensor | None) -> torch.Tensor:
+    return values if scale is None else torch.where(scale == 0, 0.0, values / scale)
+
+
+def _saturate(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    if dtype is torch.int8:
+        return values.round().clamp(-128, 127).to(dtype)
+    return (values.clamp(-_LARGEST[dtype], _LARGEST[dtype]) if dtype in _LARGEST else values).to(dtype)

@@ -1,0 +1,1 @@
+"""Launch descriptions, compiling, the disk cache and the target GPU."""

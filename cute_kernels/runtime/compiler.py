@@ -1,0 +1,136 @@
+"""The one host function and the one kernel entry, traced once for each kernel and signature. Needs no GPU."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import cutlass
+import cutlass.cute as cute
+import torch
+from cutlass import Float32, Int32, Int64
+from cutlass.experimental import cuda
+
+from cute_kernels.runtime.launch import Kernel, Operand, TensorMap, leaves, map_leaves
+from cute_kernels.runtime.signature import TensorType
+from pipelines.memory import GlobalTensor, element_type
+from pipelines.tma import TmaMap
+
+ENTRY = "launch"  # the host function's symbol in the object file
+
+_SWIZZLES = {
+    0: cuda.TensorMapSwizzle.none,
+    32: cuda.TensorMapSwizzle.s32b,
+    64: cuda.TensorMapSwizzle.s64b,
+    128: cuda.TensorMapSwizzle.s128b,
+}
+
+
+def toolchain() -> str:
+    return f"DSL {cutlass.__version__}, CUDA {cutlass.CUDA_VERSION.major}.{cutlass.CUDA_VERSION.minor}"
+
+
+def compile_into(folder: Path, kernel: Kernel, signature: Mapping[str, Any], arch: str) -> None:
+    """Write kernel.ptx, kernel.cubin and kernel.o, which holds the cubin and the host function."""
+    if cutlass.CUDA_VERSION.major < 13:
+        raise RuntimeError(
+            f"the kernels need CUDA 13 and found {toolchain()}: install nvidia-cutlass-dsl[cu13] and a CUDA 13 driver"
+        )
+    _entry.set_name_prefix(kernel.name, remove_cutlass_symbol=True, keep_mangled_name=False)
+    options = (
+        cute.GPUArch(arch),
+        cute.EnableTVMFFI,
+        cute.GenerateLineInfo,
+        cute.KeepPTX,
+        cute.KeepCUBIN,
+        cutlass.base_dsl.compiler.DumpDir(str(folder)),
+    )
+    fakes = tuple(_fake(argument) for argument in leaves(signature))
+    stream = cute.runtime.make_fake_stream()
+    compiled = cute.compile[options](_host, lambda: (kernel, signature), fakes, stream)
+    compiled.export_to_c(str(folder / "kernel.o"), function_name=ENTRY)
+    for suffix in ("ptx", "cubin"):
+        (dumped,) = folder.glob(f"*.{suffix}")
+        dumped.rename(folder / f"kernel.{suffix}")
+
+
+def load(object_file: Path) -> Callable[..., None]:
+    """The host function, which takes the tuple of the arguments' leaves and a stream."""
+    return getattr(cute.runtime.load_module(str(object_file), enable_tvm_ffi=True), ENTRY)
+
+
+def _fake(kind: TensorType | str) -> Any:
+    if isinstance(kind, str):
+        return Float32(0) if kind == "float" else Int64(0)
+    shape, strides = (tuple(cute.sym_int64() for _ in range(kind.rank)) for _ in range(2))
+    return cute.runtime.make_fake_tensor(element_type(kind.dtype), shape, strides, assumed_align=kind.dtype.itemsize)
+
+
+@cute.jit
+def _host(program: cutlass.Constexpr, arguments: tuple, stream: Any) -> None:
+    _launch(*program(), arguments, stream)
+
+
+def _launch(kernel: Kernel, signature: Mapping[str, Any], arguments: tuple, stream: Any) -> None:
+    remaining = iter(arguments)
+    launch = kernel.describe(map_leaves(lambda kind: _traced(kind, next(remaining)), signature))
+    params = launch.flat_params()
+    maps = tuple(_encode(param) for param in params if isinstance(param, TensorMap))
+    values = tuple(value for param in params if not isinstance(param, TensorMap) for value in _values(param))
+
+    def run(maps: tuple, values: tuple) -> None:
+        next_map, next_value = iter(maps).__next__, iter(values).__next__
+
+        def on_device(param: Any) -> Any:
+            if isinstance(param, TensorMap):
+                return TmaMap(next_map())
+            if isinstance(param, Operand):
+                return GlobalTensor(element_type(param.dtype), next_value(), tuple(next_value() for _ in param.strides))
+            return next_value()
+
+        kernel.run(map_leaves(on_device, launch.params))
+
+    _entry(run, maps, values).launch(
+        grid=[Int32(extent) for extent in launch.grid],
+        block=[launch.threads, 1, 1],
+        cluster=[launch.cluster, 1, 1] if launch.cluster > 1 else None,
+        smem=launch.shared_bytes,
+        use_pdl=launch.pdl,
+        # Without a block count the assembler drops `setmaxnreg`; without a carve-out the DSL asks the driver for one.
+        min_blocks_per_mp=launch.blocks_per_sm,
+        preferred_smem_carveout=100,
+        stream=stream,
+    )
+
+
+@cute.kernel
+def _entry(run: cutlass.Constexpr, maps: cutlass.GridConstant[tuple], values: tuple) -> None:
+    run(maps, values)
+
+
+def _traced(kind: TensorType | str, value: Any) -> Any:
+    if isinstance(kind, str):
+        return value
+    shape, strides = (tuple(Int64(size) for size in sizes) for sizes in (value.shape, value.stride))
+    return Operand(kind.dtype, shape, strides, value.iterator.toint())
+
+
+def _values(param: Any) -> tuple:
+    if isinstance(param, Operand):
+        return (Int64(param.memory), *(Int64(stride) for stride in param.strides))
+    return (Float32(param) if isinstance(param, float | Float32) else Int32(param),)
+
+
+def _encode(tensor_map: TensorMap) -> Any:
+    # TMA only moves bits, and its out-of-range fill is zero for every type, so the width is all that matters.
+    unsigned = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32}[tensor_map.tensor.dtype.itemsize]
+    encoded = cuda.create_tensor_map_tiled(
+        tensor_map.tensor.memory,
+        element_type(unsigned),
+        tensor_map.dims,
+        [stride // 16 for stride in tensor_map.strides],
+        tensor_map.box,
+        swizzle=_SWIZZLES[tensor_map.swizzle],
+        l2_promotion=cuda.TensorMapL2Promotion.l2_128b,
+    )
+    return dataclasses.replace(encoded, box_dims=())  # the box may hold host values, which must not enter the kernel

@@ -1,0 +1,29 @@
+"""The GPU that kernels are compiled and scheduled for."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+
+ARCHITECTURES = {(10, 0): "sm_100a", (10, 3): "sm_103a"}
+
+
+@dataclass(frozen=True)
+class Target:
+    arch: str
+    sms: int
+
+
+def is_supported(device: torch.device) -> bool:
+    return torch.cuda.get_device_capability(device) in ARCHITECTURES
+
+
+@functools.cache
+def target_of(device: torch.device) -> Target:
+    gpu = torch.cuda.get_device_properties(device)
+    if (gpu.major, gpu.minor) not in ARCHITECTURES:
+        raise ValueError(
+            f"the tensors are on {device} ({gpu.name}, compute capability {gpu.major}.{gpu.minor}); the kernels need "
+            "a B200 (10.0) or a B300 (10.3). CPU tensors run the PyTorch reference"
+        )
+    return Target(ARCHITECTURES[gpu.major, gpu.minor], gpu.multi_processor_count)

@@ -1,0 +1,65 @@
+"""mbarriers in shared memory, and the CTA's named barriers."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import cutlass.cute as cute
+from cutlass import AddressSpace, Boolean, Int32, Int64, dsl_user_op, if_generate
+from cutlass.experimental import primitives
+
+MBARRIER_BYTES = 8
+
+
+def mbarrier(address: Int32) -> Any:
+    """The pointer that `cute.arch.mbarrier_*` take."""
+    return cute.make_ptr(Int64, address, AddressSpace.smem, assumed_align=MBARRIER_BYTES)
+
+
+class BarrierPool:
+    """Hands out initialised mbarriers during a kernel's set-up, which `publish` ends."""
+
+    BYTES = 512
+
+    def __init__(self, address: Int32) -> None:
+        self._address = address
+        self._used = 0
+
+    def take(self, count: int, arrivals: int) -> Int32:
+        first = self._address + self._used
+        self._used += count * MBARRIER_BYTES
+        assert self._used <= self.BYTES, "the kernel's rings need a larger barrier pool"
+        thread = cute.arch.thread_idx()[0]
+        if_generate(thread < count, lambda: cute.arch.mbarrier_init(mbarrier(first + thread * MBARRIER_BYTES), arrivals))
+        return first
+
+    def publish(self, cluster: int) -> None:
+        """Make the barriers visible to TMA and to every thread that may signal them."""
+        cute.arch.mbarrier_init_fence()
+        cute.arch.fence_view_async_shared()
+        sync_all(cluster)
+
+
+def sync_all(cluster: int = 1) -> None:
+    """Wait for every thread of the cluster."""
+    if cluster > 1:
+        cute.arch.cluster_arrive()
+        cute.arch.cluster_wait()
+    else:
+        primitives.barrier_cta_sync(0)
+
+
+@dataclass(frozen=True)
+class NamedBarrier:
+    """A barrier for some of the CTA's warps. Number 0 belongs to `sync_all`."""
+
+    number: int
+    threads: int
+
+    @dsl_user_op
+    def sync(self, *, loc: Any = None, ip: Any = None) -> None:
+        primitives.barrier_cta_sync(self.number, thread_count=self.threads, loc=loc)
+
+    @dsl_user_op
+    def any(self, vote: Boolean, *, loc: Any = None, ip: Any = None) -> Boolean:
+        """Synchronise, and tell every thread whether any voted true."""
+        return primitives.barrier_cta_red(vote, self.number, "or", thread_count=self.threads, loc=loc)

@@ -1,0 +1,134 @@
+"""Typed access to global memory, shared memory and registers."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import cutlass
+import cutlass.cute as cute
+import torch
+from cutlass import AddressSpace, Int32, Int64, Numeric, Vector
+from cutlass.experimental import primitives
+
+SHARED_BYTES_PER_SM = 228 * 1024
+RESERVED_BYTES_PER_CTA = 1024
+
+_ELEMENT_TYPES = {
+    torch.float16: cutlass.Float16,
+    torch.bfloat16: cutlass.BFloat16,
+    torch.float32: cutlass.Float32,
+    torch.uint8: cutlass.Uint8,
+    torch.uint16: cutlass.Uint16,
+    torch.uint32: cutlass.Uint32,
+    torch.int32: Int32,
+    torch.int64: Int64,
+}
+
+
+def element_type(dtype: torch.dtype) -> type[Numeric]:
+    return _ELEMENT_TYPES[dtype]
+
+
+def vector(elements: Sequence[Numeric]) -> Vector:
+    return Vector.from_elements(tuple(elements), elements[0].dtype)
+
+
+def _load(pointer: Any, count: int | None) -> Any:
+    return pointer.load(min(16, (count or 1) * pointer.dtype.width // 8), count=count)
+
+
+def _store(pointer: Any, value: Any) -> None:
+    count = value.numel() if isinstance(value, Vector) else 1
+    pointer.store(value, alignment=min(16, count * value.dtype.width // 8))
+
+
+@dataclass(frozen=True)
+class GlobalTensor:
+    """A strided tensor. A vector runs along the last dimension, whose stride must be 1, and is aligned to its size."""
+
+    dtype: type[Numeric]
+    address: Int64
+    strides: tuple[Int64, ...]
+
+    def load(self, index: Sequence[Int32], count: int | None = None) -> Any:
+        return _load(self._at(index), count)
+
+    def store(self, index: Sequence[Int32], value: Any) -> None:
+        """Round a scalar or a vector to this tensor's type and write it."""
+        _store(self._at(index), value.to(self.dtype))
+
+    def _at(self, index: Sequence[Int32]) -> Any:
+        offset = sum(Int64(i) * stride for i, stride in zip(index, self.strides, strict=True))
+        return cutlass.inttoptr(self.address, AddressSpace.gmem, self.dtype) + offset
+
+
+def shared_pointer(address: Int32, dtype: type[Numeric] = Int64) -> Any:
+    return cutlass.inttoptr(address, AddressSpace.smem, dtype)
+
+
+def load_shared(address: Int32, dtype: type[Numeric], count: int | None = None) -> Any:
+    return _load(shared_pointer(address, dtype), count)
+
+
+def store_shared(address: Int32, value: Any) -> None:
+    _store(shared_pointer(address, value.dtype), value)
+
+
+def load_shared_transposed(row: Int32) -> Vector:
+    """Transpose two 16×16 byte matrices, whose 32 rows the lanes name, into four words a lane.
+
+    Words 2m and 2m + 1 hold columns `lane // 4` and `lane // 4 + 8` of matrix m, for four rows from `4 · (lane % 4)`.
+    """
+    return primitives.ldmatrix(shared_pointer(row), 4, primitives.MMALayout.COL, shape="m16n16", src_format="b8")
+
+
+def swizzled(tile: Int32, row: Int32, byte: Int32, width: int) -> Int32:
+    """The address of a byte in a tile of `width`-byte rows, swizzled over that width as TMA and the MMA expect."""
+    flip = (row * width >> 3) & (width - 16)
+    return tile + row * width + (byte ^ flip)
+
+
+@dataclass(frozen=True)
+class Registers:
+    """Per-thread variables that survive a loop or a branch. The compiler keeps them in registers."""
+
+    cells: Any
+    count: int
+
+    @classmethod
+    def holding(cls, *values: Numeric) -> "Registers":
+        registers = cls(cutlass.Array(values[0].dtype, len(values), space=AddressSpace.rmem), len(values))
+        registers.set(*values)
+        return registers
+
+    def get(self) -> list[Numeric]:
+        return [self.cells[i] for i in range(self.count)]
+
+    def set(self, *values: Numeric) -> None:
+        for i, value in enumerate(values):
+            self.cells[i] = value
+
+
+@dataclass(frozen=True)
+class SharedLayout:
+    """A kernel's dynamic shared memory as named buffers, back to back.
+
+    The block starts on 1024 bytes, the period of the widest swizzle, so list swizzled tiles first.
+    """
+
+    buffers: Mapping[str, int]
+
+    @property
+    def size(self) -> int:
+        return sum(self.buffers.values())
+
+    def fits(self, blocks_per_sm: int) -> bool:
+        return blocks_per_sm * (self.size + RESERVED_BYTES_PER_CTA) <= SHARED_BYTES_PER_SM
+
+    def addresses(self) -> dict[str, Int32]:
+        address = Int32(cute.arch.get_dyn_smem(cutlass.Uint8, 1024).toint())
+        addresses = {}
+        for name, size in self.buffers.items():
+            addresses[name] = address
+            address = address + size
+        return addresses

@@ -1,0 +1,84 @@
+"""tcgen05 products of 16-bit tiles into fp32 accumulators. The DSL builds the descriptors from its own layouts."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import cutlass.cute as cute
+from cutlass import AddressSpace, Boolean, Float32, Int32, Int64, Numeric, dsl_user_op
+from cutlass.cute.nvgpu import tcgen05
+from cutlass.experimental import primitives
+
+from pipelines import tmem
+
+DEPTH = 64  # of one product: a 128-byte row of a K-major tile, or 32 TMEM columns
+SWIZZLE = 128  # of every K-major tile
+TMEM_COLUMNS = 32
+_STEP = 16  # the depth of one instruction
+
+
+@dataclass(frozen=True)
+class KMajor:
+    """A shared-memory tile with one 128-byte swizzled row for each M or N."""
+
+    address: Int32
+
+    def operand(self, dtype: type[Numeric], step: int) -> Int64:
+        atom = tcgen05.make_smem_layout_atom(tcgen05.SmemLayoutAtomKind.K_SW128, dtype)
+        return _descriptor(self.address, dtype, atom, 16, "k") + step * _STEP * 2 // 16
+
+
+@dataclass(frozen=True)
+class NMajor:
+    """A shared-memory B tile with one row of `width` elements for each K, swizzled over the row."""
+
+    address: Int32
+    width: int  # 16, 32 or 64
+
+    def operand(self, dtype: type[Numeric], step: int) -> Int64:
+        atom = tcgen05.make_smem_layout_atom(tcgen05.SmemLayoutAtomKind[f"MN_SW{2 * self.width}"], dtype)
+        return _descriptor(self.address, dtype, atom, self.width, "mn") + step * _STEP * 2 * self.width // 16
+
+
+@dataclass(frozen=True)
+class InTmem:
+    """An A tile with one TMEM lane for each M, and two elements a column."""
+
+    address: Int32
+
+    def operand(self, dtype: type[Numeric], step: int) -> Any:
+        return tmem.pointer(self.address + step * _STEP // 2)
+
+
+def _descriptor(address: Int32, dtype: type[Numeric], atom: Any, rows: int, major: str) -> Int64:
+    tile = tcgen05.tile_to_mma_shape(atom, ((rows, _STEP), 1, DEPTH // _STEP), order=(1, 2))
+    start = cute.recast_ptr(cute.make_ptr(dtype, address, AddressSpace.smem, assumed_align=256), tile.inner)
+    return tcgen05.smem_descriptor_to_int(tcgen05.make_umma_smem_desc(start, tile.outer, major))
+
+
+@dsl_user_op
+def multiply(
+    accumulator: Int32,
+    a: KMajor | InTmem,
+    b: KMajor | NMajor,
+    dtype: type[Numeric],
+    m: int,
+    n: int | Int32,
+    accumulate: bool | Boolean,
+    *,
+    loc: Any = None,
+    ip: Any = None,
+) -> None:
+    """Start accumulator[m, n] (+)= a[m, DEPTH] · b[n, DEPTH]ᵀ. A whole warp calls this, and one thread issues.
+
+    Row i lands in lane i when m is 128. When m is 64, each warp's first 16 lanes hold 16 rows.
+    """
+    shape = primitives.Tcgen05InstrDesc.build(
+        c_dtype=Float32, a_dtype=dtype, b_dtype=dtype, b_major=int(isinstance(b, NMajor)), m_dim=m
+    )
+    shape = shape | (Int32(n) >> 3 << 17)  # the builder takes only a constant N
+    with cute.arch.elect_one():
+        for step in range(DEPTH // _STEP):
+            operands = a.operand(dtype, step), b.operand(dtype, step)
+            primitives.tcgen05_mma(
+                "f16", "cta_1", tmem.pointer(accumulator), *operands, shape, True if step else accumulate, loc=loc
+            )

@@ -1,0 +1,139 @@
+"""A ring of stages between a producer role and a consumer role.
+
+    with ring.acquire() as stage:    # producer: the stage is free, and is handed over at the end of the block
+    with ring.wait() as stage:       # consumer: the stage is full, and is handed back at the end of the block
+
+Each side is a `Party`, which knows how it signals and which fences the ISA asks of it. Whole warps call these.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import cutlass.cute as cute
+from cutlass import Int32, dsl_user_op, select_
+from cutlass.cute.nvgpu import tcgen05
+
+from pipelines import tmem
+from pipelines.barriers import MBARRIER_BYTES, BarrierPool, mbarrier
+from pipelines.memory import Registers
+
+
+@dataclass(frozen=True)
+class Stage:
+    address: Int32  # in shared memory or TMEM
+    barrier: Int32  # the one that this side signals
+
+
+class Party:
+    """One side of a ring: what it does once it owns a stage, and how it gives the stage up."""
+
+    @property
+    def arrivals(self) -> int:
+        return 1
+
+    def enter(self) -> None: ...
+
+    def leave(self, stage: Stage, loc: Any) -> None: ...
+
+
+@dataclass(frozen=True)
+class Tma(Party):
+    """A loader. It tells `acquire` how many bytes will land, and the stage is full when they have."""
+
+
+@dataclass(frozen=True)
+class Mma(Party):
+    """An MMA issuer. It signals when all that it has issued so far has finished."""
+
+    def enter(self) -> None:
+        tmem.fence_after_sync()
+
+    def leave(self, stage: Stage, loc: Any) -> None:
+        with cute.arch.elect_one():
+            tcgen05.commit(mbarrier(stage.barrier), loc=loc)
+
+
+@dataclass(frozen=True)
+class Warps(Party):
+    """Ordinary warps, which touch shared memory that TMA or the MMA also uses, or TMEM, or both."""
+
+    count: int
+    shared: bool = False
+    tmem: bool = False
+
+    @property
+    def arrivals(self) -> int:
+        return self.count
+
+    def enter(self) -> None:
+        if self.tmem:
+            tmem.fence_after_sync()
+
+    def leave(self, stage: Stage, loc: Any) -> None:
+        if self.tmem:
+            tmem.fence_before_sync()
+        if self.shared:
+            cute.arch.fence_view_async_shared()  # the other side works in the async proxy
+        cute.arch.sync_warp()
+        with cute.arch.elect_one():
+            cute.arch.mbarrier_arrive(mbarrier(stage.barrier), loc=loc)
+
+
+@dataclass(frozen=True)
+class Ring:
+    base: Int32
+    stride: int | Int32
+    stages: int | Int32
+    producer: Party
+    consumer: Party
+    full: Int32  # the first of one barrier a stage
+    empty: Int32
+    cursors: tuple[Registers, Registers]  # this thread's (stage, phase) as producer and as consumer
+
+    @classmethod
+    def create(
+        cls, pool: BarrierPool, base: Int32, stride: int | Int32, stages: int, producer: Party, consumer: Party
+    ) -> "Ring":
+        full, empty = pool.take(stages, producer.arrivals), pool.take(stages, consumer.arrivals)
+        # A fresh barrier counts as having finished a phase of parity 1, so the producer's first lap does not wait.
+        cursors = Registers.holding(Int32(0), Int32(1)), Registers.holding(Int32(0), Int32(0))
+        return cls(base, stride, stages, producer, consumer, full, empty, cursors)
+
+    @dsl_user_op
+    def acquire(self, size: Int32 | None = None, *, loc: Any = None, ip: Any = None) -> AbstractContextManager[Stage]:
+        assert (size is not None) == isinstance(self.producer, Tma)
+        return self._hold(self.producer, self.cursors[0], self.empty, self.full, size, loc)
+
+    @dsl_user_op
+    def wait(self, *, loc: Any = None, ip: Any = None) -> AbstractContextManager[Stage]:
+        return self._hold(self.consumer, self.cursors[1], self.full, self.empty, None, loc)
+
+    @dsl_user_op
+    def drain(self, *, loc: Any = None, ip: Any = None) -> None:
+        """As the producer, wait until the consumer has handed back the stage that was filled last."""
+        index, phase = self.cursors[0].get()
+        wrapped = index == 0
+        last = Int32(select_(wrapped, self.stages, index)) - 1
+        cute.arch.mbarrier_wait(mbarrier(self.empty + last * MBARRIER_BYTES), phase ^ Int32(index != 0), loc=loc)
+
+    @contextlib.contextmanager
+    def _hold(
+        self, party: Party, cursor: Registers, awaited: Int32, signalled: Int32, size: Int32 | None, loc: Any
+    ) -> Iterator[Stage]:
+        index, phase = cursor.get()
+        stage = Stage(self.base + index * self.stride, signalled + index * MBARRIER_BYTES)
+        cute.arch.mbarrier_wait(mbarrier(awaited + index * MBARRIER_BYTES), phase, loc=loc)
+        party.enter()
+        if size is not None:
+            with cute.arch.elect_one():
+                cute.arch.mbarrier_arrive_and_expect_tx(mbarrier(stage.barrier), size, loc=loc)
+        yield stage
+        party.leave(stage, loc)
+        if isinstance(self.stages, int) and self.stages == 1:
+            cursor.set(index, phase ^ 1)
+        else:
+            wraps = index + 1 == self.stages
+            cursor.set(Int32(select_(wraps, 0, index + 1)), phase ^ Int32(wraps))

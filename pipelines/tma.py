@@ -1,0 +1,29 @@
+"""Tensor-map loads from global to shared memory."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from cutlass import Int32, dsl_user_op
+from cutlass.experimental import primitives
+
+from pipelines.memory import shared_pointer
+
+
+@dataclass(frozen=True)
+class TmaMap:
+    descriptor: Any
+
+    def prefetch(self) -> None:
+        """Fetch the descriptor, not the data, so this may run before the PDL wait."""
+        primitives.prefetch_tensormap(self.descriptor.get_ptr())
+
+    @dsl_user_op
+    def load(self, corner: Sequence[Int32], tile: Int32, barrier: Int32, *, loc: Any = None, ip: Any = None) -> None:
+        """Start one box from each calling thread. `corner` is in the tensor's order.
+
+        The box may hang over any edge of the tensor. What lies outside arrives as zeros and still counts as bytes.
+        """
+        primitives.cp_async_bulk_tensor_shared_cta_global(
+            shared_pointer(tile), self.descriptor.get_ptr(), list(corner)[::-1], shared_pointer(barrier), loc=loc
+        )

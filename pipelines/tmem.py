@@ -1,0 +1,83 @@
+"""Tensor memory: 512 columns of 128 lanes, of which warp w of a warpgroup reaches lanes 32w to 32w + 31."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import cutlass.cute as cute
+from cutlass import Float32, Int32, Numeric, Vector, dsl_user_op, if_generate
+from cutlass.experimental import primitives
+
+from pipelines.barriers import sync_all
+from pipelines.memory import load_shared, shared_pointer
+
+COLUMNS = 512
+LANE = 1 << 16  # an address is lane · LANE + column
+
+
+@contextlib.contextmanager
+def allocated(columns: int, mailbox: Int32, cluster: int = 1) -> Iterator[Int32]:
+    """Hold `columns` for the block, which every thread enters and leaves. `mailbox` is 4 bytes of shared memory.
+
+    Leaving waits for the whole cluster, so no CTA exits while a peer may still write to it.
+    """
+    first_warp = cute.arch.warp_idx() == 0
+
+    def allocate() -> None:
+        primitives.tcgen05_alloc(shared_pointer(mailbox, Int32), columns, group="cta_1")
+        primitives.tcgen05_relinquish_alloc_permit(group="cta_1")
+
+    if_generate(first_warp, allocate)
+    _sync(1)
+    base = load_shared(mailbox, Int32)
+    yield base
+    _sync(cluster)
+    if_generate(first_warp, lambda: primitives.tcgen05_dealloc(pointer(base), columns, group="cta_1"))
+
+
+def _sync(cluster: int) -> None:
+    fence_before_sync()
+    sync_all(cluster)
+    fence_after_sync()
+
+
+def fence_before_sync() -> None:
+    primitives.tcgen05_fence(primitives.Tcgen05Fence.BEFORE_THREAD_SYNC)
+
+
+def fence_after_sync() -> None:
+    primitives.tcgen05_fence(primitives.Tcgen05Fence.AFTER_THREAD_SYNC)
+
+
+def pointer(address: Int32, dtype: type[Numeric] = Int32) -> Any:
+    return primitives.make_tmem_ptr(address, dtype)
+
+
+def _own_lanes(column: Int32) -> Int32:
+    return column + (cute.arch.warp_idx() & 3) * (32 * LANE)
+
+
+@dsl_user_op
+def load(columns: list[Int32], count: int, *, loc: Any = None, ip: Any = None) -> list[Vector]:
+    """Read `count` fp32 values from each of `columns` on. Thread t of the warpgroup reads lane t."""
+    loaded = [primitives.tcgen05_ld("32x32b", pointer(_own_lanes(at), Float32), num=count, loc=loc) for at in columns]
+    cute.arch.fence_view_async_tmem_load(loc=loc)
+    return loaded
+
+
+@dsl_user_op
+def store(column: Int32, words: Vector, *, loc: Any = None, ip: Any = None) -> None:
+    """Write 32-bit values from `column` on. Thread t of the warpgroup writes lane t."""
+    primitives.tcgen05_st("32x32b", pointer(_own_lanes(column)), words, loc=loc)
+    cute.arch.fence_view_async_tmem_store(loc=loc)
+
+
+@dsl_user_op
+def store_fragments(column: Int32, halves: list[Vector], *, loc: Any = None, ip: Any = None) -> None:
+    """Write the two 16-lane halves of this warp's lanes, each as blocks of 8 columns and four words a thread.
+
+    In a block, a thread's words go to columns `2 · (lane % 4)` and the next: two in row `lane // 4`, two 8 rows on.
+    """
+    for half, words in enumerate(halves):
+        primitives.tcgen05_st("16x256b", pointer(_own_lanes(column) + half * 16 * LANE), words, loc=loc)
+    cute.arch.fence_view_async_tmem_store(loc=loc)
