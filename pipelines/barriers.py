@@ -29,7 +29,9 @@ class BarrierPool:
         self._used += count * MBARRIER_BYTES
         assert self._used <= self.BYTES, "the kernel's rings need a larger barrier pool"
         thread = cute.arch.thread_idx()[0]
-        if_generate(thread < count, lambda: cute.arch.mbarrier_init(mbarrier(first + thread * MBARRIER_BYTES), arrivals))
+        if_generate(
+            thread < count, lambda: cute.arch.mbarrier_init(mbarrier(first + thread * MBARRIER_BYTES), arrivals)
+        )
         return first
 
     def publish(self, cluster: int) -> None:

@@ -16,7 +16,9 @@ def widen_e4m3(words: Vector, dtype: type[Numeric]) -> Vector:
         "{ .reg .b16 low, high; mov.b32 {low, high}, {$r0}; "
         f"cvt.rn.{to}.e4m3x2 {{$w0}}, low; cvt.rn.{to}.e4m3x2 {{$w1}}, high; }}"
     )
-    pairs = (cute.arch.inline_ptx(code, write_only_types=[Int32, Int32], read_only_args=[w]) for w in words.to_elements())
+    pairs = (
+        cute.arch.inline_ptx(code, write_only_types=[Int32, Int32], read_only_args=[w]) for w in words.to_elements()
+    )
     return vector([word for pair in pairs for word in pair])
 
 

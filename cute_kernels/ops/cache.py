@@ -132,7 +132,9 @@ def _checked_scale(name: str, scale: Scale, part: torch.Tensor, per_token: bool)
     if scale is None:
         return None
     if part.dtype not in _BYTES:
-        raise ValueError(f"{name} was given for a {part.dtype} cache; only 8-bit values have scales, so it must be None")
+        raise ValueError(
+            f"{name} was given for a {part.dtype} cache; only 8-bit values have scales, so it must be None"
+        )
     if isinstance(scale, int | float):
         return torch.full((), scale, dtype=torch.float32, device=part.device)
     check_tensor(name, scale, (torch.float32,), (...,))

@@ -81,7 +81,9 @@ def _run_kernels(
     check_kernel_cache(cache, "mla_decode", ("fp8_ds_mla",))
     page_size, (batch, tokens, heads, _) = cache.page_size, q_nope.shape
     if page_size < MIN_PAGE_SIZE or page_size.bit_count() != 1:
-        raise ValueError(f"cache has pages of {page_size} rows; the kernel needs a power of two, {MIN_PAGE_SIZE} or more")
+        raise ValueError(
+            f"cache has pages of {page_size} rows; the kernel needs a power of two, {MIN_PAGE_SIZE} or more"
+        )
 
     lse = executor.empty((batch, tokens, heads), torch.float32)
     max_length = min(block_table.shape[1] * page_size, MAX_LENGTH)
@@ -98,7 +100,9 @@ def _run_kernels(
         queries={"q_nope": q_nope, "q_rope": q_rope},
         cache={"latent": cache.latent.view(torch.uint8), "rope": cache.rope},
         scales=cache.scale,
-        keys=PagedKeys(block_table, seq_lens, cache.pages, page_size.bit_length() - 1, min(page_size, KEYS), max_length),
+        keys=PagedKeys(
+            block_table, seq_lens, cache.pages, page_size.bit_length() - 1, min(page_size, KEYS), max_length
+        ),
         schedule=schedule,
         results=Results(out, partial, partial_lse),
         logit_scale=softmax_scale * math.log2(math.e),

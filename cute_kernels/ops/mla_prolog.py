@@ -156,7 +156,9 @@ def _run_kernels(
     if w.absorb.shape[2] != NOPE:
         raise ValueError(f"w has {w.absorb.shape[2]} non-rotary channels a head; the kernels need {NOPE}")
 
-    q_nope, q_rope, cq = (executor.empty((*leading, *row), w.dtype) for row in ((heads, LATENT), (heads, ROPE), (rank,)))
+    q_nope, q_rope, cq = (
+        executor.empty((*leading, *row), w.dtype) for row in ((heads, LATENT), (heads, ROPE), (rank,))
+    )
     if x.numel() == 0:
         return q_nope, q_rope, cq
     x, cos, sin, slots = as_token_grid(leading, x=x, cos=cos, sin=sin, slots=slots)

@@ -74,7 +74,7 @@ def _host(program: cutlass.Constexpr, arguments: tuple, stream: Any) -> None:
 def _launch(kernel: Kernel, signature: Mapping[str, Any], arguments: tuple, stream: Any) -> None:
     remaining = iter(arguments)
     launch = kernel.describe(map_leaves(lambda kind: _traced(kind, next(remaining)), signature))
-    params = launch.flat_params()
+    params = launch.flat_params().values()
     maps = tuple(_encode(param) for param in params if isinstance(param, TensorMap))
     values = tuple(value for param in params if not isinstance(param, TensorMap) for value in _values(param))
 

@@ -5,7 +5,7 @@ decision is worked out by the launcher and arrives as a scalar argument.
 """
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -33,12 +33,13 @@ class TensorMap:
     strides: tuple[Size, ...]  # in bytes, for every dimension but the first
     box: tuple[Size, ...]
     swizzle: int  # 0, 32, 64 or 128 bytes
+    constant: bool = False  # no kernel writes it, so it may be loaded before the PDL wait
 
     @classmethod
-    def of(cls, tensor: Operand, box: tuple[Size, ...], swizzle: int) -> "TensorMap":
+    def of(cls, tensor: Operand, box: tuple[Size, ...], swizzle: int, constant: bool = False) -> "TensorMap":
         """Map a whole tensor whose last stride is 1. `box` is in the tensor's own order."""
         strides = tuple(stride * tensor.dtype.itemsize for stride in tensor.strides[:-1])
-        return cls(tensor, tensor.shape[::-1], strides[::-1], box[::-1], swizzle)
+        return cls(tensor, tensor.shape[::-1], strides[::-1], box[::-1], swizzle, constant)
 
 
 @dataclass(frozen=True)
@@ -51,9 +52,9 @@ class Launch:
     blocks_per_sm: int = 1
     pdl: bool = True
 
-    def flat_params(self) -> list[Any]:
+    def flat_params(self) -> dict[str, Any]:
         """The entry's parameters in order: every tensor map, then the operands and scalars."""
-        return sorted(leaves(self.params), key=lambda param: not isinstance(param, TensorMap))
+        return dict(sorted(named_leaves(self.params), key=lambda item: not isinstance(item[1], TensorMap)))
 
 
 class Kernel(Protocol):
@@ -69,18 +70,38 @@ class Kernel(Protocol):
         """The device code. Tensor maps arrive as `TmaMap`, operands as `GlobalTensor`, scalars as Int32 or Float32."""
 
 
+def describe(kernel: Kernel, arguments: Mapping[str, Any]) -> Launch:
+    """Evaluate a kernel's description on real tensors and plain integers."""
+
+    def operand(leaf: Any) -> Any:
+        return Operand(leaf.dtype, tuple(leaf.shape), leaf.stride(), leaf) if isinstance(leaf, torch.Tensor) else leaf
+
+    return kernel.describe(map_leaves(operand, arguments))
+
+
+def _is_group(tree: Any) -> bool:
+    return dataclasses.is_dataclass(tree) and not isinstance(tree, Operand | TensorMap)
+
+
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     """Rebuild a tree of mappings and dataclasses with `function` applied to each leaf. None stays None."""
     if tree is None:
         return None
     if isinstance(tree, Mapping):
         return {name: map_leaves(function, child) for name, child in tree.items()}
-    if dataclasses.is_dataclass(tree) and not isinstance(tree, Operand | TensorMap | type):
+    if _is_group(tree):
         return type(tree)(**map_leaves(function, vars(tree)))
     return function(tree)
 
 
+def named_leaves(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """The leaves in the order that `map_leaves` visits them, each with its dotted path."""
+    if isinstance(tree, Mapping) or _is_group(tree):
+        for name, child in (tree if isinstance(tree, Mapping) else vars(tree)).items():
+            yield from named_leaves(child, f"{path}.{name}" if path else name)
+    elif tree is not None:
+        yield path, tree
+
+
 def leaves(tree: Any) -> list[Any]:
-    found: list[Any] = []
-    map_leaves(found.append, tree)
-    return found
+    return [leaf for _, leaf in named_leaves(tree)]

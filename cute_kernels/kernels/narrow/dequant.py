@@ -17,7 +17,9 @@ from pipelines.roles import thread_in_group, warp_in_group
 def key_slab(raw: Int32, slab: int, stored: torch.dtype, dtype: type[Numeric]) -> Vector:
     """64 channels of this thread's key, for `tmem.store`."""
     size = mma.DEPTH * stored.itemsize
-    addresses = (swizzled(raw, thread_in_group(), byte, CHUNK_BYTES) for byte in range(slab * size, (slab + 1) * size, 16))
+    addresses = (
+        swizzled(raw, thread_in_group(), byte, CHUNK_BYTES) for byte in range(slab * size, (slab + 1) * size, 16)
+    )
     words = vector([word for address in addresses for word in load_shared(address, Int32, 4).to_elements()])
     return (recast_bf16 if stored is torch.bfloat16 else widen_e4m3)(words, dtype)
 

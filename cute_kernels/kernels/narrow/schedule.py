@@ -49,7 +49,9 @@ class Schedule:
         # Split only to fill idle SMs, which bounds the partial results at one tile for each SM.
         splits = max(1, min(sms // (batch * row_tiles), -(-max_length // KEYS)))
         items = batch * row_tiles * splits
-        return cls(tokens, heads, box_tokens, box_heads, head_shift, head_tiles, row_tiles, splits, items, min(items, sms))
+        return cls(
+            tokens, heads, box_tokens, box_heads, head_shift, head_tiles, row_tiles, splits, items, min(items, sms)
+        )
 
     def item(self, index: Int32, keys: PagedKeys) -> Item:
         # Row tiles of the same keys run side by side, and meet in L2.

@@ -40,7 +40,7 @@ from pipelines.roles import GROUP_THREADS, GROUP_WARPS, Warpgroup, dispatch
 
 
 def weight_map(weights: Operand, rows: int) -> TensorMap:
-    return TensorMap.of(weights, (1, rows, mma.DEPTH), mma.SWIZZLE)
+    return TensorMap.of(weights, (1, rows, mma.DEPTH), mma.SWIZZLE, constant=True)
 
 
 def activation_map(activations: Operand, schedule: Schedule) -> TensorMap:

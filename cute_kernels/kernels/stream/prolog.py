@@ -57,7 +57,11 @@ class _Down(Operator):
     rank: Int32
 
     def products(self, unit: Int32) -> list[Product]:
-        return [Product(self.weights, self.x, self.hidden, DOWN_ROWS, partial(self._store, unit), first_row=unit * DOWN_ROWS)]
+        return [
+            Product(
+                self.weights, self.x, self.hidden, DOWN_ROWS, partial(self._store, unit), first_row=unit * DOWN_ROWS
+            )
+        ]
 
     @cute.jit
     def _store(self, tile: Int32, piece: cutlass.Constexpr) -> None:

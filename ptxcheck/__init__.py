@@ -1,0 +1,7 @@
+"""Runs a kernel's PTX without a GPU, to test kernels that are meant for NVIDIA GPUs. See docs/verification.md."""
+
+from ptxcheck.faults import Fault
+from ptxcheck.limits import Geometry
+from ptxcheck.session import LaunchRecord, Session, checking
+
+__all__ = ["Fault", "Geometry", "LaunchRecord", "Session", "checking"]

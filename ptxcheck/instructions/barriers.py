@@ -1,0 +1,107 @@
+"""CTA barriers (ISA §9.7.13.1), the cluster barrier (§9.7.13.3) and fences (§9.7.13.4)."""
+
+import numpy as np
+
+from ptxcheck.faults import Fault
+from ptxcheck.instructions.decoding import Decoding, handles, reader, writer
+from ptxcheck.machine.cta import Rendezvous
+from ptxcheck.machine.warp import Step, Wait, Warp
+from ptxcheck.numerics import PRED, U32
+
+_REDUCTIONS = {"or": np.any, "and": np.all, "popc": np.count_nonzero}
+
+
+def _names(warps: list[Warp]) -> str:
+    return ", ".join(warp.name for warp in warps)
+
+
+@handles("bar", "barrier")
+def named_barrier(op: Decoding) -> Step:
+    op.flag("cta"), op.flag("aligned")
+    action = op.need("sync", "arrive", "red")
+    op.collective()
+    operands = list(op.statement.operands)
+    if action == "red":
+        reduction, dtype = op.pick(_REDUCTIONS), op.pick({"pred": PRED, "u32": U32})
+        op.operands(3, 4)
+        write, read_vote = writer(operands.pop(0), dtype), reader(operands.pop(), PRED)
+    else:
+        op.operands(2 if action == "arrive" else 1, 2)
+    read_number, *read_count = (reader(operand, U32) for operand in operands)
+
+    def run(warp: Warp) -> Wait | None:
+        cta, number = warp.cta, warp.uniform(read_number(warp), "the barrier's number")
+        threads = warp.uniform(read_count[0](warp), "the thread count") if read_count else None
+        if number > 15 or (threads is not None and (threads % 32 or not threads)):
+            raise Fault("barrier", f"barrier {number} for {threads} threads: there are 16, for whole warps")
+        use = cta.named_barriers.get(number) or Rendezvous(cta.cluster.agents.nothing(), threads)
+        if (use.threads or cta.launch.geometry.threads) != (threads or cta.launch.geometry.threads):
+            raise Fault(
+                "barrier", f"barrier {number} is in use for {use.threads or 'all'} threads by {_names(use.warps)}"
+            )
+        if warp in use.warps:
+            raise Fault("barrier", f"the warp arrives twice at one use of barrier {number}")
+        cta.named_barriers[number] = use
+        use.join(warp)
+        if action == "red":
+            use.votes.append(warp.active(read_vote(warp)))
+        if use.settle(cta.warps):
+            del cta.named_barriers[number]
+
+        def finish(warp: Warp) -> None:
+            warp.clock.acquire(use.knowledge)
+            if action == "red":
+                write(warp, np.full(32, reduction(np.concatenate(use.votes)), dtype))
+
+        if action == "arrive":
+            return None
+        return Wait(lambda: use.complete, lambda: f"barrier {number}, which has only {_names(use.warps)}", finish)
+
+    return run
+
+
+@handles("barrier.cluster.arrive")
+def cluster_arrive(op: Decoding) -> Step:
+    relaxed = op.choose(("release", "relaxed")) == "relaxed"
+    op.flag("aligned")
+    op.collective()
+
+    def run(warp: Warp) -> None:
+        if warp.cluster_barrier is not None:
+            raise Fault("barrier", "the warp arrives at the cluster barrier twice without waiting")
+        warp.cluster_barrier = warp.cta.cluster.barrier
+        warp.cluster_barrier.join(warp, relaxed)
+        warp.cta.cluster.settle_barrier()
+
+    return run
+
+
+@handles("barrier.cluster.wait")
+def cluster_wait(op: Decoding) -> Step:
+    op.flag("acquire"), op.flag("aligned")
+    op.collective()
+
+    def run(warp: Warp) -> Wait:
+        use, warp.cluster_barrier = warp.cluster_barrier, None
+        if use is None:
+            raise Fault("deadlock", "the warp waits for the cluster barrier without having arrived")
+        return Wait(
+            lambda: use.complete,
+            lambda: f"the cluster barrier, which has only {_names(use.warps)}",
+            lambda warp: warp.clock.acquire(use.knowledge),
+        )
+
+    return run
+
+
+@handles("fence.proxy.async")
+def fence_proxy(op: Decoding) -> Step:
+    """The clocks do not tell state spaces apart, so a fence for global memory alone is not implemented."""
+    op.choose(("shared::cta", "shared::cluster"))
+    return lambda warp: warp.clock.fence_proxy(warp.mask)
+
+
+@handles("fence.mbarrier_init")
+def fence_mbarrier_init(op: Decoding) -> Step:
+    op.need("release"), op.need("cluster")
+    return lambda warp: warp.clock.publish_inits()

@@ -1,0 +1,175 @@
+"""`tcgen05.mma` (ISA §9.7.16.10) and `tcgen05.commit` (§9.7.16.12).
+
+An MMA is checked when it is issued, and reads its operands when it lands. One thread's MMAs and commits land in order.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from ptxcheck.faults import Fault, unsupported
+from ptxcheck.instructions.decoding import Decoding, address_reader, elements, handles, reader
+from ptxcheck.instructions.descriptors import DEPTH_BYTES, KINDS, Shape, decode_operand, decode_shape
+from ptxcheck.instructions.spaces import shared_address_reader
+from ptxcheck.instructions.tmem import cta_group
+from ptxcheck.machine.cta import OFFSET_MASK, RANK_SHIFT, Cta
+from ptxcheck.machine.tensor_memory import ALL_BANDS
+from ptxcheck.machine.warp import Step, Warp
+from ptxcheck.numerics import F32, PRED, U16, U32, U64
+from ptxcheck.ordering.shadow import Access
+from ptxcheck.ptx.syntax import Address, Group
+
+Fetch = Callable[[], np.ndarray]
+
+
+@dataclass(frozen=True)
+class _Issue:
+    """One MMA at the moment of its issue."""
+
+    warp: Warp
+    shape: Shape
+    group: int
+    stamp: tuple[int, int]
+
+    def access(self, writes: bool) -> Access:
+        return Access(*self.stamp, writes, self.warp.site())
+
+    def lanes(self, cta: Cta, address: int, columns: int, writes: bool) -> tuple[slice | np.ndarray, slice]:
+        """Where A or D lies (§9.7.16.10.5): every lane, or 16 of each 32 when one CTA has M = 64."""
+        lane, column = divmod(address, 1 << 16)
+        halved = self.shape.m == 64
+        if lane not in ((0, 16) if halved else (0,)):
+            raise Fault("descriptor", f"an MMA with M = {self.shape.m} cannot start at TMEM lane {lane}")
+        cta.tmem.touch(
+            ALL_BANDS[lane // 16 :: 2] if halved else ALL_BANDS, column, columns, self.access(writes), self.warp
+        )
+        return _half_lanes(lane) if halved else slice(None), slice(column, column + columns)
+
+    def from_shared(self, cta: Cta, descriptor: int, which: int) -> tuple[Fetch, str]:
+        dtype, rows = self.shape.types[which], (self.shape.m, self.shape.n)[which] // self.group
+        operand = decode_operand(descriptor, rows, dtype.itemsize, self.shape.transposed[which])
+        cta.check_range(*operand.span)
+        cta.touch(operand.pieces, self.access(False), self.warp.clock.tensor_view(self.warp.mask), self.warp)
+        return lambda: operand.read(cta.shared, dtype), operand.mode
+
+    def from_tmem(self, cta: Cta, address: int) -> tuple[Fetch, str]:
+        if self.shape.transposed[0]:
+            raise Fault("descriptor", "an A operand in TMEM cannot be transposed")
+        where = self.lanes(cta, address, DEPTH_BYTES // 4, False)
+        return lambda: np.ascontiguousarray(cta.tmem.cells[where]).view(self.shape.types[0]), "TMEM"
+
+
+@functools.cache
+def _half_lanes(first: int) -> np.ndarray:
+    return first + np.arange(64) // 16 * 32 + np.arange(64) % 16
+
+
+@functools.cache
+def _values_by_bits(dtype: np.dtype) -> np.ndarray:
+    return np.arange(256**dtype.itemsize).astype(f"u{dtype.itemsize}").view(dtype).astype(F32)
+
+
+def _widen(values: np.ndarray) -> np.ndarray:
+    if values.dtype == F32:
+        return (values.view(U32) & 0xFFFFE000).view(F32)  # tf32 ignores the low bits
+    return _values_by_bits(values.dtype).take(values.view(f"u{values.itemsize}"))
+
+
+def _product(a: np.ndarray, b: np.ndarray, shape: Shape, folded: bool) -> np.ndarray:
+    """This CTA's part of A·Bᵀ. Sums of 32 products of 8-bit integers are exact in fp32."""
+    a, b = _widen(a), _widen(b)
+    if folded:  # a pair with M = 128: lanes 0 to 63 have the first half of N, and lanes 64 to 127 the second
+        first, second = np.split(b, 2)
+        result = np.concatenate((a[:64] @ first.T, a[-64:] @ second.T))
+    else:
+        result = a @ b.T
+    return (-result if shape.negated else result).astype(shape.accumulator, copy=False)
+
+
+@handles("tcgen05.mma")
+def multiply(op: Decoding) -> Step:
+    group, kind = cta_group(op), op.need(*KINDS)
+    op.flag("collector::a::discard")  # the default
+    if kind == "kind::i8" and op.target.startswith("sm_103"):
+        raise Fault("descriptor", f"kind::i8 does not exist on {op.target}")
+    d, a, b, descriptor, *rest = (operand for operand in op.operands(5, 6) if operand is not None)
+    if len(rest) == 2 and not isinstance(rest[0], Group):
+        raise unsupported("scale-input-d")
+    disabled = [reader(word, U32) for word in elements(rest[0], 4 * group)] if len(rest) == 2 else []
+    a_in_tmem = isinstance(a, Address)
+    read_a = address_reader(a) if a_in_tmem else reader(a, U64)
+    readers = (address_reader(d), read_a, reader(b, U64), reader(descriptor, U32), reader(rest[-1], PRED), *disabled)
+
+    def issue(warp: Warp, d: int, a: int, b: int, descriptor: int, accumulate: bool, *disabled: int) -> None:
+        if any(disabled):
+            raise unsupported("disable-output-lane")
+        shape, launch = decode_shape(descriptor, kind, group), warp.cta.launch
+        ctas = [warp.cta] if group == 1 else [warp.cta.peer(warp.cta.rank & ~1 | side, warp) for side in (0, 1)]
+        folded = group == 2 and shape.m == 128
+        this = _Issue(warp, shape, group, warp.clock.mmas.stamp())
+        a_parts = [this.from_tmem(cta, a) if a_in_tmem else this.from_shared(cta, a, 0) for cta in ctas]
+        b_parts = [this.from_shared(cta, b, 1) for cta in ctas]
+        results = [this.lanes(cta, d, shape.n // 2 if folded else shape.n, True) for cta in ctas]
+        warp.clock.complete(warp.clock.mmas)
+        launch.modes.add((warp.pc, _mode(shape, a_parts[0][1], b_parts[0][1])))
+        launch.counts["MMA multiply-adds"] += shape.m * shape.n * DEPTH_BYTES // shape.types[0].itemsize
+
+        def land() -> bool:
+            b_tile = b_parts[0][0]() if group == 1 else np.concatenate([fetch() for fetch, _ in b_parts])
+            for cta, (fetch_a, _), where in zip(ctas, a_parts, results, strict=True):
+                cells, product = cta.tmem.cells.view(shape.accumulator), _product(fetch_a(), b_tile, shape, folded)
+                cells[where] = cells[where] + product if accumulate else product
+            return True
+
+        warp.cta.cluster.defer(land, warp.site(), queue=warp)
+
+    def run(warp: Warp) -> None:
+        for lane in warp.active_lanes():
+            _check_one_issuer(warp, lane)
+            issue(warp, *[read(warp).item(lane) for read in readers])
+
+    return run
+
+
+@functools.cache
+def _mode(shape: Shape, a: str, b: str) -> str:
+    return f"M {shape.m}, A {shape.types[0].name} {a}, B {shape.types[1].name} {b}"
+
+
+def _check_one_issuer(warp: Warp, lane: int) -> None:
+    """A commit covers only its own thread's MMAs, and the clocks have one stream of them for each warp."""
+    if warp.mma_lane not in (None, lane):
+        raise unsupported("issuing MMAs or commits from several lanes of one warp")
+    warp.mma_lane = lane
+
+
+@handles("tcgen05.commit")
+def commit(op: Decoding) -> Step:
+    cta_group(op), op.need("mbarrier::arrive::one"), op.need("b64")
+    space, multicast = op.choose(("shared::cluster", "shared")), op.flag("multicast::cluster")
+    address, *mask = op.operands(1 + multicast)
+    read_address, read_mask = shared_address_reader(address, space), [reader(each, U16) for each in mask]
+
+    def run(warp: Warp) -> None:
+        for lane in warp.active_lanes():
+            _check_one_issuer(warp, lane)
+        addresses, site = [read_address(warp).item(warp.first)], warp.site()
+        if multicast:
+            ranks = [rank for rank in range(16) if read_mask[0](warp).item(warp.first) >> rank & 1]
+            addresses = [rank << RANK_SHIFT | addresses[0] & OFFSET_MASK for rank in ranks]
+        barriers = [warp.cta.mbarrier(address, warp) for address in addresses]
+        agent, epoch = warp.clock.mmas.stamp()
+        knowledge = warp.clock.release(warp.mask).copy()
+        knowledge[:, agent] = epoch
+        for barrier in barriers:
+            barrier.cta.signals[agent] = (epoch, site)
+
+        def land() -> None:
+            for barrier in barriers:
+                barrier.arrive(1, knowledge, site)
+
+        warp.cta.cluster.defer(land, site, queue=warp)
+
+    return run

@@ -1,0 +1,82 @@
+"""What the driver refuses at launch, and the compiler accepts. docs/verification.md gives the source of each."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ptxcheck.faults import Fault
+from ptxcheck.ptx.parser import DYNAMIC_SHARED_BASE
+from ptxcheck.ptx.syntax import Entry
+
+SHARED_BYTES_PER_SM = 228 * 1024
+REGISTERS_PER_SM = 65536
+THREADS_PER_SM = 2048
+THREADS_PER_CTA = 1024
+MAX_GRID = (2**31 - 1, 65535, 65535)
+PORTABLE_CLUSTER = 8
+PARAMETER_BYTES = 32764
+
+Dim3 = tuple[int, int, int]
+
+
+@dataclass(frozen=True)
+class Geometry:
+    grid: Dim3
+    block: Dim3
+    shared_bytes: int = 0
+    cluster: Dim3 = (1, 1, 1)
+    pdl: bool = False
+    blocks_per_sm: int = 1  # that the kernel counts on being resident together
+
+    @property
+    def threads(self) -> int:
+        return math.prod(self.block)
+
+
+class Residency(NamedTuple):
+    """What one CTA takes of an SM."""
+
+    shared_bytes: int
+    registers: int
+    threads: int
+
+    @classmethod
+    def of(cls, geometry: Geometry, registers: int) -> "Residency":
+        threads = -(-geometry.threads // 32) * 32
+        return cls(geometry.shared_bytes + DYNAMIC_SHARED_BASE, registers * threads, threads)
+
+    def fits_beside(self, *others: "Residency") -> bool:
+        totals = map(sum, zip(self, *others, strict=True))
+        return all(total <= limit for total, limit in zip(totals, _SM, strict=True))
+
+
+_SM = Residency(SHARED_BYTES_PER_SM, REGISTERS_PER_SM, THREADS_PER_SM)
+
+
+def require(condition: bool, message: str) -> None:
+    if not condition:
+        raise Fault("launch", message)
+
+
+def check_launch(entry: Entry, geometry: Geometry, residency: Residency) -> None:
+    grid, block, cluster = geometry.grid, geometry.block, geometry.cluster
+    require(
+        all(1 <= n <= top for n, top in zip(grid, MAX_GRID, strict=True)), f"grid {grid} is outside 1 to {MAX_GRID}"
+    )
+    require(min(block) >= 1 and geometry.threads <= THREADS_PER_CTA, f"block {block} must have 1 to 1024 threads")
+    require(1 <= math.prod(cluster) <= PORTABLE_CLUSTER, f"cluster {cluster} must have 1 to {PORTABLE_CLUSTER} CTAs")
+    require(
+        all(n % c == 0 for n, c in zip(grid, cluster, strict=True)), f"cluster {cluster} does not divide grid {grid}"
+    )
+    for name, actual in (("reqntid", block), ("reqnctapercluster", cluster)):
+        if wanted := entry.directives.get(name):
+            require((*wanted, 1, 1)[:3] == actual, f"the kernel has .{name} {wanted} and is launched with {actual}")
+    if wanted := entry.directives.get("maxntid"):
+        require(geometry.threads <= math.prod(wanted), f"the kernel has .maxntid {wanted} and is launched with {block}")
+    require(
+        all(p.address + p.size <= PARAMETER_BYTES for p in entry.params), f"parameters exceed {PARAMETER_BYTES} bytes"
+    )
+    for name, used, limit in zip(("bytes of shared memory", "registers", "threads"), residency, _SM, strict=True):
+        require(
+            used * geometry.blocks_per_sm <= limit, f"{geometry.blocks_per_sm} × {used} {name} exceed an SM's {limit}"
+        )

@@ -1,0 +1,1 @@
+"""Happens-before: which accesses are ordered by the program's synchronisation, whatever the schedule."""

@@ -1,0 +1,132 @@
+"""Vector clocks over the agents of one cluster (ISA §8, and §9.7.16.6 for tcgen05).
+
+An agent is anything whose work finishes in order: a warp's own loads and stores, its tcgen05 loads, its tcgen05
+stores, its MMAs, its bulk stores, or an mbarrier, which stands for the copies that complete on it. Each access is
+stamped (agent, epoch), and is ordered before whoever has seen that agent reach that epoch.
+
+Knowledge has two rows. GENERIC is plain happens-before. FENCED is the part that has also passed a proxy fence, which
+is all that TMA and the tensor cores may rely on.
+"""
+
+import numpy as np
+
+from ptxcheck.faults import unsupported
+
+GENERIC, FENCED = 0, 1
+_AGENTS_PER_WARP = 8
+_BARRIERS_PER_CTA = 128
+
+Knowledge = np.ndarray  # int32 [2, agents]
+
+
+class Agents:
+    def __init__(self, ctas: int, warps_per_cta: int) -> None:
+        capacity = ctas * (warps_per_cta * _AGENTS_PER_WARP + _BARRIERS_PER_CTA)
+        self.unconditional = np.ones(capacity, np.int32)  # 0 for the agents that only a release publishes
+        self._count = 0
+        self.earlier_kernels = self.new()  # reaches 1 at `griddepcontrol.wait`
+
+    def new(self) -> int:
+        if self._count == len(self.unconditional):
+            raise unsupported(f"more than {_BARRIERS_PER_CTA} mbarriers in a CTA")
+        self._count += 1
+        return self._count - 1
+
+    def nothing(self) -> Knowledge:
+        return np.zeros((2, len(self.unconditional)), np.int32)
+
+
+class Stream:
+    """A warp's asynchronous work of one kind."""
+
+    def __init__(self, agents: Agents) -> None:
+        self.agent, self.issued = agents.new(), 0
+
+    def stamp(self) -> tuple[int, int]:
+        self.issued += 1
+        return self.agent, self.issued
+
+
+class Clock:
+    """What one warp has seen.
+
+    Lanes share a clock, with one distinction: a lane's accesses are published only by that lane's own release, or
+    after the warp has synchronised. `unsynced` holds the lanes that have some to publish.
+    """
+
+    def __init__(self, agents: Agents, tcgen05_fences: bool) -> None:
+        self._agents, self._tcgen05_fences = agents, tcgen05_fences
+        self.seen = agents.nothing()
+        self.generic = self.seen[GENERIC]
+        self.agent, self.epoch, self.unsynced = agents.new(), 1, 0
+        agents.unconditional[self.agent] = 0
+        self.progress, self.inits = Stream(agents), Stream(agents)  # execution order alone; mbarrier.init
+        self.tmem_loads, self.tmem_stores, self.mmas, self.bulk_stores = (Stream(agents) for _ in range(4))
+        self._tensor = self.seen[FENCED].copy()
+
+    def stamp(self, lanes: int) -> tuple[int, int]:
+        self.unsynced |= lanes
+        return self.agent, self.epoch
+
+    def step(self) -> tuple[int, int]:
+        """Mark this point of the warp's execution, for rules that are about time and not about data."""
+        agent, epoch = self.progress.stamp()
+        self.learn(agent, epoch)
+        return agent, epoch
+
+    def knows(self, agent: int, epoch: int) -> bool:
+        return self.generic.item(agent) >= epoch
+
+    def learn(self, agent: int, epoch: int) -> None:
+        self.seen[GENERIC, agent] = self.seen[FENCED, agent] = epoch
+
+    def sync(self, lanes: int) -> None:
+        self.unsynced &= ~lanes
+        if not self.unsynced:
+            self.generic[self.agent] = self.epoch
+            self.epoch += 1
+            self.publish_inits()
+
+    def publish_inits(self) -> None:
+        self.learn(self.inits.agent, self.inits.issued)
+
+    def release(self, lanes: int, relaxed: bool = False) -> Knowledge:
+        """What an arrival by `lanes` hands on. Copy it to keep it."""
+        if relaxed:
+            return self.seen * self._agents.unconditional
+        self.sync(lanes)
+        return self.seen
+
+    def acquire(self, knowledge: Knowledge, relaxed: bool = False) -> None:
+        np.maximum(self.seen, knowledge * self._agents.unconditional if relaxed else knowledge, out=self.seen)
+
+    def fence_proxy(self, lanes: int) -> None:
+        np.maximum(self.seen[FENCED], self.generic, out=self.seen[FENCED])
+        if not self.unsynced & ~lanes:
+            self.seen[FENCED, self.agent] = self.epoch
+            self.epoch += 1
+
+    def async_view(self, lanes: int) -> np.ndarray:
+        """What a copy that `lanes` issue now is ordered after."""
+        if not self.unsynced & ~lanes:
+            self.sync(lanes)
+        return np.minimum(self.generic, self.seen[FENCED])
+
+    def tensor_view(self, lanes: int) -> np.ndarray:
+        """What a tcgen05 operation issued now is ordered after."""
+        if not self._tcgen05_fences:
+            self.fence_after_sync(lanes)
+        return self._tensor
+
+    def fence_after_sync(self, lanes: int) -> None:
+        np.maximum(self._tensor, self.async_view(lanes), out=self._tensor)
+
+    def fence_before_sync(self) -> None:
+        for stream in (self.tmem_loads, self.tmem_stores):
+            self.learn(stream.agent, self._tensor.item(stream.agent))
+
+    def complete(self, stream: Stream) -> None:
+        """This warp's later tcgen05 operations come after all that `stream` has issued."""
+        self._tensor[stream.agent] = stream.issued
+        if not self._tcgen05_fences and stream is not self.mmas:
+            self.fence_before_sync()

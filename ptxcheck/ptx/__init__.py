@@ -1,0 +1,1 @@
+"""PTX text → statements with resolved operands."""

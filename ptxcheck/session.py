@@ -1,0 +1,133 @@
+"""Takes the library's launches on CPU tensors, and runs their compiled PTX."""
+
+import contextlib
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from random import Random
+from typing import Any
+
+import torch
+
+from cute_kernels.runtime.cache import Binary, build
+from cute_kernels.runtime.executor import intercepting
+from cute_kernels.runtime.launch import Kernel, Launch, Operand, describe
+from cute_kernels.runtime.signature import signature_of
+from cute_kernels.runtime.target import Target
+from ptxcheck import cubin
+from ptxcheck.faults import Fault
+from ptxcheck.limits import Geometry
+from ptxcheck.machine.cta import POISON
+from ptxcheck.machine.launch import Argument, RunningLaunch
+from ptxcheck.ordering.pdl import Predecessors
+from ptxcheck.program import load_program
+
+Progress = Callable[[str, int, int], None]  # the kernel, its finished clusters, and all its clusters
+Edit = Callable[[str, str, Launch], tuple[str, Launch]]  # (kernel, PTX, launch) → what to run in their place
+
+
+@dataclass(frozen=True)
+class LaunchRecord:
+    kernel: str
+    geometry: Geometry
+    registers: int
+    counts: Counter[str]  # warp instructions, bytes and multiply-adds
+    forms: frozenset[str]  # each opcode that ran, with its modifiers and what its descriptors said
+    branches: dict[int, int]  # by PTX line: bit 0 if some lane fell through, bit 1 if some lane jumped
+    findings: list[Fault]  # an outside kernel's faults of ordering
+    binary: Binary | None = None
+
+
+@dataclass
+class Session:
+    target: Target
+    random: Random
+    progress: Progress | None = None
+    edit: Edit | None = None
+    launches: list[LaunchRecord] = field(default_factory=list)
+    _earlier: Predecessors = field(default_factory=Predecessors)
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        tensor = torch.empty(shape, dtype=dtype, device="cpu")
+        tensor.untyped_storage().fill_(POISON)
+        return tensor
+
+    def prepare(self, kernel: Kernel, **arguments: Any) -> Callable[[], None]:
+        # The signature is derived from these very tensors, and promises no more than their dtype and rank.
+        binary = build(kernel, signature_of(arguments), self.target.arch)
+        ptx, launch = binary.ptx.read_text(), describe(kernel, arguments)
+        if self.edit:
+            ptx, launch = self.edit(kernel.name, ptx, launch)
+        geometry = Geometry(
+            launch.grid,
+            (launch.threads, 1, 1),
+            launch.shared_bytes,
+            (launch.cluster, 1, 1),
+            launch.pdl,
+            launch.blocks_per_sm,
+        )
+        registers = cubin.resources(binary.cubin).registers
+        return functools.partial(
+            self.run, ptx, geometry, _arguments(launch), registers, name=kernel.name, binary=binary
+        )
+
+    def run(
+        self,
+        ptx: str,
+        geometry: Geometry,
+        arguments: Mapping[str, Argument],
+        registers: int = 32,
+        *,
+        outside: bool = False,
+        name: str | None = None,
+        binary: Binary | None = None,
+    ) -> None:
+        """Run any PTX. `arguments` are in the entry's order; a tensor is passed as its address."""
+        program = load_program(ptx)
+        name = name or program.entry.name
+        try:
+            launch = RunningLaunch(program, geometry, registers, self.random, self._earlier, outside)
+            launch.bind(arguments)
+            launch.run(functools.partial(self.progress or (lambda *_: None), name))
+        except Fault as fault:
+            fault.kernel = name
+            raise
+        self._earlier = launch.pdl.outcome
+        self.launches.append(_record(name, launch, binary))
+
+
+def _arguments(launch: Launch) -> dict[str, Argument]:
+    arguments: dict[str, Argument] = {}
+    for name, param in launch.flat_params().items():
+        if isinstance(param, Operand):
+            arguments[name] = param.memory
+            arguments |= {f"{name}.stride({i})": stride for i, stride in enumerate(param.strides)}
+        else:
+            arguments[name] = param
+    return arguments
+
+
+def _record(name: str, launch: RunningLaunch, binary: Binary | None) -> LaunchRecord:
+    statements = launch.program.statements
+    described = {pc for pc, _ in launch.modes}
+    forms = {f"{statements[pc].opcode} [{mode}]" for pc, mode in launch.modes}
+    forms |= {statements[pc].opcode for pc, hits in enumerate(launch.hits) if hits and pc not in described}
+    branches = {
+        s.line: ways
+        for s, ways in zip(statements, launch.branches, strict=True)
+        if s.guard and s.opcode.startswith("bra")
+    }
+    counts = launch.counts + Counter({"warp instructions": sum(launch.hits)})
+    findings = list(launch.findings.values())
+    return LaunchRecord(name, launch.geometry, launch.registers, counts, frozenset(forms), branches, findings, binary)
+
+
+@contextlib.contextmanager
+def checking(
+    seed: int = 0, *, sms: int = 148, arch: str = "sm_100a", progress: Progress | None = None, edit: Edit | None = None
+) -> Iterator[Session]:
+    """Inside the block, operators on CPU tensors run their kernels here. The seed picks the schedule."""
+    session = Session(Target(arch, sms), Random(seed), progress, edit)
+    with intercepting(session):
+        yield session

@@ -1,0 +1,73 @@
+"""Compiles a Triton or Gluon kernel for Blackwell with no GPU, and launches its PTX in ptxcheck as Triton would."""
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+import ptxcheck
+from cute_kernels.runtime.launch import Operand, TensorMap
+from ptxcheck import cubin
+
+TYPE_NAMES = {
+    torch.float16: "fp16",
+    torch.bfloat16: "bf16",
+    torch.float32: "fp32",
+    torch.float8_e4m3fn: "fp8e4nv",
+    torch.float8_e5m2: "fp8e5",
+    torch.int8: "i8",
+    torch.uint8: "u8",
+    torch.int32: "i32",
+}
+SWIZZLE_BYTES = (0, 32, 64, 128)  # by CUtensorMapSwizzle
+
+
+@dataclass
+class Tiles:
+    """A tensor descriptor argument."""
+
+    tensor: torch.Tensor
+    block: list[int]
+
+
+def type_name(argument):
+    if isinstance(argument, Tiles):
+        return f"tensordesc<{TYPE_NAMES[argument.tensor.dtype]}{argument.block}>"
+    return f"*{TYPE_NAMES[argument.dtype]}" if isinstance(argument, torch.Tensor) else "i32"
+
+
+def launch(kernel, grid, arguments, constants, *, seed=0, **options):
+    signature = {name: type_name(argument) for name, argument in arguments.items()} | dict.fromkeys(
+        constants, "constexpr"
+    )
+    compiled = triton.compile(
+        ASTSource(kernel, signature, constants),
+        target=GPUTarget("cuda", 100, 32),
+        options={"enable_fp_fusion": True, **options},
+    )
+    meta = compiled.metadata
+    layouts, flat = iter(meta.tensordesc_meta or ()), {}
+    for name, argument in arguments.items():
+        if isinstance(argument, Tiles):
+            tensor, layout = argument.tensor, next(layouts)
+            operand = Operand(tensor.dtype, tuple(tensor.shape), tensor.stride(), tensor)
+            flat[name] = TensorMap.of(operand, tuple(layout["block_size"]), SWIZZLE_BYTES[layout["swizzle"]])
+            flat |= {f"{name}.{i}": size for i, size in enumerate((*tensor.shape, *tensor.stride()))}
+        else:
+            flat[name] = argument
+    flat |= {"global_scratch": 0, "profile_scratch": 0}
+
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        Path(file.name).write_bytes(compiled.asm["cubin"])
+        registers = cubin.resources(Path(file.name)).registers
+    x, y, z = (*grid, 1, 1)[:3]
+    geometry = ptxcheck.Geometry(
+        (x * meta.num_ctas, y, z), (32 * meta.num_warps, 1, 1), meta.shared, (meta.num_ctas, 1, 1)
+    )
+    with ptxcheck.checking(seed) as report:
+        report.run(compiled.asm["ptx"], geometry, flat, registers, outside=True)
+    return report.launches[0]
