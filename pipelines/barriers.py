@@ -37,7 +37,6 @@ class BarrierPool:
     def publish(self, cluster: int) -> None:
         """Make the barriers visible to TMA and to every thread that may signal them."""
         cute.arch.mbarrier_init_fence()
-        cute.arch.fence_view_async_shared()
         sync_all(cluster)
 
 

@@ -62,6 +62,10 @@ class GlobalTensor:
         return cutlass.inttoptr(self.address, AddressSpace.gmem, self.dtype) + offset
 
 
+# A field that a launcher fills with a torch.Tensor, and that device code sees as a GlobalTensor.
+TensorArgument = Any
+
+
 def shared_pointer(address: Int32, dtype: type[Numeric] = Int64) -> Any:
     return cutlass.inttoptr(address, AddressSpace.smem, dtype)
 

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import cutlass.cute as cute
-from cutlass import Float32, Int32, Numeric, Vector, dsl_user_op, if_generate
+from cutlass import Float32, Int32, Vector, dsl_user_op, if_generate
 from cutlass.experimental import primitives
 
 from pipelines.barriers import sync_all
-from pipelines.memory import load_shared, shared_pointer
+from pipelines.memory import load_shared, shared_pointer, vector
 
 COLUMNS = 512
 LANE = 1 << 16  # an address is lane · LANE + column
@@ -28,17 +28,13 @@ def allocated(columns: int, mailbox: Int32, cluster: int = 1) -> Iterator[Int32]
         primitives.tcgen05_relinquish_alloc_permit(group="cta_1")
 
     if_generate(first_warp, allocate)
-    _sync(1)
+    sync_all()
     base = load_shared(mailbox, Int32)
     yield base
-    _sync(cluster)
-    if_generate(first_warp, lambda: primitives.tcgen05_dealloc(pointer(base), columns, group="cta_1"))
-
-
-def _sync(cluster: int) -> None:
     fence_before_sync()
     sync_all(cluster)
     fence_after_sync()
+    if_generate(first_warp, lambda: primitives.tcgen05_dealloc(pointer(base), columns, group="cta_1"))
 
 
 def fence_before_sync() -> None:
@@ -49,8 +45,8 @@ def fence_after_sync() -> None:
     primitives.tcgen05_fence(primitives.Tcgen05Fence.AFTER_THREAD_SYNC)
 
 
-def pointer(address: Int32, dtype: type[Numeric] = Int32) -> Any:
-    return primitives.make_tmem_ptr(address, dtype)
+def pointer(address: Int32) -> Any:
+    return primitives.make_tmem_ptr(address, Int32)
 
 
 def _own_lanes(column: Int32) -> Int32:
@@ -60,9 +56,18 @@ def _own_lanes(column: Int32) -> Int32:
 @dsl_user_op
 def load(columns: list[Int32], count: int, *, loc: Any = None, ip: Any = None) -> list[Vector]:
     """Read `count` fp32 values from each of `columns` on. Thread t of the warpgroup reads lane t."""
-    loaded = [primitives.tcgen05_ld("32x32b", pointer(_own_lanes(at), Float32), num=count, loc=loc) for at in columns]
-    cute.arch.fence_view_async_tmem_load(loc=loc)
-    return loaded
+    # One asm block, or the compiler would be free to move a use of the values above the wait.
+    code = ""
+    for i in range(len(columns)):
+        registers = ", ".join(f"{{$w{i * count + j}}}" for j in range(count))
+        code += f"tcgen05.ld.sync.aligned.32x32b.x{count}.b32 {{ {registers} }}, [{{$r{i}}}];\n"
+    values = cute.arch.inline_ptx(
+        code + "tcgen05.wait::ld.sync.aligned;",
+        write_only_types=[Float32] * (len(columns) * count),
+        read_only_args=[_own_lanes(column) for column in columns],
+        loc=loc,
+    )
+    return [vector(values[i * count : (i + 1) * count]) for i in range(len(columns))]
 
 
 @dsl_user_op

@@ -50,7 +50,7 @@ class Session:
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         tensor = torch.empty(shape, dtype=dtype, device="cpu")
-        tensor.untyped_storage().fill_(POISON)
+        tensor.view(-1).view(torch.uint8).fill_(POISON)
         return tensor
 
     def prepare(self, kernel: Kernel, **arguments: Any) -> Callable[[], None]:

@@ -8,15 +8,16 @@ from cutlass import Float32, Int32, Int64, Numeric, Vector, const_expr, select_
 
 from cute_kernels.reference.cache import GROUP, MIN_POW2_SCALE, ROPE
 from pipelines.convert import E4M3_MAX, narrow_to_e4m3
-from pipelines.memory import GlobalTensor
+from pipelines.integers import divide
+from pipelines.memory import TensorArgument
 from pipelines.reduce import warp_max
 
 
 @dataclass(frozen=True)
 class MlaCacheWriter:
-    latent: GlobalTensor  # [pages, page, 512]: 16-bit, or the bytes of e4m3 values
-    rope: GlobalTensor  # [pages, page, 64]
-    scale: GlobalTensor | None  # [pages, page, 4]
+    latent: TensorArgument  # [pages, page, 512]: 16-bit, or the bytes of e4m3 values
+    rope: TensorArgument  # [pages, page, 64]
+    scale: TensorArgument  # [pages, page, 4], or None
     page_size: Int32
     slots: Int32  # in the pool
     pow2_scales: Int32
@@ -26,7 +27,7 @@ class MlaCacheWriter:
         """Each lane brings four neighbouring values of every group, and rotary values `lane` and `32 + lane`."""
         lane = cute.arch.lane_idx()
         if (slot >= 0) & (Int64(slot) < Int64(self.slots)):
-            row = (Int32(slot) // self.page_size, Int32(slot) % self.page_size)
+            row = divide(Int32(slot), self.page_size)
             for group in cutlass.range_constexpr(len(latent)):
                 values = latent[group]
                 if const_expr(self.scale is not None):
@@ -42,5 +43,5 @@ class MlaCacheWriter:
             bits = cute.arch.fmax(scale, MIN_POW2_SCALE).bitcast(Int32)
             scale = ((bits + 0x7FFFFF) & 0x7F800000).bitcast(Float32)  # any mantissa bit carries into the exponent
         if cute.arch.lane_idx() == 0:
-            self.scale.store((*row, group), scale)  # type: ignore[union-attr]
+            self.scale.store((*row, group), scale)
         return narrow_to_e4m3(values / Float32(select_(scale == 0, 1.0, scale)))

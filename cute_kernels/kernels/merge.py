@@ -11,6 +11,7 @@ from cutlass import Float32, Int32, select_
 
 from cute_kernels.runtime.launch import Launch
 from pipelines import pdl
+from pipelines.integers import divide
 from pipelines.memory import GlobalTensor, vector
 from pipelines.reduce import warp_max
 
@@ -44,7 +45,8 @@ class _Merge:
     @cute.jit
     def merge_row(self) -> None:
         row, channel = cute.arch.block_idx()[0], cute.arch.thread_idx()[0] * 4
-        index = (row // self.heads // self.tokens, row // self.heads % self.tokens, row % self.heads)
+        token, head = divide(row, self.heads)
+        index = (*divide(token, self.tokens), head)
 
         top = Float32(-Float32.inf)
         for split in cutlass.range(cute.arch.lane_idx(), self.splits, 32, unroll=1):

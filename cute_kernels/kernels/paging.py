@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import cutlass
 from cutlass import Boolean, Int32, Int64, select_
 
-from pipelines.memory import GlobalTensor
+from pipelines.memory import TensorArgument
 
 
 @dataclass(frozen=True)
@@ -29,8 +29,8 @@ class Key:
 
 @dataclass(frozen=True)
 class PagedKeys:
-    block_table: GlobalTensor
-    seq_lens: GlobalTensor
+    block_table: TensorArgument
+    seq_lens: TensorArgument
     pages: Int32
     page_shift: Int32  # log2 of the page size
     box_rows: Int32  # a power of two that divides the page and the tile

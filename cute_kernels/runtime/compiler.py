@@ -68,7 +68,8 @@ def _fake(kind: TensorType | str) -> Any:
 
 @cute.jit
 def _host(program: cutlass.Constexpr, arguments: tuple, stream: Any) -> None:
-    _launch(*program(), arguments, stream)
+    kernel, signature = program()
+    _launch(kernel, signature, arguments, stream)
 
 
 def _launch(kernel: Kernel, signature: Mapping[str, Any], arguments: tuple, stream: Any) -> None:

@@ -39,16 +39,19 @@ class Cluster:
 
     def run(self) -> None:
         random, time_outs, events = self.launch.random, 0, -1
-        while live := [warp for warp in self.warps if warp.alive]:
-            if ready := [warp for warp in live if warp.runnable()]:
-                self._run_warp(random.choice(ready))
+        order = random.sample(self.warps, len(self.warps))
+        while True:
+            if warp := next((warp for warp in order if warp.runnable()), None):
+                self._run_warp(warp)
+                order.remove(warp)
+                order.insert(random.randrange(len(self.warps)), warp)
             elif self._in_flight:
                 self._land(random.choice(list(self._in_flight)))
-            else:
+            elif live := [warp for warp in self.warps if warp.alive]:
                 time_outs, events = time_outs + 1 if events == self.events else 0, self.events
                 self._time_out(live, time_outs)
-        while self._in_flight:
-            self._land(next(iter(self._in_flight)))
+            else:
+                return
 
     def _run_warp(self, warp: Warp) -> None:
         chance = self.launch.random.random

@@ -1,8 +1,10 @@
 """The narrow attention kernel's compile-time shape, and the budgets that follow from it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
+from cutlass import Float32
 
 from pipelines import mma, tmem
 from pipelines.barriers import BarrierPool
@@ -15,7 +17,7 @@ RAW_STAGE_BYTES = KEYS * CHUNK_BYTES
 KEY_STAGES = 3
 
 THREADS = 512
-SOFTMAX_REGISTERS, CONVERT_REGISTERS, ISSUE_REGISTERS = 232, 104, 72
+SOFTMAX_REGISTERS, CONVERT_REGISTERS, ISSUE_REGISTERS = 256, 96, 64
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,9 @@ class Chunk:
     @property
     def value_slabs(self) -> int:
         return KEYS // mma.DEPTH if self.value else 0
+
+    def scale_from(self, scales: Sequence[Float32]) -> Float32:
+        return Float32(1) if self.scale is None else scales[self.scale]
 
 
 FP8_DS_MLA = (
@@ -68,12 +73,18 @@ class NarrowConfig:
         return len({chunk.scale for chunk in self.chunks} - {None})
 
     @property
+    def query_slabs(self) -> list[tuple[str, int]]:
+        """The tensor and the first channel of each 64-deep tile of Q, in the order that the keys come."""
+        queries = ((chunk.query, chunk.slabs) for chunk in self.chunks if chunk.query)
+        return [(name, first + slab * mma.DEPTH) for (name, first), slabs in queries for slab in range(slabs)]
+
+    @property
     def query_slab_bytes(self) -> int:
         return self.rows * mma.SWIZZLE
 
     @property
     def query_bytes(self) -> int:
-        return sum(chunk.slabs for chunk in self.chunks) * self.query_slab_bytes
+        return len(self.query_slabs) * self.query_slab_bytes
 
     @property
     def weight_tile_bytes(self) -> int:

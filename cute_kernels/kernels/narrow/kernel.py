@@ -21,13 +21,14 @@ Scales never touch K or V. Each chunk has its own score accumulator and its own 
 owns a key applies that key's scales to both in fp32. That is fewer multiplies, and exact for any scale.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32, const_expr, select_
+from cutlass import Boolean, Float32, Int32, select_
 
 from cute_kernels.kernels.narrow import config as budget
 from cute_kernels.kernels.narrow import dequant
@@ -79,14 +80,12 @@ class NarrowAttention:
             cta = _Cta.set_up(self.config, _Params(**params), at, base)
             pdl.let_next_kernel_start()
             pdl.wait_for_inputs()  # every role reads the lengths
+            issuers = cta.for_each_item(cta.multiply_keys), cta.for_each_item(cta.multiply_values)
             groups = (
-                Warpgroup(budget.SOFTMAX_REGISTERS, [cta.role(cta.softmax, cta.weights)]),
-                Warpgroup(budget.CONVERT_REGISTERS, [cta.role(cta.convert_keys, cta.keys)]),
-                Warpgroup(budget.CONVERT_REGISTERS, [cta.role(cta.convert_values, cta.values)]),
-                Warpgroup(
-                    budget.ISSUE_REGISTERS,
-                    [cta.role(cta.load, cta.query), cta.role(cta.multiply_keys), cta.role(cta.multiply_values)],
-                ),
+                Warpgroup(budget.SOFTMAX_REGISTERS, [cta.for_each_item(cta.softmax)]),
+                Warpgroup(budget.CONVERT_REGISTERS, [cta.for_each_item(cta.convert_keys)]),
+                Warpgroup(budget.CONVERT_REGISTERS, [cta.for_each_item(cta.convert_values)]),
+                Warpgroup(budget.ISSUE_REGISTERS, [cta.load_all, *issuers]),
             )
             dispatch(groups, blocks_per_sm=1)
 
@@ -131,23 +130,24 @@ class _Cta:
     def dtype(self) -> Any:
         return element_type(self.config.dtype)
 
-    def role(self, work: Any, *produced: Ring) -> Any:
-        return lambda: self._run(work, produced)
+    def for_each_item(self, work: Callable[[Item], None]) -> Callable[[], None]:
+        return lambda: self._for_each_item(work)
 
     @cute.jit
-    def _run(self, work: cutlass.Constexpr, produced: cutlass.Constexpr) -> None:
+    def _for_each_item(self, work: cutlass.Constexpr) -> None:
         schedule = self.p.schedule
         for index in cutlass.range(cute.arch.block_idx()[0], schedule.items, schedule.ctas, unroll=1):
             work(schedule.item(index, self.p.keys))
-        for ring in produced:
-            ring.drain()
+
+    def load_all(self) -> None:
+        self._for_each_item(self.load)
+        self.query.drain()  # the QK issuer's last commit must land before the CTA exits
 
     @cute.jit
     def load(self, item: cutlass.Constexpr) -> None:
         with self.query.acquire(self.config.query_bytes) as stage, cute.arch.elect_one():
-            slabs = [(chunk.query, slab) for chunk in self.config.keys for slab in range(chunk.slabs)]
-            for i, ((name, channel), slab) in enumerate(slabs):
-                corner = (item.request, item.first_token, item.first_head, channel + slab * mma.DEPTH)
+            for i, (name, channel) in enumerate(self.config.query_slabs):
+                corner = (item.request, item.first_token, item.first_head, channel)
                 self.p.queries[name].load(corner, stage.address + i * self.config.query_slab_bytes, stage.barrier)
 
         first_row = cute.arch.lane_idx() * self.p.keys.box_rows  # one lane a box
@@ -218,9 +218,7 @@ class _Cta:
 
             with self.weights.acquire() as weights:
                 if softmax.must_raise(logits, bias):
-                    factors = softmax.raise_references(logits, bias)
-                    if tile > item.first_tile:
-                        self._rescale_output(factors)
+                    softmax.raise_references(logits, bias, partial(self._rescale_output, tile > item.first_tile))
                 self._write_weights(weights.address, softmax.probabilities(logits), scales)
 
         inverse, lse = softmax.finish()
@@ -229,24 +227,26 @@ class _Cta:
         self.p.results.store(self.config, self.p.schedule, item, self.output, inverse, lse)
 
     def _logits(self, scales: list[Float32], first_row: Int32) -> list[Float32]:
-        rows, logits = self.config.rows, None
+        rows, parts = self.config.rows, []
         with self.scores.wait() as scores:
             for i, chunk in enumerate(self.config.keys):
                 (part,) = tmem.load([scores.address + i * rows], rows)
-                part = part * (self.p.logit_scale * (1.0 if chunk.scale is None else scales[chunk.scale]))
-                logits = part if logits is None else logits + part
+                parts.append(part * (self.p.logit_scale * chunk.scale_from(scales)))
+        logits = sum(parts[1:], parts[0])
         return [Float32(select_(first_row <= row, logits[row], -Float32.inf)) for row in range(rows)]
 
-    def _rescale_output(self, factors: list[Float32]) -> None:
-        for i in range(len(self.config.values)):
-            column = self.output + i * self.config.rows
-            (output,) = tmem.load([column], self.config.rows)
-            tmem.store(column, output * vector(factors))
+    @cute.jit
+    def _rescale_output(self, started: Boolean, factors: cutlass.Constexpr) -> None:
+        if started:
+            for i in cutlass.range(len(self.config.values), unroll=1):
+                column = self.output + i * self.config.rows
+                (output,) = tmem.load([column], self.config.rows)
+                tmem.store(column, output * vector(factors))
 
     def _write_weights(self, address: Int32, probabilities: list[Float32], scales: list[Float32]) -> None:
         width = self.config.rows * 2
         for i, chunk in enumerate(self.config.values):
             tile = address + i * self.config.weight_tile_bytes
             for row in range(0, self.config.rows, 8):
-                weights = vector(probabilities[row : row + 8]) * scales[chunk.scale]
+                weights = vector(probabilities[row : row + 8]) * chunk.scale_from(scales)
                 store_shared(swizzled(tile, thread_in_group(), row * 2, width), weights.to(self.dtype))

@@ -7,7 +7,7 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32, select_
 
 from pipelines import tmem
-from pipelines.memory import GlobalTensor
+from pipelines.memory import GlobalTensor, TensorArgument
 from pipelines.roles import thread_in_group
 
 _ROWS_AT_ONCE = 8
@@ -15,9 +15,9 @@ _ROWS_AT_ONCE = 8
 
 @dataclass(frozen=True)
 class Results:
-    out: GlobalTensor  # [batch, token, head, channel], written when there is one split
-    partial: GlobalTensor  # [split, batch, token, head, channel] in fp32, written otherwise
-    lse: GlobalTensor  # [split, batch, token, head]
+    out: TensorArgument  # [batch, token, head, channel], written when there is one split
+    partial: TensorArgument  # [split, batch, token, head, channel] in fp32, written otherwise
+    lse: TensorArgument  # [split, batch, token, head]
 
     @cute.jit
     def store(

@@ -7,6 +7,7 @@ from cutlass import Boolean, Int32
 
 from cute_kernels.kernels.narrow.config import KEYS
 from cute_kernels.kernels.paging import PagedKeys
+from pipelines.integers import ceil_divide, divide
 
 
 @dataclass(frozen=True)
@@ -55,16 +56,17 @@ class Schedule:
 
     def item(self, index: Int32, keys: PagedKeys) -> Item:
         # Row tiles of the same keys run side by side, and meet in L2.
-        row_tile, part = index % self.row_tiles, index // self.row_tiles
-        request, split = part // self.splits, part % self.splits
+        part, row_tile = divide(index, self.row_tiles)
+        request, split = divide(part, self.splits)
+        token_tile, head_tile = divide(row_tile, self.head_tiles)
         length = keys.length(request)
-        tiles = (length + KEYS - 1) // KEYS
-        per_split = (tiles + self.splits - 1) // self.splits
+        tiles = ceil_divide(length, KEYS)
+        per_split = ceil_divide(tiles, self.splits)
         return Item(
             request=request,
             split=split,
-            first_token=row_tile // self.head_tiles * self.box_tokens,
-            first_head=row_tile % self.head_tiles * self.box_heads,
+            first_token=token_tile * self.box_tokens,
+            first_head=head_tile * self.box_heads,
             length=length,
             first_tile=split * per_split,
             end_tile=cutlass.min(tiles, (split + 1) * per_split),

@@ -6,6 +6,7 @@ each row, and vote to raise it when a logit passes it by more than `SLACK`. Sums
 
 import math
 import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
 
@@ -51,15 +52,15 @@ class OnlineSoftmax:
         excess = reduce(cute.arch.fmax, map(operator.sub, logits, self.references.get()))
         return self.reducer.barrier.any(excess + bias > SLACK)
 
-    def raise_references(self, logits: list[Float32], bias: Float32) -> list[Float32]:
-        """Returns each row's factor for what has been accumulated so far."""
+    def raise_references(self, logits: list[Float32], bias: Float32, rescale: Callable[[list[Float32]], None]) -> None:
+        """`rescale` gets each row's factor for the output that has been accumulated so far."""
         (old,) = self.own_reference.get()
         new = cute.arch.fmax(old, self.reducer.reduce([logit + bias for logit in logits], cute.arch.fmax))
         factors = broadcast(exp2(old - new), len(logits))
+        self.sums.set(*map(operator.mul, self.sums.get(), factors))
+        rescale(factors)  # before the new references take their registers
         self.own_reference.set(new)
         self.references.set(*broadcast(new, len(logits)))
-        self.sums.set(*map(operator.mul, self.sums.get(), factors))
-        return factors
 
     def probabilities(self, logits: list[Float32]) -> list[Float32]:
         probabilities = [exp2(x) for x in map(operator.sub, logits, self.references.get())]

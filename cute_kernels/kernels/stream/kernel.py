@@ -34,6 +34,7 @@ from cute_kernels.runtime.launch import Launch, Operand, TensorMap
 from pipelines import cluster, mma, pdl, tmem
 from pipelines.barriers import BarrierPool, NamedBarrier
 from pipelines.cluster import ClusterReducer
+from pipelines.integers import ceil_divide, divide
 from pipelines.memory import element_type, store_shared, swizzled
 from pipelines.ring import Mma, Ring, Stage, Tma, Warps
 from pipelines.roles import GROUP_THREADS, GROUP_WARPS, Warpgroup, dispatch
@@ -131,13 +132,12 @@ class _Cta:
 
     def _slabs(self, product: Product) -> tuple[Int32, Int32]:
         """This CTA's part of the depth, in slabs of 64. The launcher makes sure that no part is empty."""
-        slabs, split = (product.depth + mma.DEPTH - 1) // mma.DEPTH, self.config.split
+        slabs, split = ceil_divide(product.depth, mma.DEPTH), self.config.split
         rank = cute.arch.block_idx_in_cluster() if split > 1 else 0
-        return slabs * rank // split, slabs * (rank + 1) // split
+        return divide(slabs * rank, split)[0], divide(slabs * (rank + 1), split)[0]
 
     def load_weights(self) -> None:
         self._for_each_product(self._load_weights)
-        self.weights.drain()
 
     @cute.jit
     def _load_weights(self, item: cutlass.Constexpr, product: cutlass.Constexpr) -> None:
@@ -151,7 +151,6 @@ class _Cta:
     def load_activations(self) -> None:
         pdl.wait_for_inputs()
         self._for_each_product(self._load_activations)
-        self.activations.drain()
 
     @cute.jit
     def _load_activations(self, item: cutlass.Constexpr, product: cutlass.Constexpr) -> None:
@@ -192,7 +191,7 @@ class _Cta:
         self.operator.side_job()
         self._for_each_product(self._finish)
         if self.config.chained:
-            self.chain.drain()
+            self.chain.drain()  # the MMA issuer's last commit must land before the CTA exits
 
     @cute.jit
     def _finish(self, item: cutlass.Constexpr, product: cutlass.Constexpr) -> None:
@@ -213,8 +212,8 @@ class _Cta:
         result = product.finish(Piece(self.schedule.token(item, column), feature, values, row < product.rows))
         if product.feeds_chain:
             assert product.rows * product.tiles == budget.CHAIN_DEPTH
-            slab = _chain_slab(chain, row // mma.DEPTH)
-            store_shared(swizzled(slab, column, row % mma.DEPTH * 2, mma.SWIZZLE), result)
+            slab, depth = divide(row, mma.DEPTH)
+            store_shared(swizzled(_chain_slab(chain, slab), column, depth * 2, mma.SWIZZLE), result)
 
 
 def _chain_slab(chain: Stage, slab: Int32) -> Int32:

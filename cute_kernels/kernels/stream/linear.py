@@ -9,10 +9,11 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Int32
 
-from cute_kernels.kernels.stream.config import Piece, Product
+from cute_kernels.kernels.stream.config import Product
 from cute_kernels.kernels.stream.kernel import Operator, StreamKernel, activation_map, weight_map
 from cute_kernels.kernels.stream.schedule import Schedule
 from cute_kernels.runtime.launch import TensorMap
+from pipelines.integers import ceil_divide, divide
 from pipelines.memory import GlobalTensor
 from pipelines.tma import TmaMap
 
@@ -41,10 +42,9 @@ class _Linear(Operator):
     depth: Int32
 
     def products(self, unit: Int32) -> list[Product]:
-        tiles_per_head = (self.features + TILE_ROWS - 1) // TILE_ROWS
-        head, first_row = unit // tiles_per_head, unit % tiles_per_head * TILE_ROWS
+        head, tile = divide(unit, ceil_divide(self.features, TILE_ROWS))
         store = partial(self._store, head)
-        return [Product(self.weights, self.activations, self.depth, TILE_ROWS, store, head, head, first_row)]
+        return [Product(self.weights, self.activations, self.depth, TILE_ROWS, store, head, head, tile * TILE_ROWS)]
 
     @cute.jit
     def _store(self, head: Int32, piece: cutlass.Constexpr) -> None:

@@ -13,12 +13,13 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int32, Vector, select_
 
-from cute_kernels.reference.cache import LATENT, ROPE
 from cute_kernels.kernels.cache_writer import MlaCacheWriter
 from cute_kernels.kernels.stream.config import CHAIN_DEPTH, Piece, Product
 from cute_kernels.kernels.stream.kernel import Operator, StreamKernel, activation_map, weight_map
 from cute_kernels.kernels.stream.schedule import Schedule
+from cute_kernels.reference.cache import LATENT, ROPE
 from cute_kernels.runtime.launch import TensorMap
+from pipelines.integers import ceil_divide, divide
 from pipelines.memory import GlobalTensor
 from pipelines.reduce import warp_sum
 from pipelines.roles import GROUP_WARPS, warp_in_group
@@ -128,7 +129,7 @@ class _Up(Operator):
         values = self._normalised(piece).to(Float32)
         if piece.live:
             for i in cutlass.range_constexpr(2):
-                pair = piece.feature // 2 + i
+                pair = (piece.feature >> 1) + i
                 low, high = self._rotate(piece.token, pair, values[2 * i], values[2 * i + 1])
                 self.q_rope.store((*piece.token, head, pair), low)
                 self.q_rope.store((*piece.token, head, ROPE // 2 + pair), high)
@@ -142,7 +143,7 @@ class _Up(Operator):
         first = warp_in_group() * self.schedule.clusters + cute.arch.block_idx()[0]
         tokens = self.schedule.outer * self.schedule.inner
         for index in cutlass.range(first, tokens, GROUP_WARPS * self.schedule.clusters, unroll=1):
-            token = (index // self.schedule.inner, index % self.schedule.inner)
+            token = divide(index, self.schedule.inner)
             self._write_cache(token)
             factor = self._query_factor(token)
             for feature in cutlass.range(cute.arch.lane_idx() * 4, self.rank, _WARP_SPAN, unroll=4):
@@ -164,7 +165,7 @@ class _Up(Operator):
     @cute.jit
     def _query_factor(self, token: cutlass.Constexpr) -> Float32:
         squares = Float32(0)
-        for tile in cutlass.range(cute.arch.lane_idx(), (self.rank + DOWN_ROWS - 1) // DOWN_ROWS, 32, unroll=1):
+        for tile in cutlass.range(cute.arch.lane_idx(), ceil_divide(self.rank, DOWN_ROWS), 32, unroll=1):
             squares += self.squares.load((*token, tile))
         return _inverse_rms(squares, self.rank, self.eps_cq) * self.gain
 

@@ -8,6 +8,7 @@ from cutlass import Int32
 
 from cute_kernels.kernels.stream.config import ACTIVATION_BYTES, MAX_ACTIVATION_STAGES, MAX_TOKENS
 from pipelines import mma
+from pipelines.integers import divide
 
 
 @dataclass(frozen=True)
@@ -47,14 +48,16 @@ class Schedule:
         return cls(outer, inner, box_outer, box_inner, tiles_per_row, tiles, items, min(items, max_clusters), n, stages)
 
     def first_item(self, split: int) -> Int32:
-        return cute.arch.block_idx()[0] // split
+        return divide(cute.arch.block_idx()[0], split)[0]
 
     def item(self, index: Int32) -> Item:
         # Neighbouring clusters share a unit, so its weights leave HBM once however many tokens there are.
-        tile = index % self.tiles
-        outer, inner = tile // self.tiles_per_row * self.box_outer, tile % self.tiles_per_row * self.box_inner
+        unit, tile = divide(index, self.tiles)
+        tile_outer, tile_inner = divide(tile, self.tiles_per_row)
+        outer, inner = tile_outer * self.box_outer, tile_inner * self.box_inner
         tokens = cutlass.min(self.box_outer, self.outer - outer) * cutlass.min(self.box_inner, self.inner - inner)
-        return Item(index // self.tiles, (outer, inner), tokens)
+        return Item(unit, (outer, inner), tokens)
 
     def token(self, item: Item, column: Int32) -> tuple[Int32, Int32]:
-        return item.corner[0] + column // self.box_inner, item.corner[1] + column % self.box_inner
+        outer, inner = divide(column, self.box_inner)
+        return item.corner[0] + outer, item.corner[1] + inner
