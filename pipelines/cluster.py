@@ -32,7 +32,8 @@ class ClusterReducer:
 
     @classmethod
     def create(cls, pool: BarrierPool, size: int, inbox: Int32, group: NamedBarrier) -> "ClusterReducer":
-        return cls(size, inbox, group, pool.take(1, 1), pool.take(1, size * GROUP_WARPS), Registers.holding(Int32(0)))
+        full, empty = (pool.take(1, size * GROUP_WARPS) if size > 1 else None for _ in range(2))
+        return cls(size, inbox, group, full, empty, Registers.holding(Int32(0)))
 
     def reduce(self, values: Vector, rows: int) -> list[tuple[Int32, Vector]]:
         """Take COLUMNS columns of an accumulator of 64 or 128 rows, as `tmem.load` gives them.
@@ -69,8 +70,9 @@ class ClusterReducer:
         else:
             (phase,) = self.phase.get()
             cute.arch.mbarrier_wait(mbarrier(self.empty), phase ^ 1)
-            if row + lane == 0:
-                cute.arch.mbarrier_arrive_and_expect_tx(mbarrier(self.full), COLUMNS * rows * 4)
+            if lane < self.size:  # each warp tells each owner what it is about to send there
+                size = COLUMNS // self.size * rows_per_warp * 4
+                cute.arch.mbarrier_arrive_and_expect_tx(mbarrier(self.full), size, lane)
             if lane < rows_per_warp:
                 for column in cutlass.range_constexpr(COLUMNS):
                     slot = cute.make_ptr(Int32, at + column // self.size * _COLUMN_BYTES, AddressSpace.smem)
