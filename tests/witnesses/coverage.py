@@ -1,0 +1,64 @@
+"""The coverage gate: which instruction forms have neither a witness nor a listed source. See docs/witnesses.md."""
+
+import functools
+import re
+import tomllib
+from collections.abc import Iterable
+from pathlib import Path
+
+TABLE = Path(__file__).with_name("witnessed.toml")
+MANUAL = Path(__file__).parents[2] / "docs" / "witnesses.md"
+
+_GATED = re.compile(
+    r"(cp|st\.async|tcgen05|mbarrier|bar|barrier|fence|griddepcontrol|setmaxnreg|elect|ldmatrix|stmatrix|shfl|redux|vote)\b"
+)
+# Spellings that the ISA defines as one instruction.
+_SYNONYMS = [
+    (r"\.shared(?=\.|$)", ".shared::cta"),
+    (r"^(bar|barrier)\.cta\.", r"\1."),
+    (r"^bar\.(sync|arrive)$", r"barrier.\1.aligned"),
+    (r"^bar\.(red\.\w+)", r"barrier.\1.aligned"),
+]
+# Modifiers that the ISA gives as defaults, by the instruction that they belong to.
+_DEFAULTS = {
+    "barrier.cluster.arrive": {"release"},
+    "barrier.cluster.wait": {"acquire"},
+    "cp.async.bulk.tensor": {"tile", "cta_group::1"},
+    "mbarrier.arrive": {"release", "cta"},
+    "mbarrier.expect_tx": {"relaxed", "cta"},
+    "mbarrier.test_wait": {"acquire", "cta"},
+    "mbarrier.try_wait": {"acquire", "cta"},
+    "st.async": {"weak"},
+    "tcgen05.mma": {"collector::a::discard"},
+}
+
+
+@functools.cache
+def normalise(form: str) -> str:
+    opcode, space, mode = form.partition(" ")
+    for pattern, replacement in _SYNONYMS:
+        opcode = re.sub(pattern, replacement, opcode)
+    defaults = next((words for name, words in _DEFAULTS.items() if opcode.startswith(name)), ())
+    return ".".join(word for word in opcode.split(".") if word not in defaults) + space + mode
+
+
+def gated(forms: Iterable[str]) -> set[str]:
+    """The asynchronous, tensor and synchronising forms, each in its one spelling."""
+    return {normalise(form) for form in forms if _GATED.match(form)}
+
+
+@functools.cache
+def witnessed() -> dict[str, str]:
+    """Each form's witness, by name."""
+    return {form: name for name, forms in tomllib.loads(TABLE.read_text()).items() for form in forms}
+
+
+@functools.cache
+def excepted() -> dict[str, str]:
+    """The manual's forms without a witness, each with the rest of its row."""
+    section = MANUAL.read_text().partition("\n## Forms without a witness\n")[2].partition("\n## ")[0]
+    return dict(re.findall(r"^\| `([^`]+)` \| (.+) \|$", section, re.MULTILINE))
+
+
+def uncovered(forms: Iterable[str]) -> set[str]:
+    return {form for form in gated(forms) if form not in witnessed() and form not in excepted()}
