@@ -19,10 +19,10 @@ class Program:
     def __init__(self, text: str) -> None:
         self.entry = parse(text)
         self.statements = [*self.entry.statements, Statement("exit", [], None, text.count("\n") + 1)]
-        self.steps = [self._decode(statement) for statement in self.statements]
+        self.steps = [self.decode(statement) for statement in self.statements]
         self.poisoned_registers = [_POISON.get(register.bits) for register in self.entry.registers]
 
-    def _decode(self, statement: Statement) -> Step:
+    def decode(self, statement: Statement) -> Step:
         parts = statement.opcode.split(".")
         names = [name for size in range(len(parts), 0, -1) if (name := ".".join(parts[:size])) in HANDLERS]
         try:

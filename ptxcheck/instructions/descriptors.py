@@ -86,7 +86,7 @@ def decode_operand(descriptor: int, rows: int, element: int, transposed: bool) -
     start, leading, stride = (_field(descriptor, low, 14) << 4 for low in (0, 16, 32))
     layout, fixed = descriptor >> 61, _field(descriptor, 46, 3)
     _require(fixed == 1 and not _field(descriptor, 53, 8), f"matrix descriptor {descriptor:#x} has wrong fixed bits")
-    if layout == 1 or _field(descriptor, 49, 4):
+    if layout == 1 or descriptor >> 52 & 1 or (layout and _field(descriptor, 49, 3)):  # a base offset needs a swizzle
         raise unsupported("a 32-byte swizzle atom, a base offset or an absolute leading address")
     _require(layout in _SWIZZLES, f"swizzle mode {layout} does not exist")
     width = _SWIZZLES[layout]

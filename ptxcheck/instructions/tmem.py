@@ -134,7 +134,12 @@ def _fragment(op: Decoding, writes: bool) -> tuple[list[Operand], Callable[[Warp
         lane, column = divmod(warp.uniform(read_address(warp), "the TMEM address"), 1 << 16)
         own = 32 * (warp.index % 4)
         if lane % 16 or not own <= lane <= own + 32 - height:
-            raise Fault("tmem", f"the warp reaches lanes {own} to {own + 31}, and asks for {height} from {lane}")
+            message = f"the warp reaches lanes {own} to {own + 31}, and asks for {height} from {lane}"
+            if lane % height:
+                raise Fault("tmem", message)
+            # The ISA forbids this (§9.7.16.8.1). FlashInfer and DeepGEMM count on getting the warp's own quarter.
+            warp.cta.launch.report("tmem", message, warp.site())
+            lane = own + lane % 32
         stream = warp.clock.tmem_stores if writes else warp.clock.tmem_loads
         access = Access(*stream.stamp(), writes, warp.site())
         for start in starts:

@@ -25,7 +25,7 @@ from ptxcheck.ordering.shadow import RETIRED, Access
 if TYPE_CHECKING:
     from ptxcheck.program import Program
 
-Argument = TensorMap | torch.Tensor | int | float | bytes
+Argument = TensorMap | torch.Tensor | int | float | bytes | tuple[torch.Tensor | bytes, ...]  # a tuple is a struct
 TENSOR_MAP_BYTES = 128
 
 
@@ -68,6 +68,8 @@ class RunningLaunch:
             return b"\xff" * TENSOR_MAP_BYTES  # its bits are opaque, so a kernel that reads them gets poison
         if isinstance(argument, torch.Tensor):
             return struct.pack("<Q", self.memory.place(argument, name))
+        if isinstance(argument, tuple):
+            return b"".join(self._encode(name, member, offset, size) for member in argument)
         if isinstance(argument, float):
             return np.float32(argument).tobytes()
         if isinstance(argument, int):

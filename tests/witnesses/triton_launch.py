@@ -1,4 +1,4 @@
-"""Compiles a Triton or Gluon kernel for Blackwell with no GPU, and launches its PTX in ptxcheck as Triton would."""
+"""Compiles a Triton or Gluon kernel for Blackwell with no GPU, and describes the launch that Triton would make."""
 
 import tempfile
 from dataclasses import dataclass
@@ -8,10 +8,12 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
+from triton.experimental.gluon import GluonASTSource
 
 import ptxcheck
 from cute_kernels.runtime.launch import Operand, TensorMap
 from ptxcheck import cubin
+from tests.witnesses.trial import Trial
 
 TYPE_NAMES = {
     torch.float16: "fp16",
@@ -21,6 +23,7 @@ TYPE_NAMES = {
     torch.float8_e5m2: "fp8e5",
     torch.int8: "i8",
     torch.uint8: "u8",
+    torch.int16: "i16",
     torch.int32: "i32",
 }
 SWIZZLE_BYTES = (0, 32, 64, 128)  # by CUtensorMapSwizzle
@@ -32,23 +35,22 @@ class Tiles:
 
     tensor: torch.Tensor
     block: list[int]
+    layout: object = None  # in shared memory, which only Gluon states
 
 
 def type_name(argument):
     if isinstance(argument, Tiles):
-        return f"tensordesc<{TYPE_NAMES[argument.tensor.dtype]}{argument.block}>"
+        layout = f",{argument.layout!r}" if argument.layout else ""
+        return f"tensordesc<{TYPE_NAMES[argument.tensor.dtype]}{argument.block}{layout}>"
     return f"*{TYPE_NAMES[argument.dtype]}" if isinstance(argument, torch.Tensor) else "i32"
 
 
-def launch(kernel, grid, arguments, constants, *, seed=0, **options):
-    signature = {name: type_name(argument) for name, argument in arguments.items()} | dict.fromkeys(
-        constants, "constexpr"
-    )
-    compiled = triton.compile(
-        ASTSource(kernel, signature, constants),
-        target=GPUTarget("cuda", 100, 32),
-        options={"enable_fp_fusion": True, **options},
-    )
+def compile_trial(kernel, arguments, constants, answers, grid=(1,), **options):
+    signature = {name: type_name(argument) for name, argument in arguments.items()}
+    signature |= dict.fromkeys(constants, "constexpr")
+    aligned = {(i,): [["tt.divisibility", 16]] for i, kind in enumerate(signature.values()) if kind[0] == "*"}
+    source = (GluonASTSource if kernel.is_gluon() else ASTSource)(kernel, signature, constants, aligned)
+    compiled = triton.compile(source, target=GPUTarget("cuda", 100, 32), options={"enable_fp_fusion": True, **options})
     meta = compiled.metadata
     layouts, flat = iter(meta.tensordesc_meta or ()), {}
     for name, argument in arguments.items():
@@ -66,8 +68,6 @@ def launch(kernel, grid, arguments, constants, *, seed=0, **options):
         registers = cubin.resources(Path(file.name)).registers
     x, y, z = (*grid, 1, 1)[:3]
     geometry = ptxcheck.Geometry(
-        (x * meta.num_ctas, y, z), (32 * meta.num_warps, 1, 1), meta.shared, (meta.num_ctas, 1, 1)
+        (x * meta.num_ctas, y, z), (32 * meta.num_warps, 1, 1), meta.shared, (meta.num_ctas, 1, 1), meta.launch_pdl
     )
-    with ptxcheck.checking(seed) as report:
-        report.run(compiled.asm["ptx"], geometry, flat, registers, outside=True)
-    return report.launches[0]
+    return Trial(compiled.asm["ptx"], geometry, flat, registers, answers)

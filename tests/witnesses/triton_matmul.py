@@ -1,11 +1,13 @@
-"""Matrix products that Triton compiled for Blackwell give right answers in ptxcheck."""
+"""Matrix products in plain Triton, where the compiler chooses the layouts, the pipeline and the warp roles."""
 
-import pytest
+from functools import partial
+
 import torch
 import triton
 import triton.language as tl
 
-from tests.witnesses.triton_launch import Tiles, launch
+from tests.witnesses.trial import Answer, integers
+from tests.witnesses.triton_launch import TYPE_NAMES, Tiles, compile_trial
 
 
 @triton.jit
@@ -45,21 +47,22 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize("dtype, m, n, k, a_t, b_t, specialise", CASES, ids=str)
-def test_product_of_small_integers_is_exact(dtype, m, n, k, a_t, b_t, specialise):
-    rows, columns, depth = 2 * m - 16, 2 * n, 7 * k + 16  # ragged edges, and enough steps to wrap Triton's ring
-    generator = torch.Generator().manual_seed(0)
-    a, b = (torch.randint(-4, 5, shape, generator=generator) for shape in ((rows, depth), (depth, columns)))
-    c = torch.full((rows, columns), -1, dtype=torch.int32 if dtype is torch.int8 else torch.float32)
+def product(dtype, m, n, k, a_t, b_t, specialise):
+    rows, columns, depth = 2 * m - 16, n, 7 * k + 16  # ragged edges, and enough steps to wrap Triton's ring
+    a, b = integers(rows, depth, below=5), integers(depth, columns, below=5, seed=1)
+    c = torch.empty(rows, columns, dtype=torch.int32 if dtype is torch.int8 else torch.float32)
     arguments = {
         "a": Tiles(a.T.contiguous().to(dtype), [k, m]) if a_t else Tiles(a.to(dtype), [m, k]),
         "b": Tiles(b.T.contiguous().to(dtype), [n, k]) if b_t else Tiles(b.to(dtype), [k, n]),
         "c": Tiles(c, [m, n]),
         "depth": depth,
     }
-    record = launch(
-        matmul, (2, 2), arguments, {"M": m, "N": n, "K": k, "A_T": a_t, "B_T": b_t, "SPECIALISE": specialise}
-    )
+    constants = {"M": m, "N": n, "K": k, "A_T": a_t, "B_T": b_t, "SPECIALISE": specialise}
+    return compile_trial(matmul, arguments, constants, [Answer(c, a @ b)], grid=(2, 1))
 
-    assert any(form.startswith("tcgen05.mma") for form in record.forms)
-    assert torch.equal(c.long(), a @ b)
+
+def _name(dtype, m, n, k, a_t, b_t, specialise):
+    return f"matmul-{TYPE_NAMES[dtype]}-{m}x{n}x{k}-{'nt'[a_t]}{'nt'[b_t]}{'-specialised' * specialise}"
+
+
+WITNESSES = {_name(*case): partial(product, *case) for case in CASES}

@@ -1,0 +1,177 @@
+"""Asynchronous copies. Threads read what a copy wrote, or wrote what it reads, at addresses that Triton works out."""
+
+import math
+from functools import partial
+
+import torch
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import blackwell
+from triton.experimental.gluon.language.nvidia.blackwell import mbarrier, tma
+
+from tests.witnesses.gluon_tiles import by_rows, offsets, write
+from tests.witnesses.trial import Answer, integers
+from tests.witnesses.triton_launch import Tiles, compile_trial
+
+
+@gluon.jit
+def copy_box(source, loaded, x, stored, CORNER: gl.constexpr, M: gl.constexpr, N: gl.constexpr, LAYOUT: gl.constexpr):
+    full = mbarrier.allocate_mbarrier()
+    mbarrier.init(full, 1)
+    tile = gl.allocate_shared_memory(source.dtype, source.block_shape, source.layout)
+    mbarrier.expect(full, source.nbytes_per_cta)
+    tma.async_load(source, CORNER, full, tile)
+    mbarrier.wait(full, 0)
+    write(loaded, tile.reshape([M, N]).load(LAYOUT))
+
+    tile.reshape([M, N]).store(gl.load(x + offsets(M, N, LAYOUT)))
+    blackwell.fence_async_shared()
+    tma.async_store(stored, CORNER, tile)
+    tma.store_wait(0)
+
+
+def box(rank, swizzle):
+    """The box hangs over the tensor's last rows and columns, which a load fills with zeros and a store leaves out."""
+    columns = (swizzle or 16) // 2
+    block = [*[2] * (rank - 2), 128 >> rank - 2, columns]
+    corner = (*[1] * (rank - 2), 5, 8)
+    shape = [*[3] * (rank - 2), block[-2] + 2, max(columns, 16)]
+    source, x = integers(*shape, below=2**15).short(), integers(*block, below=2**15, seed=1).short()
+    loaded, stored = torch.empty_like(x), torch.empty_like(source)
+    inside = tuple(slice(first, first + size) for first, size in zip(corner, block, strict=True))
+    of_box = tuple(map(slice, source[inside].shape))
+    expected_load, expected_store = torch.zeros_like(x), torch.full_like(source, -1)
+    expected_load[of_box], expected_store[inside] = source[inside], x[of_box]
+    shared = gl.NVMMASharedLayout(swizzle, 16, rank)
+    return compile_trial(
+        copy_box,
+        {"source": Tiles(source, block, shared), "loaded": loaded, "x": x, "stored": Tiles(stored, block, shared)},
+        {"CORNER": corner, "M": math.prod(block[:-1]), "N": columns, "LAYOUT": by_rows(2, 2 * columns)},
+        [Answer(loaded, expected_load), Answer(stored, expected_store)],
+    )
+
+
+@gluon.jit
+def copy_rows(source, loaded, x, stored, indices, M: gl.constexpr, N: gl.constexpr, LAYOUT: gl.constexpr):
+    rows = gl.load(indices + gl.arange(0, M, gl.SliceLayout(0, gl.BlockedLayout([1, 4], [32, 1], [1, 4], [1, 0]))))
+    full = mbarrier.allocate_mbarrier()
+    mbarrier.init(full, 1)
+    tile = gl.allocate_shared_memory(source.dtype, [M, N], source.layout)
+    mbarrier.expect(full, M * source.nbytes_per_cta)
+    tma.async_gather(source, rows, N, full, tile)
+    mbarrier.wait(full, 0)
+    write(loaded, tile.load(LAYOUT))
+
+    tile.store(gl.load(x + offsets(M, N, LAYOUT)))
+    blackwell.fence_async_shared()
+    tma.async_scatter(stored, rows, N, tile)
+    tma.store_wait(0)
+
+
+def gather_and_scatter(swizzle):
+    """Some of the rows are past the tensor's end."""
+    count, height, columns = 64, 80, swizzle // 2
+    indices = torch.randperm(96, generator=torch.Generator().manual_seed(0))[:count]
+    source, x = integers(height, 2 * columns, below=2**15).short(), integers(count, columns, below=2**15, seed=1).short()
+    loaded, stored, valid = torch.empty_like(x), torch.empty_like(source), indices < height
+    expected_load, expected_store = torch.zeros_like(x), torch.full_like(source, -1)
+    expected_load[valid], expected_store[indices[valid], columns:] = source[indices[valid], columns:], x[valid]
+    row = partial(Tiles, block=[1, columns], layout=gl.NVMMASharedLayout(swizzle, 16))
+    return compile_trial(
+        copy_rows,
+        {"source": row(source), "loaded": loaded, "x": x, "stored": row(stored), "indices": indices.int()},
+        {"M": count, "N": columns, "LAYOUT": by_rows(2, swizzle)},
+        [Answer(loaded, expected_load), Answer(stored, expected_store)],
+    )
+
+
+@gluon.jit
+def broadcast_box(source, loaded, LAYOUT: gl.constexpr):
+    full = mbarrier.allocate_mbarrier()
+    mbarrier.init(full, 1)
+    tile = gl.allocate_shared_memory(source.dtype, source.block_shape, source.layout)
+    mbarrier.expect(full, source.nbytes_per_cta)
+    tma.async_load(source, [0, 0], full, tile, multicast=True)
+    mbarrier.wait(full, 0)
+    write(loaded, tile.load(LAYOUT))
+
+
+def multicast():
+    """Two of four CTAs load half of the rows each, for themselves and one other. Each CTA writes out a quarter."""
+    source = integers(128, 64, below=2**15).short()
+    loaded, shared = torch.empty_like(source), gl.NVMMASharedLayout(128, 16, cga_layout=[[1, 0], [0, 0]])
+    arguments = {"source": Tiles(source, [128, 64], shared), "loaded": loaded}
+    constants = {"LAYOUT": by_rows(2, 64, [[1, 0], [0, 1]])}
+    return compile_trial(broadcast_box, arguments, constants, [Answer(loaded, source)], num_ctas=4)
+
+
+@gluon.jit
+def pair_product(a, b, c, D: gl.constexpr, MULTICAST: gl.constexpr):
+    a_tile = gl.allocate_shared_memory(a.dtype, a.block_shape, a.layout)
+    b_tile = gl.allocate_shared_memory(b.dtype, b.block_shape, b.layout)
+    full, done = mbarrier.allocate_mbarrier(two_ctas=True), mbarrier.allocate_mbarrier()
+    mbarrier.init(full, 1)
+    mbarrier.init(done, blackwell.tcgen05_mma_barrier_count([a_tile, b_tile], MULTICAST, True))
+    total = blackwell.allocate_tensor_memory(gl.float32, [a_tile.shape[0], b_tile.shape[0]], D)
+    for step in range(2):
+        mbarrier.expect(full, a.nbytes_per_cta + b.nbytes_per_cta)
+        tma.async_load(a, [0, step * a_tile.shape[1]], full, a_tile)
+        tma.async_load(b, [0, step * a_tile.shape[1]], full, b_tile, multicast=MULTICAST)
+        mbarrier.wait(full, step)
+        blackwell.tcgen05_mma(a_tile, b_tile.permute((1, 0)), total, use_acc=step > 0, multicast=MULTICAST, mbarriers=[done])
+        mbarrier.wait(done, step)
+    write(c, total.load())
+
+
+def loads_for_pairs(pairs):
+    """Both CTAs of a pair signal the first one's mbarrier. Two pairs share B by multicast."""
+    m, n, k = 256 * pairs, 32, 64
+    a, b, c = integers(m, 2 * k, below=5), integers(n, 2 * k, below=5, seed=1), torch.empty(m, n)
+    a_ctas, b_ctas = [[1, 0], [2, 0]][:pairs], [[1, 0], [0, 0]][:pairs]
+    arguments = {
+        "a": Tiles(a.bfloat16(), [m, k], gl.NVMMASharedLayout(128, 16, cga_layout=a_ctas)),
+        "b": Tiles(b.bfloat16(), [n, k], gl.NVMMASharedLayout(128, 16, cga_layout=b_ctas)),
+        "c": c,
+    }
+    constants = {"D": blackwell.TensorMemoryLayout((128, n), 1, a_ctas, True), "MULTICAST": pairs > 1}
+    return compile_trial(pair_product, arguments, constants, [Answer(c, a @ b.T)], num_ctas=2 * pairs)
+
+
+@gluon.jit
+def exchange(x, y, N: gl.constexpr, BEFORE: gl.constexpr, SHARED: gl.constexpr, AFTER: gl.constexpr):
+    full = mbarrier.allocate_mbarrier()
+    mbarrier.init(full, 1)
+    tile = gl.allocate_shared_memory(gl.int32, [256, N], SHARED)
+    mbarrier.expect(full, 128 * N * 4)
+    blackwell.cluster.barrier()
+    blackwell.async_store(tile, gl.load(x + offsets(256, N, BEFORE)), full)
+    mbarrier.wait(full, 0)
+    write(y, tile.load(AFTER))
+
+
+def store_to_peer(words):
+    """Two CTAs start with half of the columns each, and end with half of the rows."""
+    x = integers(256, 2 * words, below=2**30).int()
+    y = torch.empty_like(x)
+    constants = {
+        "N": 2 * words,
+        "BEFORE": gl.BlockedLayout([1, words], [32, 1], [4, 1], [1, 0], [[0, 1]]),
+        "SHARED": gl.SwizzledSharedLayout(1, 1, 1, [1, 0], [[1, 0]]),
+        "AFTER": gl.BlockedLayout([1, 1], [16, 2], [4, 1], [1, 0], [[1, 0]]),
+    }
+    return compile_trial(exchange, {"x": x, "y": y}, constants, [Answer(y, x)], num_ctas=2)
+
+
+WITNESSES = {
+    **{
+        f"tma-{rank}d-swizzle{swizzle}": partial(box, rank, swizzle)
+        for rank in (2, 3, 4, 5)
+        for swizzle in (0, 32, 64, 128)
+        if rank < 5 or swizzle == 128
+    },
+    **{f"tma-rows-swizzle{swizzle}": partial(gather_and_scatter, swizzle) for swizzle in (32, 64, 128)},
+    "tma-multicast": multicast,
+    "tma-pair": partial(loads_for_pairs, 1),
+    "tma-pair-multicast": partial(loads_for_pairs, 2),
+    **{f"st-async-{words}": partial(store_to_peer, words) for words in (1, 2, 4)},
+}

@@ -1,0 +1,62 @@
+"""Outside kernels give right answers in ptxcheck, and stop doing so when the rule for one of their forms is changed."""
+
+import functools
+import re
+
+import pytest
+
+from tests.witnesses import gluon_fragments
+from tests.witnesses.alterations import Examination
+from tests.witnesses.catalogue import WITNESSES
+from tests.witnesses.coverage import witnessed
+
+# The kinds of finding that the manual lists. Any other witness must have none.
+FINDINGS = {
+    r"matmul|tma-pair|roles|across-ctas-in-role": {"race"},
+    r"flashinfer": {"race", "mbarrier", "lifetime", "tmem"},
+}
+
+
+@functools.cache
+def examine(name):
+    return Examination(WITNESSES[name]())
+
+
+@pytest.mark.parametrize("name", WITNESSES)
+def test_outside_kernel_gives_the_right_answer_and_only_the_listed_findings(name):
+    examination = examine(name)
+    listed = next((kinds for names, kinds in FINDINGS.items() if re.match(names, name)), set())
+
+    assert examination.is_right
+    assert {fault.kind for fault in examination.record.findings} == listed
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", WITNESSES)
+def test_answer_is_right_under_other_schedules(name):
+    trial = examine(name).trial
+    for seed in (1, 2, 3):
+        trial.run(seed)
+        assert trial.is_right()
+
+
+def _row(form, name):
+    slow = name.startswith("flashinfer") and not form.startswith("barrier")
+    return pytest.param(form, name, id=form, marks=[pytest.mark.full] * slow)
+
+
+@pytest.mark.parametrize("form, name", [_row(*row) for row in witnessed().items()])
+def test_every_wrong_rule_for_a_form_breaks_its_witness(form, name):
+    assert examine(name).objection(form) is None
+
+
+def test_store_and_load_in_one_shape_witness_nothing():
+    examination = Examination(gluon_fragments.tmem_crossing(128, 8, "16x256b", "16x256b"))
+
+    assert examination.is_right
+    assert examination.objection("tcgen05.st.sync.aligned.16x256b.x1.b32") == "a wrong shape goes unnoticed"
+
+
+@pytest.mark.parametrize("name", ["roles", "tma-pair-multicast", "mma-bf16-M128-TMEM-K128"])
+def test_right_rule_put_in_the_same_way_breaks_nothing(name):
+    assert not examine(name).breaks(lambda decode, statement: decode(statement), ".*")
