@@ -10,7 +10,7 @@ from ptxcheck.machine.mbarrier import MBarrier
 from ptxcheck.machine.warp import Step, Wait, Warp
 from ptxcheck.numerics import PRED, U32, U64
 
-_GIVES_UP_AT_ONCE = 0.1  # a `try_wait` may block or fail, and kernels must cope with both
+_GIVES_UP_AT_ONCE = 0.25  # a `try_wait` may block or fail, and kernels must cope with both
 _TRUE, _FALSE = np.ones(32, PRED), np.zeros(32, PRED)
 _OPAQUE_STATE = np.full(32, 2**64 - 1, U64)
 
@@ -94,7 +94,7 @@ def expect(op: Decoding) -> Step:
 @handles("mbarrier.try_wait", "mbarrier.test_wait")
 def wait(op: Decoding) -> Step:
     op.need("parity")
-    relaxed = _semantics(op, "acquire")
+    relaxed, may_miss = _semantics(op, "acquire"), op.name == "mbarrier.try_wait"
     done, address, parity, _time_limit = op.operands(3, 4)
     write, read_parity = writer(done, PRED), reader(parity, U32)
     read_address = shared_address_reader(address, op.choose(SHARED_SPACES[:2]))
@@ -108,7 +108,12 @@ def wait(op: Decoding) -> Step:
                 barrier.observe(warp, relaxed)
             write(warp, _TRUE if passed else _FALSE)
 
-        if barrier.passes(parity) or warp.cta.launch.random.random() < _GIVES_UP_AT_ONCE:
+        # A completion that does not happen before this wait could as well have come after it.
+        passed = barrier.passes(parity)
+        may_fail = not passed or (may_miss and not warp.clock.knows(barrier.agent, barrier.completions))
+        if may_fail and warp.cta.launch.random.random() < _GIVES_UP_AT_ONCE:
+            return write(warp, _FALSE)
+        if passed:
             return finish(warp)
         return Wait(lambda: barrier.phase & 1 != parity, barrier.state, finish, may_time_out=True)
 

@@ -31,6 +31,7 @@ class _Issue:
     warp: Warp
     shape: Shape
     group: int
+    view: np.ndarray
     stamp: tuple[int, int]
 
     def access(self, writes: bool) -> Access:
@@ -42,16 +43,15 @@ class _Issue:
         halved = self.shape.m == 64
         if lane not in ((0, 16) if halved else (0,)):
             raise Fault("descriptor", f"an MMA with M = {self.shape.m} cannot start at TMEM lane {lane}")
-        cta.tmem.touch(
-            ALL_BANDS[lane // 16 :: 2] if halved else ALL_BANDS, column, columns, self.access(writes), self.warp
-        )
+        bands = ALL_BANDS[lane // 16 :: 2] if halved else ALL_BANDS
+        cta.tmem.touch(bands, column, columns, self.access(writes), self.view, self.warp)
         return _half_lanes(lane) if halved else slice(None), slice(column, column + columns)
 
     def from_shared(self, cta: Cta, descriptor: int, which: int) -> tuple[Fetch, str]:
         dtype, rows = self.shape.types[which], (self.shape.m, self.shape.n)[which] // self.group
         operand = decode_operand(descriptor, rows, dtype.itemsize, self.shape.transposed[which])
         cta.check_range(*operand.span)
-        cta.touch(operand.pieces, self.access(False), self.warp.clock.tensor_view(self.warp.mask), self.warp)
+        cta.touch(operand.pieces, self.access(False), self.view, self.warp)
         return lambda: operand.read(cta.shared, dtype), operand.mode
 
     def from_tmem(self, cta: Cta, address: int) -> tuple[Fetch, str]:
@@ -108,11 +108,10 @@ def multiply(op: Decoding) -> Step:
         shape, launch = decode_shape(descriptor, kind, group), warp.cta.launch
         ctas = [warp.cta] if group == 1 else [warp.cta.peer(warp.cta.rank & ~1 | side, warp) for side in (0, 1)]
         folded = group == 2 and shape.m == 128
-        this = _Issue(warp, shape, group, warp.clock.mmas.stamp())
+        this = _Issue(warp, shape, group, warp.clock.mma_view(warp.mask), warp.clock.mmas.stamp())
         a_parts = [this.from_tmem(cta, a) if a_in_tmem else this.from_shared(cta, a, 0) for cta in ctas]
         b_parts = [this.from_shared(cta, b, 1) for cta in ctas]
         results = [this.lanes(cta, d, shape.n // 2 if folded else shape.n, True) for cta in ctas]
-        warp.clock.complete(warp.clock.mmas)
         launch.modes.add((warp.pc, _mode(shape, a_parts[0][1], b_parts[0][1])))
         launch.counts["MMA multiply-adds"] += shape.m * shape.n * DEPTH_BYTES // shape.types[0].itemsize
 

@@ -142,8 +142,9 @@ def _fragment(op: Decoding, writes: bool) -> tuple[list[Operand], Callable[[Warp
             lane = own + lane % 32
         stream = warp.clock.tmem_stores if writes else warp.clock.tmem_loads
         access = Access(*stream.stamp(), writes, warp.site())
+        bands, view = tuple(range(lane // 16, (lane + height) // 16)), warp.clock.tensor_view(warp.mask)
         for start in starts:
-            warp.cta.tmem.touch(tuple(range(lane // 16, (lane + height) // 16)), column + start, width, access, warp)
+            warp.cta.tmem.touch(bands, column + start, width, access, view, warp)
         return warp.cta.tmem.cells.reshape(-1), cells + (lane * COLUMNS + column)
 
     return list(elements(registers, count)), locate
@@ -204,7 +205,7 @@ def wait_for_stores(op: Decoding) -> Step:
 
 @handles("tcgen05.fence::before_thread_sync")
 def fence_before(op: Decoding) -> Step:
-    return lambda warp: warp.clock.fence_before_sync()
+    return lambda warp: warp.clock.fence_before_sync(warp.mask)
 
 
 @handles("tcgen05.fence::after_thread_sync")

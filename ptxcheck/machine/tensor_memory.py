@@ -46,14 +46,17 @@ class TensorMemory:
     def free(self, first: int, count: int, warp: Warp) -> None:
         if self.allocations.get(first, (0,))[0] != count:
             raise Fault("tmem", f"{count} columns at {first:#x} are not an allocation")
-        self.touch(ALL_BANDS, first, count, Access(*warp.clock.step(), True, warp.site()), warp)
+        access = Access(*warp.clock.step(), True, warp.site())
+        self.touch(ALL_BANDS, first, count, access, warp.clock.tensor_view(warp.mask), warp)
         del self.allocations[first]
         self.held &= ~((1 << count) - 1 << first)
 
-    def touch(self, bands: tuple[int, ...], column: int, count: int, access: Access, warp: Warp) -> None:
+    def touch(
+        self, bands: tuple[int, ...], column: int, count: int, access: Access, view: np.ndarray, warp: Warp
+    ) -> None:
         if ~self.held >> column & (1 << count) - 1:
             raise Fault("out of bounds", f"TMEM columns {column} to {column + count - 1} are not all allocated")
-        if earlier := self._shadow.touch(_footprint(bands, column, count), access, warp.clock.tensor_view(warp.mask)):
+        if earlier := self._shadow.touch(_footprint(bands, column, count), access, view):
             self._cta.launch.report_race(f"TMEM of CTA {self._cta.block}", access, earlier, warp)
 
     def check_freed(self) -> None:

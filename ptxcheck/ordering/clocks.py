@@ -51,7 +51,8 @@ class Clock:
     """What one warp has seen.
 
     Lanes share a clock, with one distinction: a lane's accesses are published only by that lane's own release, or
-    after the warp has synchronised. `unsynced` holds the lanes that have some to publish.
+    after the warp has synchronised. `unsynced` holds the lanes that have some to publish. The same goes for tcgen05
+    loads and stores once they are fenced (§9.7.16.6.3), except that a relaxed arrival publishes those too.
     """
 
     def __init__(self, agents: Agents, tcgen05_fences: bool) -> None:
@@ -63,6 +64,8 @@ class Clock:
         self.progress, self.inits = Stream(agents), Stream(agents)  # execution order alone; mbarrier.init
         self.tmem_loads, self.tmem_stores, self.mmas, self.bulk_stores = (Stream(agents) for _ in range(4))
         self._tensor = self.seen[FENCED].copy()
+        self._fenced: dict[int, int] = {}  # by agent: what tcgen05.fence::before_thread_sync has covered
+        self._fenced_lanes = 0  # that have run it, and have not synchronised since
 
     def stamp(self, lanes: int) -> tuple[int, int]:
         self.unsynced |= lanes
@@ -81,6 +84,15 @@ class Clock:
         self.seen[GENERIC, agent] = self.seen[FENCED, agent] = epoch
 
     def sync(self, lanes: int) -> None:
+        self._publish_fenced(lanes)
+        self._publish_accesses(lanes)
+
+    def _publish_fenced(self, lanes: int) -> None:
+        self._fenced_lanes &= ~lanes
+        while self._fenced and not self._fenced_lanes:
+            self.learn(*self._fenced.popitem())
+
+    def _publish_accesses(self, lanes: int) -> None:
         self.unsynced &= ~lanes
         if not self.unsynced:
             self.generic[self.agent] = self.epoch
@@ -93,6 +105,7 @@ class Clock:
     def release(self, lanes: int, relaxed: bool = False) -> Knowledge:
         """What an arrival by `lanes` hands on. Copy it to keep it."""
         if relaxed:
+            self._publish_fenced(lanes)
             return self.seen * self._agents.unconditional
         self.sync(lanes)
         return self.seen
@@ -109,7 +122,7 @@ class Clock:
     def async_view(self, lanes: int) -> np.ndarray:
         """What a copy that `lanes` issue now is ordered after."""
         if not self.unsynced & ~lanes:
-            self.sync(lanes)
+            self._publish_accesses(lanes)
         return np.minimum(self.generic, self.seen[FENCED])
 
     def tensor_view(self, lanes: int) -> np.ndarray:
@@ -118,15 +131,21 @@ class Clock:
             self.fence_after_sync(lanes)
         return self._tensor
 
+    def mma_view(self, lanes: int) -> np.ndarray:
+        """An MMA also follows its thread's earlier MMAs, which nothing else does without a commit."""
+        view = self.tensor_view(lanes).copy()
+        view[self.mmas.agent] = self.mmas.issued
+        return view
+
     def fence_after_sync(self, lanes: int) -> None:
         np.maximum(self._tensor, self.async_view(lanes), out=self._tensor)
 
-    def fence_before_sync(self) -> None:
-        for stream in (self.tmem_loads, self.tmem_stores):
-            self.learn(stream.agent, self._tensor.item(stream.agent))
+    def fence_before_sync(self, lanes: int) -> None:
+        self._fenced = {each.agent: self._tensor.item(each.agent) for each in (self.tmem_loads, self.tmem_stores)}
+        self._fenced_lanes |= lanes
 
     def complete(self, stream: Stream) -> None:
         """This warp's later tcgen05 operations come after all that `stream` has issued."""
         self._tensor[stream.agent] = stream.issued
-        if not self._tcgen05_fences and stream is not self.mmas:
-            self.fence_before_sync()
+        if not self._tcgen05_fences:
+            self.learn(stream.agent, stream.issued)
