@@ -7,7 +7,7 @@ PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --ma
 .PHONY: demo test test-full lint
 
 demo: $(INSTALLED)
-	$(BIN)/python -m examples.deepseek_decode
+	$(BIN)/python examples/deepseek_decode.py
 
 test: $(INSTALLED)
 	$(PYTEST) -m "not full"
@@ -21,9 +21,10 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# `compat` puts the whole checkout on the path, with ptxcheck, which is not in the wheel.
 # Triton comes second because CUDA builds of torch pin an older one, which the tests do not use.
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -e '.[dev]'
+	$(BIN)/pip install -e '.[dev]' --config-settings editable_mode=compat
 	$(BIN)/pip install triton==3.9.0
 	touch $@

@@ -76,6 +76,7 @@ def multiply(
         c_dtype=Float32, a_dtype=dtype, b_dtype=dtype, b_major=int(isinstance(b, NMajor)), m_dim=m
     )
     shape = shape | (Int32(n) >> 3 << 17)  # the builder takes only a constant N
+    tmem.fence_after_sync(loc=loc)  # orders the MMAs after the waits that gave this warp their operands
     with cute.arch.elect_one():
         for step in range(DEPTH // _STEP):
             operands = a.operand(dtype, step), b.operand(dtype, step)

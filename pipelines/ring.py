@@ -34,7 +34,7 @@ class Party:
     def arrivals(self) -> int:
         return 1
 
-    def enter(self) -> None: ...
+    def enter(self, loc: Any) -> None: ...
 
     def leave(self, stage: Stage, loc: Any) -> None: ...
 
@@ -46,10 +46,7 @@ class Tma(Party):
 
 @dataclass(frozen=True)
 class Mma(Party):
-    """An MMA issuer. It signals when all that it has issued so far has finished."""
-
-    def enter(self) -> None:
-        tmem.fence_after_sync()
+    """An MMA issuer. It signals when all that it has issued so far has finished. `mma.multiply` has its fence."""
 
     def leave(self, stage: Stage, loc: Any) -> None:
         with cute.arch.elect_one():
@@ -68,16 +65,16 @@ class Warps(Party):
     def arrivals(self) -> int:
         return self.count
 
-    def enter(self) -> None:
+    def enter(self, loc: Any) -> None:
         if self.tmem:
-            tmem.fence_after_sync()
+            tmem.fence_after_sync(loc=loc)
 
     def leave(self, stage: Stage, loc: Any) -> None:
         if self.tmem:
-            tmem.fence_before_sync()
+            tmem.fence_before_sync(loc=loc)
         if self.shared:
-            cute.arch.fence_view_async_shared()  # the other side works in the async proxy
-        cute.arch.sync_warp()
+            cute.arch.fence_view_async_shared(loc=loc)  # the other side works in the async proxy
+        cute.arch.sync_warp(loc=loc)
         with cute.arch.elect_one():
             cute.arch.mbarrier_arrive(mbarrier(stage.barrier), loc=loc)
 
@@ -126,7 +123,7 @@ class Ring:
         index, phase = cursor.get()
         stage = Stage(self.base + index * self.stride, signalled + index * MBARRIER_BYTES)
         cute.arch.mbarrier_wait(mbarrier(awaited + index * MBARRIER_BYTES), phase, loc=loc)
-        party.enter()
+        party.enter(loc)
         if size is not None:
             with cute.arch.elect_one():
                 cute.arch.mbarrier_arrive_and_expect_tx(mbarrier(stage.barrier), size, loc=loc)

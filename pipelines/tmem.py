@@ -37,12 +37,14 @@ def allocated(columns: int, mailbox: Int32, cluster: int = 1) -> Iterator[Int32]
     if_generate(first_warp, lambda: primitives.tcgen05_dealloc(pointer(base), columns, group="cta_1"))
 
 
-def fence_before_sync() -> None:
-    primitives.tcgen05_fence(primitives.Tcgen05Fence.BEFORE_THREAD_SYNC)
+@dsl_user_op
+def fence_before_sync(*, loc: Any = None, ip: Any = None) -> None:
+    primitives.tcgen05_fence(primitives.Tcgen05Fence.BEFORE_THREAD_SYNC, loc=loc)
 
 
-def fence_after_sync() -> None:
-    primitives.tcgen05_fence(primitives.Tcgen05Fence.AFTER_THREAD_SYNC)
+@dsl_user_op
+def fence_after_sync(*, loc: Any = None, ip: Any = None) -> None:
+    primitives.tcgen05_fence(primitives.Tcgen05Fence.AFTER_THREAD_SYNC, loc=loc)
 
 
 def pointer(address: Int32) -> Any:

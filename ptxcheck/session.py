@@ -45,6 +45,7 @@ class Session:
     random: Random
     progress: Progress | None = None
     edit: Edit | None = None
+    execute: bool = True
     launches: list[LaunchRecord] = field(default_factory=list)
     _earlier: Predecessors = field(default_factory=Predecessors)
 
@@ -89,7 +90,8 @@ class Session:
         try:
             launch = RunningLaunch(program, geometry, registers, self.random, self._earlier, outside)
             launch.bind(arguments)
-            launch.run(functools.partial(self.progress or (lambda *_: None), name))
+            if self.execute:
+                launch.run(functools.partial(self.progress or (lambda *_: None), name))
         except Fault as fault:
             fault.kernel = name
             raise
@@ -125,9 +127,18 @@ def _record(name: str, launch: RunningLaunch, binary: Binary | None) -> LaunchRe
 
 @contextlib.contextmanager
 def checking(
-    seed: int = 0, *, sms: int = 148, arch: str = "sm_100a", progress: Progress | None = None, edit: Edit | None = None
+    seed: int = 0,
+    *,
+    sms: int = 148,
+    arch: str = "sm_100a",
+    progress: Progress | None = None,
+    edit: Edit | None = None,
+    execute: bool = True,
 ) -> Iterator[Session]:
-    """Inside the block, operators on CPU tensors run their kernels here. The seed picks the schedule."""
-    session = Session(Target(arch, sms), Random(seed), progress, edit)
+    """Inside the block, operators on CPU tensors run their kernels here. The seed picks the schedule.
+
+    With `execute=False` kernels are compiled and their launches checked and recorded, but they do not run.
+    """
+    session = Session(Target(arch, sms), Random(seed), progress, edit, execute)
     with intercepting(session):
         yield session

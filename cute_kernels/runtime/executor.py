@@ -1,7 +1,6 @@
 """Where launches go: to the tensors' GPU, or to a test tool that has asked for the launches on CPU tensors."""
 
 import contextlib
-import ctypes
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
@@ -50,7 +49,7 @@ class Gpu:
 
     def _start(self, host_function: Callable[..., None], arguments: tuple) -> None:
         with torch.cuda.device(self.device):
-            host_function(arguments, ctypes.c_void_p(torch.cuda.current_stream().cuda_stream))
+            host_function(arguments, torch.cuda.current_stream().cuda_stream)
 
 
 def host_arguments(arguments: Any) -> tuple:

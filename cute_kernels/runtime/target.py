@@ -14,8 +14,10 @@ class Target:
     sms: int
 
 
-def is_supported(device: torch.device) -> bool:
-    return torch.cuda.get_device_capability(device) in ARCHITECTURES
+def find_blackwell() -> torch.device | None:
+    """The first GPU that the kernels run on."""
+    gpus = (torch.device("cuda", index) for index in range(torch.cuda.device_count()))
+    return next((gpu for gpu in gpus if torch.cuda.get_device_capability(gpu) in ARCHITECTURES), None)
 
 
 @functools.cache

@@ -1,0 +1,63 @@
+"""Records the workloads' launches with their memory, so that each can be run again alone with other PTX."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from random import Random
+from typing import Any
+
+import torch
+
+import ptxcheck
+from cute_kernels.runtime.executor import intercepting
+from cute_kernels.runtime.launch import TensorMap
+from cute_kernels.runtime.target import Target
+from ptxcheck.machine.launch import Argument
+from scripts.workloads import Workload
+
+
+@dataclass(frozen=True)
+class Replay:
+    kernel: str
+    ptx: str
+    geometry: ptxcheck.Geometry
+    arguments: Mapping[str, Argument]
+    registers: int
+    memory: list[torch.Tensor]  # the bytes of every storage
+    before: list[torch.Tensor]
+    after: list[torch.Tensor]
+
+    def failure(self, ptx: str, seed: int = 0) -> str | None:
+        """How `ptx` goes wrong in the recorded launch: a kind of fault, or "wrong answer"."""
+        for memory, before in zip(self.memory, self.before, strict=True):
+            memory.copy_(before)
+        try:
+            with ptxcheck.checking(seed) as session:
+                session.run(ptx, self.geometry, self.arguments, self.registers)
+        except ptxcheck.Fault as fault:
+            if fault.kind in ("syntax", "unsupported"):
+                raise  # the mutant was never tried
+            return fault.kind
+        return None if all(map(torch.equal, self.memory, self.after)) else "wrong answer"
+
+
+@dataclass
+class _Recorder(ptxcheck.Session):
+    replays: list[Replay] = field(default_factory=list)
+
+    def run(
+        self, ptx: str, geometry: ptxcheck.Geometry, arguments: Mapping[str, Argument], registers: int = 32, **rest: Any
+    ) -> None:
+        tensors = (each.tensor.memory if isinstance(each, TensorMap) else each for each in arguments.values())
+        storages = [tensor.untyped_storage() for tensor in tensors if isinstance(tensor, torch.Tensor)]
+        memory = [torch.empty(0, dtype=torch.uint8).set_(storage) for storage in storages]
+        before = [each.clone() for each in memory]
+        super().run(ptx, geometry, arguments, registers, **rest)
+        after = [each.clone() for each in memory]
+        self.replays.append(Replay(rest["name"], ptx, geometry, arguments, registers, memory, before, after))
+
+
+def record(workload: Workload) -> list[Replay]:
+    recorder = _Recorder(Target("sm_100a", workload.sms), Random(0))
+    with intercepting(recorder):
+        workload.call()
+    return recorder.replays

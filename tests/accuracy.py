@@ -1,0 +1,41 @@
+"""The accuracy bounds of docs/operators.md, and random inputs."""
+
+import torch
+
+BOUND = {torch.float16: 2e-3, torch.bfloat16: 1e-2}
+LSE_BOUND = 1e-4
+QUANTISED_ROW_FACTOR = 1.15
+
+
+def row_errors(result, expected):
+    """‖result − expected‖ / ‖expected‖ for each row. A row that should be zero must be exactly zero."""
+    assert result.shape == expected.shape
+    difference, size = (result.double() - expected.double()).norm(dim=-1), expected.double().norm(dim=-1)
+    return torch.where(difference == 0, 0.0, difference / size)
+
+
+def assert_rows_within(result, expected, bound):
+    errors = row_errors(result, expected)
+    assert (errors <= bound).all(), f"the worst row is off by {errors.max():.2e}"  # NaN fails the comparison
+
+
+def same_bits(a, b):
+    return a.dtype == b.dtype and torch.equal(a.contiguous().view(torch.uint8), b.contiguous().view(torch.uint8))
+
+
+class Random:
+    """Gives the same values on any device."""
+
+    def __init__(self, seed=0, dtype=torch.bfloat16, device="cpu"):
+        self.generator, self.dtype, self.device = torch.Generator().manual_seed(seed), dtype, device
+
+    def normal(self, *shape, std=1.0, mean=0.0, dtype=None):
+        return (torch.randn(shape, generator=self.generator) * std + mean).to(self.device, dtype or self.dtype)
+
+    def permutation(self, count, dtype=torch.int32):
+        return torch.randperm(count, generator=self.generator).to(self.device, dtype)
+
+    def prolog_weights(self, hidden, rank, heads, std=0.05):
+        matrices = ((hidden, rank), (rank, heads * 192), (heads, 128, 512), (hidden, 576))
+        gammas = (self.normal(size, std=0.3, mean=1.0) for size in (rank, 512))
+        return [*(self.normal(*shape, std=std) for shape in matrices), *gammas]

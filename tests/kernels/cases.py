@@ -1,0 +1,149 @@
+"""Inputs for the kernel tests, on whichever device runs the kernels, and their checks against fp64."""
+
+import dataclasses
+from dataclasses import dataclass
+
+import torch
+
+import cute_kernels as ck
+from cute_kernels import reference
+from cute_kernels.runtime.target import find_blackwell
+from tests.accuracy import BOUND, LSE_BOUND, QUANTISED_ROW_FACTOR, Random, assert_rows_within, row_errors
+
+GPU = find_blackwell()
+DEVICE = GPU or torch.device("cpu")
+FP16, BF16 = torch.float16, torch.bfloat16
+
+
+def poisoned(*shape, dtype=torch.uint8):
+    """Every byte is 0xFF, which is NaN in every float type."""
+    return torch.full((*shape[:-1], shape[-1] * dtype.itemsize), 0xFF, dtype=torch.uint8, device=DEVICE).view(dtype)
+
+
+def indices(values, dtype=torch.int32):
+    return torch.tensor(values, dtype=dtype, device=DEVICE)
+
+
+@dataclass
+class Decode:
+    q_nope: torch.Tensor
+    q_rope: torch.Tensor
+    cache: ck.MlaCache
+    table: torch.Tensor
+    lengths: torch.Tensor
+    scale: float = 0.1352338
+
+    @classmethod
+    def random(cls, lengths, *, heads=16, tokens=1, page=64, dtype=BF16, rule="pow2", pool=None, seed=0):
+        """Only the sequences' own rows are written. The rest of the pool is NaN, and unused table entries are -1."""
+        random, needed = Random(seed, dtype, DEVICE), [-(-length // page) for length in lengths]
+        pool = poisoned(sum(needed) + 2, page, 656) if pool is None else pool
+        table = torch.full((len(lengths), max(*needed, 1)), -1, dtype=torch.int32, device=DEVICE)
+        for row, pages in zip(table, (random.permutation(len(pool) - 1) + 1)[: sum(needed)].split(needed), strict=True):
+            row[: len(pages)] = pages
+        queries = (random.normal(len(lengths), tokens, heads, width, std=0.5) for width in (512, 64))
+        case = cls(*queries, ck.MlaCache.wrap(pool, "fp8_ds_mla", scale_rule=rule), table, indices(lengths))
+        for request, length in enumerate(lengths):
+            case.write(request, random.normal(length, 512), random.normal(length, 64))
+        return case
+
+    def slots(self, request, positions):
+        page = self.cache.page_size
+        return self.table[request, positions // page].long() * page + positions % page
+
+    def write(self, request, latent, rope):
+        self.cache.write(self.slots(request, torch.arange(len(latent), device=DEVICE)), latent, rope)
+
+    def replace(self, **changes):
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def arguments(self):
+        return self.q_nope, self.q_rope, self.cache, self.table, self.lengths
+
+    def run(self, out=None):
+        out = poisoned(*self.q_nope.shape, dtype=self.q_nope.dtype) if out is None else out
+        return ck.mla_decode(*self.arguments, softmax_scale=self.scale, out=out, return_lse=True)
+
+    def check(self, out, lse):
+        """Scales are applied in fp32, so any scale must meet the bound for powers of two."""
+        expected, expected_lse = reference.mla_decode(
+            *self.arguments, softmax_scale=self.scale, precision=torch.float64
+        )
+        assert_rows_within(out, expected, BOUND[out.dtype])
+        torch.testing.assert_close(lse, expected_lse, atol=LSE_BOUND, rtol=0)
+
+
+@dataclass
+class Prolog:
+    x: torch.Tensor
+    weights: list
+    cos: torch.Tensor
+    sin: torch.Tensor
+    slots: torch.Tensor
+    pools: list
+    cache: ck.MlaCache
+
+    @classmethod
+    def random(cls, leading, *, hidden=256, rank=128, heads=2, dtype=BF16, format="fp8_ds_mla", rule="pow2", std=0.05):
+        random, count = Random(0, dtype, DEVICE), torch.Size(leading).numel()
+        pages = count // 16 + 2
+        pool = poisoned(pages, 16, 576, dtype=dtype) if format == "auto" else poisoned(pages, 16, 656)
+        slots = random.permutation(pages * 16, torch.int64)[:count].view(leading)
+        cos, sin = (random.normal(*leading, 64) for _ in range(2))  # unrelated columns, so that all 64 must be read
+        cache = ck.MlaCache.wrap(pool, format, scale_rule=rule)
+        x, weights = random.normal(*leading, hidden), random.prolog_weights(hidden, rank, heads, std)
+        return cls(x, weights, cos, sin, slots, [pool], cache)
+
+    def replace(self, **changes):
+        return dataclasses.replace(self, **changes)
+
+    def run(self):
+        return ck.mla_prolog(
+            self.x, ck.MlaPrologWeights.pack(*self.weights), self.cos, self.sin, self.slots, self.cache
+        )
+
+    def check(self, *results):
+        *expected, latent, rope = reference.mla_prolog(
+            self.x, *self.weights, self.cos, self.sin, precision=torch.float64
+        )
+        for result, wanted in zip(results, expected, strict=True):
+            assert result.dtype == self.x.dtype
+            assert_rows_within(result, wanted, BOUND[self.x.dtype])
+        kept = (self.slots >= 0) & (self.slots < self.cache.pages * self.cache.page_size)
+        self._check_cache(self.slots[kept].long(), latent[kept], rope[kept])
+
+    def _check_cache(self, slots, latent, rope):
+        stored = self.cache.read(slots)
+        if self.cache.format == "auto":
+            assert_rows_within(stored[0], latent, BOUND[latent.dtype])
+        else:
+            model = ck.MlaCache.allocate(len(slots), 1, "fp8_ds_mla", device=DEVICE, scale_rule=self.cache.scale_rule)
+            rows = torch.arange(len(slots), device=DEVICE)
+            model.write(rows, latent, rope)
+            assert_rows_within(stored[0], latent, QUANTISED_ROW_FACTOR * row_errors(model.read(rows)[0], latent))
+        assert_rows_within(stored[1], rope, BOUND[self.cache.rope.dtype])
+        for pool in self.pools:
+            written = (pool.view(torch.uint8) != 0xFF).flatten(2).any(-1).flatten()
+            assert written.nonzero().flatten().tolist() == sorted(slots.tolist())
+
+
+@dataclass
+class Output:
+    attention: torch.Tensor
+    w_uv: torch.Tensor
+    w_o: torch.Tensor
+
+    @classmethod
+    def random(cls, leading, *, heads=2, value=128, hidden=256, dtype=BF16):
+        random = Random(0, dtype, DEVICE)
+        weights = random.normal(heads, 512, value, std=0.05), random.normal(heads * value, hidden, std=0.05)
+        return cls(random.normal(*leading, heads, 512), *weights)
+
+    def run(self):
+        return ck.mla_output(self.attention, ck.MlaOutputWeights.pack(self.w_uv, self.w_o))
+
+    def check(self, result):
+        assert result.dtype == self.attention.dtype
+        expected = reference.mla_output(self.attention, self.w_uv, self.w_o, precision=torch.float64)
+        assert_rows_within(result, expected, BOUND[result.dtype])
