@@ -142,11 +142,12 @@ _SWIZZLED = r"cp\.async\.bulk\.tensor|tcgen05\.mma"
 
 # (the forms, what is misread, how)
 _MISREADINGS = [
-    (r"bar|fence|griddep|setmaxnreg|mbarrier\.(arrive|expect|inval)", "effect", does_nothing),
+    (r"bar|fence|griddep|setmaxnreg\.dec|mbarrier\.(arrive|expect|inval)", "effect", does_nothing),
     (r"cp\.async\.bulk\.(commit|wait)|tcgen05\.(alloc|dealloc|commit|wait|fence)", "effect", does_nothing),
     (r"barrier\.cluster\.arrive(?!\.relaxed)", "release", read_as(r"arrive(\.release)?", "arrive.relaxed")),
     (r"elect|mbarrier\.(try|test)_wait", "result", is_always_true),
     (r"mbarrier\.(try|test)_wait(?!.*relaxed)", "acquire", read_as(r"parity(\.acquire)?", "parity.relaxed")),
+    (r"setmaxnreg\.inc", "budget", read_as("", "", lambda operands: [Immediate(256)])),
     (r"mbarrier\.init", "count", read_as("", "", lambda operands: [operands[0], Immediate(1000)])),
     (r"mbarrier\.arrive\.expect_tx", "bytes", read_as(r"\.expect_tx", "", lambda operands: operands[:2])),
     (r"shfl\.sync\.(idx|up|down)", "source lane", read_as("idx|up|down", "bfly")),

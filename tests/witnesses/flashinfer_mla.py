@@ -81,7 +81,9 @@ def _compile():
 
 
 def _map(tensor, rows, columns):
-    return TensorMap.of(Operand(tensor.dtype, tuple(tensor.shape), tensor.stride(), tensor), (1, rows, columns), columns)
+    return TensorMap.of(
+        Operand(tensor.dtype, tuple(tensor.shape), tensor.stride(), tensor), (1, rows, columns), columns
+    )
 
 
 def _layout(sizes, strides=()):

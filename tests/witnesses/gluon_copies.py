@@ -72,7 +72,10 @@ def gather_and_scatter(swizzle):
     """Some of the rows are past the tensor's end."""
     count, height, columns = 64, 80, swizzle // 2
     indices = torch.randperm(96, generator=torch.Generator().manual_seed(0))[:count]
-    source, x = integers(height, 2 * columns, below=2**15).short(), integers(count, columns, below=2**15, seed=1).short()
+    source, x = (
+        integers(height, 2 * columns, below=2**15).short(),
+        integers(count, columns, below=2**15, seed=1).short(),
+    )
     loaded, stored, valid = torch.empty_like(x), torch.empty_like(source), indices < height
     expected_load, expected_store = torch.zeros_like(x), torch.full_like(source, -1)
     expected_load[valid], expected_store[indices[valid], columns:] = source[indices[valid], columns:], x[valid]
@@ -106,7 +109,7 @@ def multicast():
 
 
 @gluon.jit
-def pair_product(a, b, c, D: gl.constexpr, MULTICAST: gl.constexpr):
+def pair_product(a, b, c, last_b, D: gl.constexpr, LAYOUT: gl.constexpr, MULTICAST: gl.constexpr):
     a_tile = gl.allocate_shared_memory(a.dtype, a.block_shape, a.layout)
     b_tile = gl.allocate_shared_memory(b.dtype, b.block_shape, b.layout)
     full, done = mbarrier.allocate_mbarrier(two_ctas=True), mbarrier.allocate_mbarrier()
@@ -118,23 +121,34 @@ def pair_product(a, b, c, D: gl.constexpr, MULTICAST: gl.constexpr):
         tma.async_load(a, [0, step * a_tile.shape[1]], full, a_tile)
         tma.async_load(b, [0, step * a_tile.shape[1]], full, b_tile, multicast=MULTICAST)
         mbarrier.wait(full, step)
-        blackwell.tcgen05_mma(a_tile, b_tile.permute((1, 0)), total, use_acc=step > 0, multicast=MULTICAST, mbarriers=[done])
+        blackwell.tcgen05_mma(
+            a_tile, b_tile.permute((1, 0)), total, use_acc=step > 0, multicast=MULTICAST, mbarriers=[done]
+        )
         mbarrier.wait(done, step)
     write(c, total.load())
+    write(last_b, b_tile.load(LAYOUT))
 
 
 def loads_for_pairs(pairs):
     """Both CTAs of a pair signal the first one's mbarrier. Two pairs share B by multicast."""
     m, n, k = 256 * pairs, 32, 64
     a, b, c = integers(m, 2 * k, below=5), integers(n, 2 * k, below=5, seed=1), torch.empty(m, n)
+    last_b = torch.empty(n, k, dtype=torch.bfloat16)
     a_ctas, b_ctas = [[1, 0], [2, 0]][:pairs], [[1, 0], [0, 0]][:pairs]
     arguments = {
         "a": Tiles(a.bfloat16(), [m, k], gl.NVMMASharedLayout(128, 16, cga_layout=a_ctas)),
         "b": Tiles(b.bfloat16(), [n, k], gl.NVMMASharedLayout(128, 16, cga_layout=b_ctas)),
         "c": c,
+        "last_b": last_b,
     }
-    constants = {"D": blackwell.TensorMemoryLayout((128, n), 1, a_ctas, True), "MULTICAST": pairs > 1}
-    return compile_trial(pair_product, arguments, constants, [Answer(c, a @ b.T)], num_ctas=2 * pairs)
+    constants = {
+        "D": blackwell.TensorMemoryLayout((128, n), 1, a_ctas, True),
+        "LAYOUT": gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0], b_ctas),
+        "MULTICAST": pairs > 1,
+    }
+    return compile_trial(
+        pair_product, arguments, constants, [Answer(c, a @ b.T), Answer(last_b, b[:, k:])], num_ctas=2 * pairs
+    )
 
 
 @gluon.jit

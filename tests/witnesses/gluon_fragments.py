@@ -72,10 +72,14 @@ WITNESSES = {
         for repeats in (1, 2, 4, 8, 16, 32)
     },
     **{
-        f"{name}-b16-x{count}{'-trans' * transposed}": partial(matrix_crossing, torch.float16, 8 * count, transposed, stores)
+        f"{name}-b16-x{count}{'-trans' * transposed}": partial(
+            matrix_crossing, torch.float16, 8 * count, transposed, stores
+        )
         for name, stores in (("ldmatrix", False), ("stmatrix", True))
         for count in (1, 2, 4)
         for transposed in (False, True)
     },
-    **{f"ldmatrix-b8-x{count}-trans": partial(matrix_crossing, torch.int8, 16 * count, True, False) for count in (1, 2)},
+    **{
+        f"ldmatrix-b8-x{count}-trans": partial(matrix_crossing, torch.int8, 16 * count, True, False) for count in (1, 2)
+    },
 }

@@ -26,7 +26,9 @@ def operand(pointer, PLAN: gl.constexpr):
         tile = blackwell.allocate_tensor_memory(dtype, [rows, columns], PLAN[3])
         tile.store(gl.load(pointer + offsets(rows, columns, tile.get_reg_layout())))
     else:
-        tile = gl.allocate_shared_memory(dtype, [rows, columns], PLAN[3], gl.load(pointer + offsets(rows, columns, PLAN[2])))
+        tile = gl.allocate_shared_memory(
+            dtype, [rows, columns], PLAN[3], gl.load(pointer + offsets(rows, columns, PLAN[2]))
+        )
     return tile
 
 
@@ -38,7 +40,7 @@ def multiply(a, b, c, A: gl.constexpr, B: gl.constexpr, D: gl.constexpr, A_T: gl
     a_tile = a_stored.permute((1, 0)) if A_T else a_stored
     b_tile = b_stored if B_T else b_stored.permute((1, 0))
     total = blackwell.allocate_tensor_memory(c.dtype.element_ty, [a_tile.shape[0], b_tile.shape[1]], D)
-    blackwell.fence_async_shared()
+    blackwell.fence_async_shared(cluster=D.two_ctas)
     if D.two_ctas:
         blackwell.cluster.barrier()
     blackwell.tcgen05_mma(a_tile, b_tile, total, use_acc=False, mbarriers=[done])

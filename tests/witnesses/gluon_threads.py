@@ -50,7 +50,8 @@ def transpose_in_warps(x, y):
 
 
 def within_warps():
-    x = integers(128, 32, below=2**30).int()
+    """Wide elements, because Triton would read others with `ldmatrix`, which synchronises by itself."""
+    x = integers(128, 32, below=2**50)
     y = torch.empty_like(x)
     return compile_trial(transpose_in_warps, {"x": x, "y": y}, {}, [Answer(y, x)])
 

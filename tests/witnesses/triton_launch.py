@@ -25,6 +25,7 @@ TYPE_NAMES = {
     torch.uint8: "u8",
     torch.int16: "i16",
     torch.int32: "i32",
+    torch.int64: "i64",
 }
 SWIZZLE_BYTES = (0, 32, 64, 128)  # by CUtensorMapSwizzle
 
