@@ -1,5 +1,8 @@
 """CTA barriers (ISA §9.7.13.1), the cluster barrier (§9.7.13.3) and fences (§9.7.13.4)."""
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 
 from ptxcheck.faults import Fault
@@ -8,7 +11,7 @@ from ptxcheck.machine.cta import Rendezvous
 from ptxcheck.machine.warp import Step, Wait, Warp
 from ptxcheck.numerics import PRED, U32
 
-_REDUCTIONS = {"or": np.any, "and": np.all, "popc": np.count_nonzero}
+_REDUCTIONS: dict[str, Callable[..., Any]] = {"or": np.any, "and": np.all, "popc": np.count_nonzero}
 
 
 def _names(warps: list[Warp]) -> str:

@@ -50,7 +50,11 @@ def set_predicate(op: Decoding) -> Step:
     return run
 
 
+def _choose(a: np.ndarray, b: np.ndarray, condition: np.ndarray) -> np.ndarray:
+    return np.where(condition, a, b)
+
+
 @handles("selp")
 def select(op: Decoding) -> Step:
     dtype = op.pick(SCALARS)
-    return operation(op, lambda a, b, c: np.where(c, a, b), dtype, dtype, dtype, PRED)
+    return operation(op, _choose, dtype, dtype, dtype, PRED)

@@ -70,7 +70,7 @@ def _saturates(op: Decoding, dtype: np.dtype) -> bool:
 def _from_integer(op: Decoding, to: str, source: np.dtype) -> Step:
     if to in PAIRS or (to == "bf16" and source.itemsize > 2):
         raise unsupported(op.statement.opcode)
-    dtype = SCALARS[to]
+    dtype: np.dtype = SCALARS[to]
     if to in FLOATS:
         op.need("rn")
     elif op.flag("sat"):

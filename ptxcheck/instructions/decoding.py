@@ -84,7 +84,7 @@ class Decoding:
 
     def collective(self, members: Operand | None = None) -> None:
         """The instruction waits for the lanes in the mask `members`, or for the whole warp."""
-        self._aligned, self._members = True, members and reader(members, U32)
+        self._aligned, self._members = True, None if members is None else reader(members, U32)
 
     def take_guard(self) -> Operand | None:
         guard, self._guard = self._guard, None

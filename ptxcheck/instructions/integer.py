@@ -1,5 +1,7 @@
 """Integer arithmetic (ISA §9.7.1), logic and shifts (§9.7.8), and `prmt` (§9.7.9.7)."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from ptxcheck.faults import unsupported
@@ -39,12 +41,12 @@ def _multiply(op: Decoding, dtype: np.dtype) -> Step:
     if part == "wide" and bits == 64:
         raise unsupported("a 128-bit product")
     wide = np.dtype(f"{dtype.kind}{2 * dtype.itemsize}") if bits < 64 else np.dtype(object)
-    product = {
+    products: dict[str, Callable[..., np.ndarray]] = {
         "lo": np.multiply,
         "hi": lambda a, b: (a.astype(wide) * b.astype(wide) >> bits).astype(dtype),
         "wide": lambda a, b: a.astype(wide) * b,
-    }[part]
-    result = wide if part == "wide" else dtype
+    }
+    product, result = products[part], wide if part == "wide" else dtype
     if op.name == "mul":
         return operation(op, product, result, dtype, dtype)
     return operation(op, lambda a, b, c: product(a, b) + c, result, dtype, dtype, result)

@@ -81,7 +81,7 @@ def elect(op: Decoding) -> Step:
     op.collective(members)
     lane, chosen = elements(destinations, 2)
     write_lane, write_chosen = writer(lane, U32), writer(chosen, PRED)
-    results = [(np.full(32, leader, U32), leader == LANE_IDS) for leader in range(32)]
+    results = [(np.full(32, leader, U32), np.equal(LANE_IDS, leader)) for leader in range(32)]
 
     def run(warp: Warp) -> None:
         leader, is_leader = results[warp.first]

@@ -46,7 +46,7 @@ def initialise(op: Decoding) -> Step:
 @handles("mbarrier.inval")
 def invalidate(op: Decoding) -> Step:
     op.need("b64")
-    read_address = shared_address_reader(*op.operands(1), op.choose(SHARED_SPACES[:2]))
+    read_address = shared_address_reader(op.operands(1)[0], op.choose(SHARED_SPACES[:2]))
 
     def run(warp: Warp) -> None:
         for address in set(warp.active(read_address(warp)).tolist()):
@@ -112,9 +112,11 @@ def wait(op: Decoding) -> Step:
         passed = barrier.passes(parity)
         may_fail = not passed or (may_miss and not warp.clock.knows(barrier.agent, barrier.completions))
         if may_fail and warp.cta.launch.random.random() < _GIVES_UP_AT_ONCE:
-            return write(warp, _FALSE)
-        if passed:
-            return finish(warp)
-        return Wait(lambda: barrier.phase & 1 != parity, barrier.state, finish, may_time_out=True)
+            write(warp, _FALSE)
+        elif passed:
+            finish(warp)
+        else:
+            return Wait(lambda: barrier.phase & 1 != parity, barrier.state, finish, may_time_out=True)
+        return None
 
     return run

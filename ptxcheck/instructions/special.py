@@ -20,7 +20,8 @@ def _per_cluster(sizes: Any, warp: Warp, operator: Callable[[int, int], int]) ->
     return list(map(operator, sizes, warp.cta.launch.geometry.cluster))
 
 
-_VECTORS: dict[str, Callable[[Warp], Any]] = {
+# Each takes a Warp, whose attributes mypy has yet to infer when it reads these tables.
+_VECTORS: dict[str, Callable[[Any], Any]] = {
     "%tid": _thread,
     "%ntid": lambda warp: warp.cta.launch.geometry.block,
     "%ctaid": lambda warp: warp.cta.block,
@@ -30,7 +31,7 @@ _VECTORS: dict[str, Callable[[Warp], Any]] = {
     "%cluster_ctaid": lambda warp: _per_cluster(warp.cta.block, warp, int.__mod__),
     "%cluster_nctaid": lambda warp: warp.cta.launch.geometry.cluster,
 }
-_SCALARS: dict[str, Callable[[Warp], Any]] = {
+_SCALARS: dict[str, Callable[[Any], Any]] = {
     "%laneid": lambda warp: LANE_IDS,
     "%cluster_ctarank": lambda warp: warp.cta.rank,
     "%cluster_nctarank": lambda warp: math.prod(warp.cta.launch.geometry.cluster),
