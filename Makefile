@@ -4,7 +4,7 @@ INSTALLED := .venv/installed
 # Each test process keeps one core busy by itself.
 PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-full lint
+.PHONY: demo test test-full mutate verify lint
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/deepseek_decode.py
@@ -16,15 +16,21 @@ test-full: $(INSTALLED)
 	$(PYTEST)
 	$(PYTEST) -m "not full" --arch sm_103a tests/kernels
 
+mutate: $(INSTALLED)
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m scripts.mutate
+
+verify: $(INSTALLED)
+	$(BIN)/python -m scripts.verify
+
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
 # `compat` puts the whole checkout on the path, with ptxcheck, which is not in the wheel.
-# Triton comes second because CUDA builds of torch pin an older one, which the tests do not use.
+# The witnesses come second: CUDA builds of torch pin an older Triton, and FlashInfer's one kernel needs few of its extras.
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -e '.[dev]' --config-settings editable_mode=compat
-	$(BIN)/pip install triton==3.9.0
+	$(BIN)/pip install --no-deps triton==3.9.0 flashinfer-python==0.7.8
 	touch $@

@@ -41,9 +41,9 @@ class BarrierPool:
 
 
 def sync_all(cluster: int = 1) -> None:
-    """Wait for every thread of the cluster."""
+    """Wait for every thread of the cluster. Between CTAs this orders only what a fence has released: no plain store."""
     if cluster > 1:
-        cute.arch.cluster_arrive()
+        cute.arch.cluster_arrive_relaxed()
         cute.arch.cluster_wait()
     else:
         primitives.barrier_cta_sync(0)

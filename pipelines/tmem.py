@@ -19,7 +19,8 @@ LANE = 1 << 16  # an address is lane · LANE + column
 def allocated(columns: int, mailbox: Int32, cluster: int = 1) -> Iterator[Int32]:
     """Hold `columns` for the block, which every thread enters and leaves. `mailbox` is 4 bytes of shared memory.
 
-    Leaving waits for the whole cluster, so no CTA exits while a peer may still write to it.
+    Leaving waits for the whole cluster, so no CTA exits while a peer may still write to it. A warp's last access
+    must be followed by `fence_before_sync`, as it is when the warp hands back a ring's stage.
     """
     first_warp = cute.arch.warp_idx() == 0
 
@@ -31,7 +32,6 @@ def allocated(columns: int, mailbox: Int32, cluster: int = 1) -> Iterator[Int32]
     sync_all()
     base = load_shared(mailbox, Int32)
     yield base
-    fence_before_sync()
     sync_all(cluster)
     fence_after_sync()
     if_generate(first_warp, lambda: primitives.tcgen05_dealloc(pointer(base), columns, group="cta_1"))

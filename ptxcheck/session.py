@@ -21,10 +21,9 @@ from ptxcheck.limits import Geometry
 from ptxcheck.machine.cta import POISON
 from ptxcheck.machine.launch import Argument, RunningLaunch
 from ptxcheck.ordering.pdl import Predecessors
-from ptxcheck.program import load_program
+from ptxcheck.program import Program, load_program
 
 Progress = Callable[[str, int, int], None]  # the kernel, its finished clusters, and all its clusters
-Edit = Callable[[str, str, Launch], tuple[str, Launch]]  # (kernel, PTX, launch) → what to run in their place
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,6 @@ class Session:
     target: Target
     random: Random
     progress: Progress | None = None
-    edit: Edit | None = None
     execute: bool = True
     launches: list[LaunchRecord] = field(default_factory=list)
     _earlier: Predecessors = field(default_factory=Predecessors)
@@ -58,8 +56,6 @@ class Session:
         # The signature is derived from these very tensors, and promises no more than their dtype and rank.
         binary = build(kernel, signature_of(arguments), self.target.arch)
         ptx, launch = binary.ptx.read_text(), describe(kernel, arguments)
-        if self.edit:
-            ptx, launch = self.edit(kernel.name, ptx, launch)
         geometry = Geometry(
             launch.grid,
             (launch.threads, 1, 1),
@@ -75,7 +71,7 @@ class Session:
 
     def run(
         self,
-        ptx: str,
+        ptx: str | Program,
         geometry: Geometry,
         arguments: Mapping[str, Argument],
         registers: int = 32,
@@ -85,7 +81,7 @@ class Session:
         binary: Binary | None = None,
     ) -> None:
         """Run any PTX. `arguments` are in the entry's order; a tensor is passed as its address."""
-        program = load_program(ptx)
+        program = load_program(ptx) if isinstance(ptx, str) else ptx
         name = name or program.entry.name
         try:
             launch = RunningLaunch(program, geometry, registers, self.random, self._earlier, outside)
@@ -132,13 +128,12 @@ def checking(
     sms: int = 148,
     arch: str = "sm_100a",
     progress: Progress | None = None,
-    edit: Edit | None = None,
     execute: bool = True,
 ) -> Iterator[Session]:
     """Inside the block, operators on CPU tensors run their kernels here. The seed picks the schedule.
 
     With `execute=False` kernels are compiled and their launches checked and recorded, but they do not run.
     """
-    session = Session(Target(arch, sms), Random(seed), progress, edit, execute)
+    session = Session(Target(arch, sms), Random(seed), progress, execute)
     with intercepting(session):
         yield session

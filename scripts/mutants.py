@@ -1,32 +1,40 @@
 """Ways to break one synchronising instruction of a kernel's PTX."""
 
+import copy
+import dataclasses
 import linecache
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
-from ptxcheck.ptx.parser import parse
-from ptxcheck.ptx.syntax import Statement
+import numpy as np
 
-Rewrite = Callable[[str, list[str]], str]  # (opcode, operands) → the PTX to put in their place
+from ptxcheck.machine.warp import Warp
+from ptxcheck.program import Program
+from ptxcheck.ptx.syntax import Immediate, Operand, Register, Statement
+from scripts.replay import Replay
 
-
-def _remove(opcode: str, operands: list[str]) -> str:
-    return ""
-
-
-def _always_pass(opcode: str, operands: list[str]) -> str:
-    return f"mov.pred {operands[0]}, 1;"
+Instructions = list[tuple[str, list[Operand]]]
+Rewrite = Callable[[Statement, Register], Instructions]  # given a spare register, what to run in the statement's place
 
 
-def _vote_in_the_warp_alone(opcode: str, operands: list[str]) -> str:
-    return f"vote.sync.any.pred {operands[0]}, {operands[-1]}, -1;"
+def _remove(statement: Statement, spare: Register) -> Instructions:
+    return []
+
+
+def _always_pass(statement: Statement, spare: Register) -> Instructions:
+    return [("mov.pred", [statement.operands[0], Immediate(1)])]
+
+
+def _vote_in_the_warp_alone(statement: Statement, spare: Register) -> Instructions:
+    return [("vote.sync.any.pred", [statement.operands[0], statement.operands[-1], Immediate(-1)])]
 
 
 def _add_to_last(amount: int) -> Rewrite:
-    def rewrite(opcode: str, operands: list[str]) -> str:
-        *others, last = operands
-        return f"{{ .reg .b32 wrong; add.s32 wrong, {last}, {amount}; {opcode} {', '.join(others)}, wrong; }}"
+    def rewrite(statement: Statement, spare: Register) -> Instructions:
+        *others, last = statement.operands
+        return [("add.s32", [spare, last, Immediate(amount)]), (statement.opcode, [*others, spare])]
 
     return rewrite
 
@@ -58,17 +66,23 @@ class Mutant:
     statement: Statement
     rewrite: Rewrite
 
-    def apply(self, ptx: str) -> str:
-        lines, opcode = ptx.split("\n"), self.statement.opcode
+    def applied_to(self, replay: Replay) -> Replay:
+        """Only the one statement is decoded again, since loading a whole kernel takes longer than most runs."""
+        program = copy.copy(replay.program)
+        spare = Register(len(program.poisoned_registers), 32, "spare")
+        steps = [
+            program.decode(dataclasses.replace(self.statement, opcode=opcode, operands=operands))
+            for opcode, operands in self.rewrite(self.statement, spare)
+        ]
 
-        def replace(match: re.Match[str]) -> str:
-            assert not match[1], "a guarded instruction needs a rewrite that keeps its guard"
-            return self.rewrite(opcode, [operand.strip() for operand in match[2].split(",")])
+        def run(warp: Warp) -> Any:
+            return next(filter(None, (step(warp) for step in steps)), None)
 
-        pattern = rf"(@\S+\s+)?{re.escape(opcode)}([^;]*);"
-        lines[self.statement.line - 1], count = re.subn(pattern, replace, lines[self.statement.line - 1], count=1)
-        assert count == 1
-        return "\n".join(lines)
+        program.poisoned_registers = [*program.poisoned_registers, np.zeros(32, np.uint32)]
+        program.steps = [
+            run if s is self.statement else step for s, step in zip(program.statements, program.steps, strict=True)
+        ]
+        return dataclasses.replace(replay, program=program)
 
 
 def source_text(statement: Statement) -> str:
@@ -76,8 +90,8 @@ def source_text(statement: Statement) -> str:
     return linecache.getline(file, int(line)).strip() if file else ""
 
 
-def mutants(ptx: str) -> Iterator[Mutant]:
-    for statement in parse(ptx).statements:
+def mutants(program: Program) -> Iterator[Mutant]:
+    for statement in program.statements:
         # A stage count is no instruction of its own: it is the comparison at which a ring's cursor wraps.
         wraps = statement.opcode.startswith("setp") and "== self.stages" in source_text(statement)
         for change, pattern, rewrite in _CHANGES:

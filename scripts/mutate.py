@@ -26,8 +26,8 @@ _jobs: list[tuple[Mutant, list[Replay]]] = []  # filled before the workers fork
 
 def _try(index: int) -> str | None:
     mutant, replays = _jobs[index]
-    ptx = mutant.apply(replays[0].ptx)
-    return next(filter(None, (replay.failure(ptx) for replay in replays)), None)
+    faults = (mutant.applied_to(replay).fault() for replay in replays)
+    return next((fault.kind for fault in faults if fault), None)
 
 
 def explanation(mutant: Mutant) -> str | None:
@@ -46,25 +46,29 @@ def main() -> int:
     wanted = parser.parse_args().kernel
     torch.set_num_threads(1)  # a thread pool does not survive the fork
 
-    by_ptx = defaultdict(list)
+    by_program = defaultdict(list)
     for workload in tqdm(WORKLOADS, desc="recording"):
         for replay in record(workload):
             if wanted in replay.kernel:
-                by_ptx[replay.ptx].append(replay)
-    _jobs.extend((mutant, replays) for ptx, replays in by_ptx.items() for mutant in mutants(ptx))
+                by_program[replay.program].append(replay)
+    _jobs.extend((mutant, replays) for program, replays in by_program.items() for mutant in mutants(program))
     if not _jobs:
         parser.error(f"no kernel's name contains {wanted!r}")
+    kinds: Counter[str] = Counter()
+    survivors = []
     with multiprocessing.get_context("fork").Pool() as pool:
-        failures = list(tqdm(pool.imap(_try, range(len(_jobs))), total=len(_jobs), desc="mutants"))
+        results = tqdm(pool.imap(_try, range(len(_jobs))), total=len(_jobs), desc="mutants")
+        for (mutant, replays), kind in zip(_jobs, results, strict=True):
+            if kind:
+                kinds[kind] += 1
+            else:
+                survivors.append(mutant)
+                tqdm.write(f"{replays[0].kernel}: {mutant.change} at {mutant.statement}")
+                tqdm.write(f"    {explanation(mutant) or 'UNEXPLAINED'}")
 
-    survivors = [job for job, failure in zip(_jobs, failures, strict=True) if failure is None]
-    for mutant, replays in survivors:
-        print(f"{replays[0].kernel}: {mutant.change} at {mutant.statement}\n    {explanation(mutant) or 'UNEXPLAINED'}")
     caught = len(_jobs) - len(survivors)
-    print(
-        f"{caught} of {len(_jobs)} mutants caught ({caught / len(_jobs):.1%}):", dict(Counter(filter(None, failures)))
-    )
-    return int(caught < REQUIRED * len(_jobs) or not all(explanation(mutant) for mutant, _ in survivors))
+    print(f"{caught} of {len(_jobs)} mutants caught ({caught / len(_jobs):.1%}):", dict(kinds))
+    return int(caught < REQUIRED * len(_jobs) or not all(explanation(mutant) for mutant in survivors))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Records the workloads' launches with their memory, so that each can be run again alone with other PTX."""
+"""Records the workloads' launches with their memory, so that each can be run again alone with changes."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,13 +12,14 @@ from cute_kernels.runtime.executor import intercepting
 from cute_kernels.runtime.launch import TensorMap
 from cute_kernels.runtime.target import Target
 from ptxcheck.machine.launch import Argument
+from ptxcheck.program import Program, load_program
 from scripts.workloads import Workload
 
 
 @dataclass(frozen=True)
 class Replay:
     kernel: str
-    ptx: str
+    program: Program
     geometry: ptxcheck.Geometry
     arguments: Mapping[str, Argument]
     registers: int
@@ -26,18 +27,18 @@ class Replay:
     before: list[torch.Tensor]
     after: list[torch.Tensor]
 
-    def failure(self, ptx: str, seed: int = 0) -> str | None:
-        """How `ptx` goes wrong in the recorded launch: a kind of fault, or "wrong answer"."""
+    def fault(self, seed: int = 0) -> ptxcheck.Fault | None:
+        """Run the launch again. A difference in any byte of memory is a fault of the kind "wrong answer"."""
         for memory, before in zip(self.memory, self.before, strict=True):
             memory.copy_(before)
         try:
             with ptxcheck.checking(seed) as session:
-                session.run(ptx, self.geometry, self.arguments, self.registers)
+                session.run(self.program, self.geometry, self.arguments, self.registers, name=self.kernel)
         except ptxcheck.Fault as fault:
             if fault.kind in ("syntax", "unsupported"):
                 raise  # the mutant was never tried
-            return fault.kind
-        return None if all(map(torch.equal, self.memory, self.after)) else "wrong answer"
+            return fault
+        return None if all(map(torch.equal, self.memory, self.after)) else ptxcheck.Fault("wrong answer", "")
 
 
 @dataclass
@@ -45,7 +46,7 @@ class _Recorder(ptxcheck.Session):
     replays: list[Replay] = field(default_factory=list)
 
     def run(
-        self, ptx: str, geometry: ptxcheck.Geometry, arguments: Mapping[str, Argument], registers: int = 32, **rest: Any
+        self, ptx: Any, geometry: ptxcheck.Geometry, arguments: Mapping[str, Argument], registers: int = 32, **rest: Any
     ) -> None:
         tensors = (each.tensor.memory if isinstance(each, TensorMap) else each for each in arguments.values())
         storages = [tensor.untyped_storage() for tensor in tensors if isinstance(tensor, torch.Tensor)]
@@ -53,7 +54,9 @@ class _Recorder(ptxcheck.Session):
         before = [each.clone() for each in memory]
         super().run(ptx, geometry, arguments, registers, **rest)
         after = [each.clone() for each in memory]
-        self.replays.append(Replay(rest["name"], ptx, geometry, arguments, registers, memory, before, after))
+        self.replays.append(
+            Replay(rest["name"], load_program(ptx), geometry, arguments, registers, memory, before, after)
+        )
 
 
 def record(workload: Workload) -> list[Replay]:

@@ -29,12 +29,12 @@ def _ragged(tiles: int, *row: int) -> torch.Tensor:
 
 
 def _output(heads: int, value: int, tiles: int) -> object:
-    weights = ck.MlaOutputWeights.pack(_random(heads, 512, value, std=0.05), _random(heads * value, 128, std=0.05))
+    weights = ck.MlaOutputWeights.pack(_random(heads, 512, value, std=0.05), _random(heads * value, 120, std=0.05))
     return ck.mla_output(_ragged(tiles, heads, 512), weights)
 
 
-def _prolog(hidden: int, tiles: int, format: str) -> object:
-    shapes = ((hidden, 64), (64, 192), (1, 128, 512), (hidden, 576), (64,), (512,))
+def _prolog(hidden: int, rank: int, tiles: int, format: str) -> object:
+    shapes = ((hidden, rank), (rank, 192), (1, 128, 512), (hidden, 576), (rank,), (512,))
     weights = ck.MlaPrologWeights.pack(*(_random(*shape, std=0.05) for shape in shapes))
     slots, rotary = torch.arange(tiles * 33).view(tiles, 33) - 1, _random(33, 64)
     return ck.mla_prolog(_ragged(tiles, hidden), weights, rotary, rotary, slots, ck.MlaCache.allocate(16, 16, format))
@@ -44,7 +44,7 @@ def _decode(heads: int, lengths: list[int], dtype: torch.dtype) -> object:
     cache = ck.MlaCache.allocate(12, 64, "fp8_ds_mla")
     growth = torch.logspace(0, 1.5, 768)[:, None]  # later keys score higher, so that the softmax rescales
     cache.write(torch.arange(768), _random(768, 512) * growth, _random(768, 64))
-    table = torch.arange(12, dtype=torch.int32).expand(len(lengths), 12)
+    table = torch.arange(80, dtype=torch.int32).expand(len(lengths), 80)
     q_nope, q_rope = (_random(len(lengths), 1, heads, width, dtype=dtype) for width in (512, 64))
     return ck.mla_decode(q_nope, q_rope, cache, table, torch.tensor(lengths, dtype=torch.int32), softmax_scale=0.1)
 
@@ -52,8 +52,11 @@ def _decode(heads: int, lengths: list[int], dtype: torch.dtype) -> object:
 WORKLOADS = (
     Workload("output on one SM", 1, partial(_output, heads=2, value=128, tiles=6)),
     Workload("output on a cluster", 4, partial(_output, heads=1, value=1024, tiles=6)),
-    Workload("prolog on one SM", 1, partial(_prolog, hidden=192, tiles=3, format="auto")),
-    Workload("prolog on clusters", 40, partial(_prolog, hidden=1024, tiles=5, format="fp8_ds_mla")),
-    Workload("decode on one SM", 1, partial(_decode, 16, [450, 0, 130, 1], torch.bfloat16)),
-    Workload("decode in splits", 2, partial(_decode, 32, [768], torch.float16)),
+    Workload("prolog on one SM", 1, partial(_prolog, hidden=192, rank=168, tiles=3, format="fp8_ds_mla")),
+    Workload("prolog with a 16-bit cache", 1, partial(_prolog, hidden=64, rank=168, tiles=3, format="auto")),
+    Workload("prolog on clusters", 48, partial(_prolog, hidden=1024, rank=168, tiles=5, format="fp8_ds_mla")),
+    Workload("decode on one SM", 1, partial(_decode, 8, [450, 0, 130, 1], torch.bfloat16)),
+    Workload("decode in splits", 34, partial(_decode, 8, [130], torch.bfloat16)),
+    Workload("32-row decode on one SM", 1, partial(_decode, 24, [450, 0, 130, 1], torch.float16)),
+    Workload("32-row decode in splits", 34, partial(_decode, 24, [130], torch.float16)),
 )

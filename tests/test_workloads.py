@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import importlib
 import inspect
+import itertools
 import operator
 import pkgutil
 import re
@@ -13,11 +14,10 @@ import pytest
 
 import cute_kernels.kernels
 import ptxcheck
-from cute_kernels.runtime.launch import TensorMap, map_leaves
+from cute_kernels.runtime.launch import TensorMap
 from scripts.mutants import mutants, source_text
 from scripts.replay import record
 from scripts.workloads import WORKLOADS
-from tests.accuracy import same_bits
 from tests.kernels.audit import audit
 
 BY_NAME = {workload.name: workload for workload in WORKLOADS}
@@ -45,7 +45,7 @@ def test_every_kernel_is_in_a_workload(monkeypatch):
 
 def test_workloads_take_both_sides_of_95_percent_of_each_kernels_branches():
     launches = defaultdict(list)
-    for seed, workload in enumerate(WORKLOADS):
+    for seed, workload in itertools.product(range(3), WORKLOADS):
         with ptxcheck.checking(seed, sms=workload.sms) as report:
             workload.call()
         for launch in report.launches:
@@ -60,26 +60,29 @@ def test_workloads_take_both_sides_of_95_percent_of_each_kernels_branches():
     assert not short
 
 
+@functools.cache
+def last_launch(name):
+    return record(BY_NAME[name])[-1]
+
+
+def removed_waits(replay):
+    """One for each line of source; `make mutate` tries every unrolled copy."""
+    waits = (mutant for mutant in mutants(replay.program) if "try_wait" in mutant.statement.opcode)
+    return {mutant.statement.source: mutant for mutant in waits}.values()
+
+
 @pytest.mark.parametrize("name", ["output on a cluster", "prolog on one SM", "decode on one SM"])
-def test_removing_any_mbarrier_wait_is_caught(name):
-    replay = record(BY_NAME[name])[-1]
-    waits = [mutant for mutant in mutants(replay.ptx) if mutant.statement.opcode.startswith("mbarrier.try_wait")]
-    by_source_line = {mutant.statement.source: mutant for mutant in waits}  # `make mutate` tries every unrolled copy
-    assert len(by_source_line) >= 7
-    assert replay.failure(replay.ptx, seed=1) is None
-    assert [source for source, mutant in by_source_line.items() if not replay.failure(mutant.apply(replay.ptx))] == []
+def test_removing_any_barrier_wait_is_caught(name):
+    replay = last_launch(name)
+    assert replay.fault(seed=1) is None
+    assert len(removed_waits(replay)) >= 7
+    assert [str(wait.statement) for wait in removed_waits(replay) if not wait.applied_to(replay).fault()] == []
 
 
 def test_fault_names_the_kernel_the_warps_and_both_source_lines():
-    def skip_the_wait_for_a_free_key_stage(kernel, ptx, launch):
-        for mutant in mutants(ptx):
-            if "try_wait" in mutant.statement.opcode and "keys.acquire()" in source_text(mutant.statement):
-                ptx = mutant.apply(ptx)
-        return ptx, launch
-
-    with ptxcheck.checking(sms=1, edit=skip_the_wait_for_a_free_key_stage), pytest.raises(ptxcheck.Fault) as caught:
-        BY_NAME["decode on one SM"].call()
-    headline, *accesses = str(caught.value).splitlines()
+    replay = last_launch("decode on one SM")
+    (wait,) = (wait for wait in removed_waits(replay) if "keys.acquire()" in source_text(wait.statement))
+    headline, *accesses = str(wait.applied_to(replay).fault()).splitlines()
     assert headline.startswith("mla_decode: race")
     assert len(accesses) == 2
     for access in accesses:
@@ -87,17 +90,10 @@ def test_fault_names_the_kernel_the_warps_and_both_source_lines():
 
 
 @pytest.mark.parametrize("name", ["output on one SM", "prolog on one SM", "decode on one SM"])
-def test_changing_a_swizzle_gives_a_wrong_answer(name):
-    def unswizzle_first_map(kernel, ptx, launch):
-        first = next(iter(launch.flat_params().values()))
-        params = map_leaves(
-            lambda param: dataclasses.replace(param, swizzle=0) if param is first else param, launch.params
-        )
-        return ptx, dataclasses.replace(launch, params=params) if isinstance(first, TensorMap) else launch
-
-    results = []
-    for edit in (None, unswizzle_first_map):
-        with ptxcheck.checking(sms=1, edit=edit):
-            result = BY_NAME[name].call()
-        results.append(result[0] if isinstance(result, tuple) else result)
-    assert not same_bits(*results)
+def test_changing_any_tensor_maps_swizzle_gives_a_wrong_answer(name):
+    replay = last_launch(name)
+    maps = {key: argument for key, argument in replay.arguments.items() if isinstance(argument, TensorMap)}
+    assert len(maps) >= 2
+    for key, tensor_map in maps.items():
+        arguments = {**replay.arguments, key: dataclasses.replace(tensor_map, swizzle=0)}
+        assert dataclasses.replace(replay, arguments=arguments).fault().kind == "wrong answer"

@@ -39,9 +39,9 @@ class MlaCacheWriter:
     @cute.jit
     def _quantise(self, row: cutlass.Constexpr, group: int, values: Vector) -> Vector:
         scale = warp_max(cute.math.absf(values).reduce("max")) / E4M3_MAX
-        if self.pow2_scales != 0:
-            bits = cute.arch.fmax(scale, MIN_POW2_SCALE).bitcast(Int32)
-            scale = ((bits + 0x7FFFFF) & 0x7F800000).bitcast(Float32)  # any mantissa bit carries into the exponent
+        bits = cute.arch.fmax(scale, MIN_POW2_SCALE).bitcast(Int32)
+        pow2 = ((bits + 0x7FFFFF) & 0x7F800000).bitcast(Float32)  # any mantissa bit carries into the exponent
+        scale = Float32(select_(self.pow2_scales != 0, pow2, scale))
         if cute.arch.lane_idx() == 0:
             self.scale.store((*row, group), scale)
         return narrow_to_e4m3(values / Float32(select_(scale == 0, 1.0, scale)))

@@ -12,7 +12,8 @@ from cutlass import Float32, Int32, select_
 from cute_kernels.runtime.launch import Launch
 from pipelines import pdl
 from pipelines.integers import divide
-from pipelines.memory import GlobalTensor, vector
+from pipelines.loops import nonempty_range
+from pipelines.memory import GlobalTensor, Registers, vector
 from pipelines.reduce import warp_max
 
 
@@ -48,19 +49,21 @@ class _Merge:
         token, head = divide(row, self.heads)
         index = (*divide(token, self.tokens), head)
 
-        top = Float32(-Float32.inf)
-        for split in cutlass.range(cute.arch.lane_idx(), self.splits, 32, unroll=1):
-            top = cute.arch.fmax(top, self.partial_lse.load((split, *index)))
-        top = warp_max(top)
+        lane_top = Registers.holding(Float32(-Float32.inf))
+        for first in nonempty_range(0, self.splits, 32):
+            own_split = cutlass.min(first + cute.arch.lane_idx(), self.splits - 1)
+            lane_top.set(cute.arch.fmax(*lane_top.get(), self.partial_lse.load((own_split, *index))))
+        top = warp_max(*lane_top.get())
 
-        total, merged = Float32(0), vector([Float32(0)] * 4)
-        for split in cutlass.range(self.splits, unroll=4):
+        sums = Registers.holding(*[Float32(0)] * 5)  # of the weights, then of the four weighted channels
+        for split in nonempty_range(0, self.splits):
             lse = self.partial_lse.load((split, *index))
             if lse != -Float32.inf:  # a split without keys has no partial result
                 weight = cute.math.exp2((lse - top) * math.log2(math.e), fastmath=True)
-                total += weight
-                merged = merged + self.partial.load((split, *index, channel), 4) * weight
+                terms = (1.0, *self.partial.load((split, *index, channel), 4).to_elements())
+                sums.set(*[so_far + weight * term for so_far, term in zip(sums.get(), terms, strict=True)])
 
-        self.out.store((*index, channel), merged * Float32(select_(total == 0, 0.0, 1 / total)))
+        total, *merged = sums.get()
+        self.out.store((*index, channel), vector(merged) * Float32(select_(total == 0, 0.0, 1 / total)))
         if channel == 0:
             self.lse.store(index, top + cute.math.log2(total, fastmath=True) * math.log(2))

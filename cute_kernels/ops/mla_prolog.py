@@ -147,12 +147,14 @@ def _run_kernels(
 ) -> Outputs:
     from cute_kernels.kernels.cache_writer import MlaCacheWriter
     from cute_kernels.kernels.stream.config import StreamConfig
-    from cute_kernels.kernels.stream.prolog import DOWN_ROWS, NOPE, Down, Up
+    from cute_kernels.kernels.stream.prolog import DOWN_ROWS, MAX_RANK, NOPE, Down, Up
 
     (features, hidden), (heads, _, rank), leading = w.down.shape, w.up.shape, x.shape[:-1]
     checks.check_kernel_dtype("w", w.dtype)
     check_kernel_cache(cache, "mla_prolog", ("auto", "fp8_ds_mla"))
     check_kernel_sizes(hidden=hidden, rank=rank)
+    if rank > MAX_RANK:
+        raise ValueError(f"w has a query rank of {rank}; the kernels take at most {MAX_RANK}")
     if w.absorb.shape[2] != NOPE:
         raise ValueError(f"w has {w.absorb.shape[2]} non-rotary channels a head; the kernels need {NOPE}")
 

@@ -10,6 +10,7 @@ from ptxcheck.instructions.decoding import Decoding, handles, reader, writer
 from ptxcheck.machine.cta import Rendezvous
 from ptxcheck.machine.warp import Step, Wait, Warp
 from ptxcheck.numerics import PRED, U32
+from ptxcheck.ordering.clocks import FENCED, FENCED_GLOBAL
 
 _REDUCTIONS: dict[str, Callable[..., Any]] = {"or": np.any, "and": np.all, "popc": np.count_nonzero}
 
@@ -99,9 +100,10 @@ def cluster_wait(op: Decoding) -> Step:
 
 @handles("fence.proxy.async")
 def fence_proxy(op: Decoding) -> Step:
-    """The clocks do not tell state spaces apart, so a fence for global memory alone is not implemented."""
-    op.choose(("shared::cta", "shared::cluster"))
-    return lambda warp: warp.clock.fence_proxy(warp.mask)
+    space = op.choose(("shared::cta", "shared::cluster", "global"))
+    first = FENCED_GLOBAL if space == "global" else FENCED
+    rows = slice(first, first + 1 if space else None)
+    return lambda warp: warp.clock.fence_proxy(warp.mask, rows)
 
 
 @handles("fence.mbarrier_init")

@@ -76,7 +76,7 @@ def reduce(op: Decoding) -> Step:
 
 @handles("elect.sync")
 def elect(op: Decoding) -> Step:
-    """The ISA promises only that a mask always elects the same lane. Outside code counts on it being the first."""
+    """The ISA promises only that a mask always elects the same lane. Outside code gets the first, ours the last."""
     destinations, members = op.operands(2)
     op.collective(members)
     lane, chosen = elements(destinations, 2)
@@ -84,7 +84,7 @@ def elect(op: Decoding) -> Step:
     results = [(np.full(32, leader, U32), np.equal(LANE_IDS, leader)) for leader in range(32)]
 
     def run(warp: Warp) -> None:
-        leader, is_leader = results[warp.first]
+        leader, is_leader = results[warp.first if warp.cta.launch.outside else warp.mask.bit_length() - 1]
         write_lane(warp, leader)
         write_chosen(warp, is_leader)
 

@@ -13,6 +13,7 @@ from ptxcheck.machine.cta import OFFSET_MASK, POISON, RANK_SHIFT, Cta
 from ptxcheck.machine.tensor_map import GRANULE, BoundMap, tile_granules
 from ptxcheck.machine.warp import Step, Wait, Warp
 from ptxcheck.numerics import S32, U16, U64
+from ptxcheck.ordering.clocks import FENCED_GLOBAL
 from ptxcheck.ordering.shadow import Access, Footprint
 from ptxcheck.ptx.syntax import Address
 
@@ -42,8 +43,8 @@ class Transfer:
         cta.touch(pieces, access, view, warp)
         return granules
 
-    def touch_global(self, access: Access, view: np.ndarray, warp: Warp) -> None:
-        self.map.region.touch(self._footprint, access, view, warp)
+    def touch_global(self, access: Access, warp: Warp) -> None:
+        self.map.region.touch(self._footprint, access, warp.clock.async_view(warp.mask, FENCED_GLOBAL), warp)
         warp.cta.launch.counts["TMA bytes stored" if access.writes else "TMA bytes loaded"] += self.size
 
     def _footprint(self) -> Footprint:
@@ -116,7 +117,7 @@ def _load(op: Decoding, space: str, hints: int) -> Step:
                 ranks = [rank for rank in range(16) if mask >> rank & 1]
                 targets = [(r, (r & ~1 | side if pair else r) << RANK_SHIFT | signal & OFFSET_MASK) for r in ranks]
             for rank, barrier_address in targets[:1]:
-                transfer.touch_global(start(warp, transfer, rank, barrier_address, view), view, warp)
+                transfer.touch_global(start(warp, transfer, rank, barrier_address, view), warp)
             for rank, barrier_address in targets[1:]:
                 start(warp, transfer, rank, barrier_address, view)
 
@@ -137,13 +138,13 @@ def _store(op: Decoding, hints: int) -> Step:
 
     def run(warp: Warp) -> None:
         view, site, group = warp.clock.async_view(warp.mask), warp.site(), warp.bulk_groups[-1]
-        stamp = warp.clock.bulk_stores.agent, len(warp.bulk_groups)
+        clock, epoch = warp.clock, len(warp.bulk_groups)
         for lane in warp.active_lanes():
             transfer = read_transfer(warp, lane, read_source(warp).item(lane))
             if min(map(min, transfer.corners)) < 0:
                 raise Fault("tma", "a store cannot start at a negative coordinate")
-            granules = transfer.touch_shared(warp.cta, Access(*stamp, False, site), view, warp)
-            transfer.touch_global(Access(*stamp, True, site), view, warp)
+            granules = transfer.touch_shared(warp.cta, Access(clock.bulk_reads, epoch, False, site), view, warp)
+            transfer.touch_global(Access(clock.bulk_writes, epoch, True, site), warp)
             group.append(transfer)
             warp.cta.cluster.defer(functools.partial(land, transfer, warp.cta, granules, group), site)
 
@@ -157,17 +158,16 @@ def commit_group(op: Decoding) -> Step:
 
 @handles("cp.async.bulk.wait_group")
 def wait_group(op: Decoding) -> Step:
-    """`.read` is taken to cover the global writes too, which only a kernel that reads them back could tell."""
-    op.flag("read")
-    newest = constant(*op.operands(1))
+    reads_only, newest = op.flag("read"), constant(*op.operands(1))
 
     def run(warp: Warp) -> Wait:
         groups = warp.bulk_groups[: max(len(warp.bulk_groups) - 1 - newest, 0)]
-        agent = warp.clock.bulk_stores.agent
-        return Wait(
-            lambda: not any(groups),
-            lambda: "its bulk stores",
-            lambda warp: warp.clock.learn(agent, max(len(groups), warp.clock.generic.item(agent))),
-        )
+
+        def finish(warp: Warp) -> None:
+            clock = warp.clock
+            for agent in (clock.bulk_reads,) if reads_only else (clock.bulk_reads, clock.bulk_writes):
+                clock.learn(agent, max(len(groups), clock.generic.item(agent)))
+
+        return Wait(lambda: not any(groups), lambda: "its bulk stores", finish)
 
     return run

@@ -18,7 +18,7 @@ from ptxcheck.machine.cluster import Cluster
 from ptxcheck.machine.global_memory import GlobalMemory
 from ptxcheck.machine.tensor_map import BoundMap
 from ptxcheck.machine.warp import Warp
-from ptxcheck.ordering.clocks import FENCED
+from ptxcheck.ordering.clocks import FENCED, FENCED_GLOBAL
 from ptxcheck.ordering.pdl import DependentLaunch, Predecessors
 from ptxcheck.ordering.shadow import RETIRED, Access
 
@@ -102,6 +102,7 @@ class RunningLaunch:
         verbs = ["write" if each.writes else "read" for each in (access, earlier)]
         message = f"nothing orders this {verbs[0]} of {memory} after an earlier {verbs[1]}"
         if earlier.agent != RETIRED and warp.clock.knows(earlier.agent, earlier.epoch):
-            fenced = warp.clock.seen.item(FENCED, earlier.agent) >= earlier.epoch
+            row = FENCED_GLOBAL if memory.startswith("global") else FENCED
+            fenced = warp.clock.seen.item(row, earlier.agent) >= earlier.epoch
             message += f": it lacks {'tcgen05.fence::after_thread_sync' if fenced else 'fence.proxy.async'}"
         self.report("race", message, access.site, earlier.site)

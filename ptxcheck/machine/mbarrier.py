@@ -28,7 +28,7 @@ class MBarrier:
         self.valid, self.phase, self.count, self.pending, self.bytes = True, 0, count, count, 0
         self.copies_in_flight: list[Site] = []
         self._init, self._init_site = warp.clock.inits.stamp(), warp.site()
-        self._initialiser = (warp, warp.first)
+        self._initialiser = warp
         self._released, self._completed = nothing(), nothing()
         self._causes = nothing()[GENERIC]  # what the copies of this phase were issued after
         self._waits: dict[int, tuple[int, Site]] = {}  # that passed on the last completed phase
@@ -43,7 +43,7 @@ class MBarrier:
         )
 
     def check_initialised_for(self, warp: Warp) -> None:
-        if not warp.clock.knows(*self._init) and self._initialiser[0] is not warp:
+        if not warp.clock.knows(*self._init) and self._initialiser is not warp:
             self._report(
                 "race", f"nothing orders this after the initialisation of {self}", warp.site(), self._init_site
             )

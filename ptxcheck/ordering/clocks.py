@@ -4,19 +4,19 @@ An agent is anything whose work finishes in order: a warp's own loads and stores
 stores, its MMAs, its bulk stores, or an mbarrier, which stands for the copies that complete on it. Each access is
 stamped (agent, epoch), and is ordered before whoever has seen that agent reach that epoch.
 
-Knowledge has two rows. GENERIC is plain happens-before. FENCED is the part that has also passed a proxy fence, which
-is all that TMA and the tensor cores may rely on.
+Knowledge has three rows. GENERIC is plain happens-before. FENCED and FENCED_GLOBAL are the parts that have also passed
+a proxy fence for shared and for global memory, which is all that TMA and the tensor cores may rely on.
 """
 
 import numpy as np
 
 from ptxcheck.faults import unsupported
 
-GENERIC, FENCED = 0, 1
-_AGENTS_PER_WARP = 8
+GENERIC, FENCED, FENCED_GLOBAL = range(3)
+_AGENTS_PER_WARP = 9
 _BARRIERS_PER_CTA = 128
 
-Knowledge = np.ndarray  # int32 [2, agents]
+Knowledge = np.ndarray  # int32 [3, agents]
 
 
 class Agents:
@@ -33,7 +33,7 @@ class Agents:
         return self._count - 1
 
     def nothing(self) -> Knowledge:
-        return np.zeros((2, len(self.unconditional)), np.int32)
+        return np.zeros((3, len(self.unconditional)), np.int32)
 
 
 class Stream:
@@ -62,7 +62,8 @@ class Clock:
         self.agent, self.epoch, self.unsynced = agents.new(), 1, 0
         agents.unconditional[self.agent] = 0
         self.progress, self.inits = Stream(agents), Stream(agents)  # execution order alone; mbarrier.init
-        self.tmem_loads, self.tmem_stores, self.mmas, self.bulk_stores = (Stream(agents) for _ in range(4))
+        self.tmem_loads, self.tmem_stores, self.mmas = (Stream(agents) for _ in range(3))
+        self.bulk_reads, self.bulk_writes = agents.new(), agents.new()  # the two ends of its bulk stores, by group
         self._tensor = self.seen[FENCED].copy()
         self._fenced: dict[int, int] = {}  # by agent: what tcgen05.fence::before_thread_sync has covered
         self._fenced_lanes = 0  # that have run it, and have not synchronised since
@@ -81,7 +82,7 @@ class Clock:
         return self.generic.item(agent) >= epoch
 
     def learn(self, agent: int, epoch: int) -> None:
-        self.seen[GENERIC, agent] = self.seen[FENCED, agent] = epoch
+        self.seen[:, agent] = epoch
 
     def sync(self, lanes: int) -> None:
         self._publish_fenced(lanes)
@@ -113,17 +114,17 @@ class Clock:
     def acquire(self, knowledge: Knowledge, relaxed: bool = False) -> None:
         np.maximum(self.seen, knowledge * self._agents.unconditional if relaxed else knowledge, out=self.seen)
 
-    def fence_proxy(self, lanes: int) -> None:
-        np.maximum(self.seen[FENCED], self.generic, out=self.seen[FENCED])
+    def fence_proxy(self, lanes: int, rows: slice) -> None:
+        np.maximum(self.seen[rows], self.generic, out=self.seen[rows])
         if not self.unsynced & ~lanes:
-            self.seen[FENCED, self.agent] = self.epoch
+            self.seen[rows, self.agent] = self.epoch
             self.epoch += 1
 
-    def async_view(self, lanes: int) -> np.ndarray:
+    def async_view(self, lanes: int, row: int = FENCED) -> np.ndarray:
         """What a copy that `lanes` issue now is ordered after."""
         if not self.unsynced & ~lanes:
             self._publish_accesses(lanes)
-        return np.minimum(self.generic, self.seen[FENCED])
+        return np.minimum(self.generic, self.seen[row])
 
     def tensor_view(self, lanes: int) -> np.ndarray:
         """What a tcgen05 operation issued now is ordered after."""

@@ -167,6 +167,27 @@ def test_only_a_constant_that_no_earlier_kernel_wrote_may_be_loaded_before_the_p
             run(**early_load, session=session, tensor_map=default_map(source=weights, constant=True))
 
 
+@pytest.mark.parametrize(
+    "kernel, broken, mended",
+    [
+        (
+            init(1) + "@%first st.global.b32 [%data], 1; fence.proxy.async@@;" + tma_load() + wait(0, 0),
+            *(".shared::cta", ".global"),
+        ),
+        (
+            "@!%first exit; cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%map, {0, 0}], [%smem];"
+            "cp.async.bulk.commit_group; cp.async.bulk.wait_group@@ 0; ld.global.b32 %r0, [%data];",
+            *(".read", ""),
+        ),
+    ],
+)
+def test_tma_and_threads_on_one_global_tensor(kernel, broken, mended):
+    data = torch.zeros(32, 32, dtype=torch.int32)
+    run(kernel.replace("@@", mended), data=data, tensor_map=default_map(source=data))
+    with pytest.raises(ptxcheck.Fault, match=r"race: .*global tensor"):
+        run(kernel.replace("@@", broken), data=data, tensor_map=default_map(source=data))
+
+
 def test_two_resident_kernels_can_deadlock_over_tmem():
     trigger, hold = "griddepcontrol.launch_dependents;", allocate(512)
     dependent = {"body": allocate() + "griddepcontrol.wait;" + free(), "pdl": True}

@@ -40,6 +40,7 @@ from cute_kernels.kernels.paging import PagedKeys
 from cute_kernels.runtime.launch import Launch, TensorMap
 from pipelines import mma, pdl, tmem
 from pipelines.barriers import BarrierPool, NamedBarrier
+from pipelines.loops import nonempty_range
 from pipelines.memory import GlobalTensor, element_type, store_shared, swizzled, vector
 from pipelines.reduce import GroupReducer
 from pipelines.ring import Mma, Ring, Tma, Warps
@@ -133,10 +134,9 @@ class _Cta:
     def for_each_item(self, work: Callable[[Item], None]) -> Callable[[], None]:
         return lambda: self._for_each_item(work)
 
-    @cute.jit
-    def _for_each_item(self, work: cutlass.Constexpr) -> None:
+    def _for_each_item(self, work: Callable[[Item], None]) -> None:
         schedule = self.p.schedule
-        for index in cutlass.range(cute.arch.block_idx()[0], schedule.items, schedule.ctas, unroll=1):
+        for index in nonempty_range(cute.arch.block_idx()[0], schedule.items, schedule.ctas):
             work(schedule.item(index, self.p.keys))
 
     def load_all(self) -> None:
@@ -225,6 +225,7 @@ class _Cta:
         self.weights.drain()
         tmem.fence_after_sync()
         self.p.results.store(self.config, self.p.schedule, item, self.output, inverse, lse)
+        tmem.fence_before_sync()
 
     def _logits(self, scales: list[Float32], first_row: Int32) -> list[Float32]:
         rows, parts = self.config.rows, []

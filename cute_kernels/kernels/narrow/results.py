@@ -7,7 +7,7 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32, select_
 
 from pipelines import tmem
-from pipelines.memory import GlobalTensor, TensorArgument
+from pipelines.memory import TensorArgument
 from pipelines.roles import thread_in_group
 
 _ROWS_AT_ONCE = 8
@@ -35,23 +35,29 @@ class Results:
         if (thread < config.rows) & exists:
             self.lse.store((item.split, *index), lse)
 
-        # The merge never reads the partial result of a split without keys.
-        if (schedule.splits == 1) | (item.first_tile < item.end_tile):
-            for first in cutlass.range(0, config.rows, _ROWS_AT_ONCE, unroll=1):
-                columns = [accumulator + i * config.rows + first for i in range(len(config.values))]
-                groups = tmem.load(columns, _ROWS_AT_ONCE)
-                for row in cutlass.range_constexpr(_ROWS_AT_ONCE):
-                    factor = cute.arch.shuffle_sync(inverse, first + row)
+        if schedule.splits == 1:
+            _store_rows(self.out, (), config, schedule, item, accumulator, inverse)
+        elif item.first_tile < item.end_tile:  # the merge never reads the partial result of a split without keys
+            _store_rows(self.partial, (item.split,), config, schedule, item, accumulator, inverse)
+
+
+@cute.jit
+def _store_rows(
+    tensor: cutlass.Constexpr,
+    prefix: cutlass.Constexpr,
+    config: cutlass.Constexpr,
+    schedule: cutlass.Constexpr,
+    item: cutlass.Constexpr,
+    accumulator: Int32,
+    inverse: Float32,
+) -> None:
+    for first in cutlass.range(0, config.rows, _ROWS_AT_ONCE, unroll=1):
+        groups = tmem.load([accumulator + i * config.rows + first for i in range(len(config.values))], _ROWS_AT_ONCE)
+        for row in cutlass.range_constexpr(_ROWS_AT_ONCE):
+            factor = cute.arch.shuffle_sync(inverse, first + row)
+            index, exists = schedule.row(item, first + row)
+            if exists:
+                for i, group in enumerate(groups):
                     # An item without keys never wrote its accumulator, so a product with zero would not do.
-                    values = [Float32(select_(factor == 0, 0.0, group[row] * factor)) for group in groups]
-                    index, exists = schedule.row(item, first + row)
-                    if exists:
-                        if schedule.splits == 1:
-                            _store_row(self.out, index, values)
-                        else:
-                            _store_row(self.partial, (item.split, *index), values)
-
-
-def _store_row(tensor: GlobalTensor, index: tuple[Int32, ...], values: list[Float32]) -> None:
-    for group, value in enumerate(values):
-        tensor.store((*index, group * 128 + thread_in_group()), value)
+                    value = Float32(select_(factor == 0, 0.0, group[row] * factor))
+                    tensor.store((*prefix, *index, i * 128 + thread_in_group()), value)

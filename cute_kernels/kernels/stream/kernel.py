@@ -18,7 +18,7 @@ takes a part of the depth, and the epilogues add their parts through distributed
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -35,6 +35,7 @@ from pipelines import cluster, mma, pdl, tmem
 from pipelines.barriers import BarrierPool, NamedBarrier
 from pipelines.cluster import ClusterReducer
 from pipelines.integers import ceil_divide, divide
+from pipelines.loops import nonempty_range
 from pipelines.memory import element_type, store_shared, swizzled
 from pipelines.ring import Mma, Ring, Stage, Tma, Warps
 from pipelines.roles import GROUP_THREADS, GROUP_WARPS, Warpgroup, dispatch
@@ -57,7 +58,7 @@ class Operator(ABC):
     def products(self, unit: Int32) -> list[Product]: ...
 
     def side_job(self) -> None:  # noqa: B027
-        """Work for the epilogue warps while they wait for their first accumulator."""
+        """Work for the epilogue warps while they wait for their first accumulator. It makes its own PDL wait."""
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,7 @@ class _Cta:
     schedule: Schedule
     weights: Ring
     activations: Ring
-    chain: Ring
+    chain: Any  # a Ring, if the config is chained
     accumulators: Ring
     reducer: ClusterReducer
 
@@ -113,7 +114,7 @@ class _Cta:
             pool, at["activations"], schedule.n * mma.SWIZZLE, budget.MAX_ACTIVATION_STAGES, Tma(), Mma()
         )
         activations = dataclasses.replace(activations, stages=schedule.activation_stages)
-        chain = Ring.create(pool, at["chain"], 0, 1, Warps(GROUP_WARPS, shared=True), Mma())
+        chain = Ring.create(pool, at["chain"], 0, 1, Warps(GROUP_WARPS, shared=True), Mma()) if config.chained else None
         accumulators = Ring.create(
             pool, columns, budget.MAX_TOKENS, budget.ACCUMULATOR_STAGES, Mma(), Warps(GROUP_WARPS, tmem=True)
         )
@@ -121,11 +122,10 @@ class _Cta:
         pool.publish(config.split)
         return cls(config, operator, schedule, weights, activations, chain, accumulators, reducer)
 
-    @cute.jit
-    def _for_each_product(self, step: cutlass.Constexpr) -> None:
+    def _for_each_product(self, step: Callable[[Item, Product], None]) -> None:
         """Every role walks the same products in the same order, which is what keeps the rings in step."""
         schedule = self.schedule
-        for index in cutlass.range(schedule.first_item(self.config.split), schedule.items, schedule.clusters, unroll=1):
+        for index in nonempty_range(schedule.first_item(self.config.split), schedule.items, schedule.clusters):
             item = schedule.item(index)
             for product in self.operator.products(item.unit):
                 step(item, product)
@@ -143,7 +143,7 @@ class _Cta:
     def _load_weights(self, item: cutlass.Constexpr, product: cutlass.Constexpr) -> None:
         first, end = self._slabs(product)
         for tile in cutlass.range(product.tiles, unroll=1):
-            for slab in cutlass.range(first, end, unroll=1):
+            for slab in nonempty_range(first, end):
                 with self.weights.acquire(product.rows * mma.SWIZZLE) as stage, cute.arch.elect_one():
                     corner = (product.head, product.first_row + tile * product.rows, slab * mma.DEPTH)
                     product.weights.load(corner, stage.address, stage.barrier)
@@ -158,7 +158,7 @@ class _Cta:
             first, end = self._slabs(product)
             size = self.schedule.box_outer * self.schedule.box_inner * mma.SWIZZLE
             for _ in cutlass.range(product.tiles, unroll=1):
-                for slab in cutlass.range(first, end, unroll=1):
+                for slab in nonempty_range(first, end):
                     with self.activations.acquire(size) as stage, cute.arch.elect_one():
                         corner = (*item.corner, product.activation_head, slab * mma.DEPTH)
                         product.activations.load(corner, stage.address, stage.barrier)
@@ -170,11 +170,13 @@ class _Cta:
     def _multiply(self, item: cutlass.Constexpr, product: cutlass.Constexpr) -> None:
         first, end = self._slabs(product)
         chained = product.activations is None
-        with _held_if(chained, self.chain.wait) as chain:
+        full_chain = self.chain.wait() if const_expr(chained) else nullcontext()
+        with full_chain as chain:
             for _ in cutlass.range(product.tiles, unroll=1):
                 with self.accumulators.acquire() as accumulator:
-                    for slab in cutlass.range(first, end, unroll=1):
-                        with self.weights.wait() as weights, _held_if(not chained, self.activations.wait) as stage:
+                    for slab in nonempty_range(first, end):
+                        activations = nullcontext() if const_expr(chained) else self.activations.wait()
+                        with self.weights.wait() as weights, activations as stage:
                             tokens = _chain_slab(chain, slab) if const_expr(chained) else stage.address
                             mma.multiply(
                                 accumulator.address,
@@ -187,18 +189,19 @@ class _Cta:
                             )
 
     def finish(self) -> None:
-        pdl.wait_for_inputs()
+        # An accumulator fills only after the activation loader's PDL wait, so the epilogue needs none of its own.
         self.operator.side_job()
         self._for_each_product(self._finish)
-        if self.config.chained:
+        if self.chain:
             self.chain.drain()  # the MMA issuer's last commit must land before the CTA exits
 
     @cute.jit
     def _finish(self, item: cutlass.Constexpr, product: cutlass.Constexpr) -> None:
-        with _held_if(product.feeds_chain, self.chain.acquire) as chain:
+        free_chain = self.chain.acquire() if const_expr(product.feeds_chain) else nullcontext()
+        with free_chain as chain:
             for tile in cutlass.range(product.tiles, unroll=1):
                 with self.accumulators.wait() as accumulator:
-                    for first in cutlass.range(0, item.tokens, cluster.COLUMNS, unroll=1):
+                    for first in nonempty_range(0, item.tokens, cluster.COLUMNS):
                         (part,) = tmem.load([accumulator.address + first], cluster.COLUMNS)
                         for column, values in self.reducer.reduce(part, product.rows):
                             if first + column < item.tokens:
@@ -218,7 +221,3 @@ class _Cta:
 
 def _chain_slab(chain: Stage, slab: Int32) -> Int32:
     return chain.address + slab * budget.CHAIN_SLAB_BYTES
-
-
-def _held_if(needed: bool, hold: Any) -> Any:
-    return hold() if needed else nullcontext()

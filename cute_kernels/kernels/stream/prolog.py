@@ -19,6 +19,7 @@ from cute_kernels.kernels.stream.kernel import Operator, StreamKernel, activatio
 from cute_kernels.kernels.stream.schedule import Schedule
 from cute_kernels.reference.cache import LATENT, ROPE
 from cute_kernels.runtime.launch import TensorMap
+from pipelines import pdl
 from pipelines.integers import ceil_divide, divide
 from pipelines.memory import GlobalTensor
 from pipelines.reduce import warp_sum
@@ -27,6 +28,7 @@ from pipelines.tma import TmaMap
 
 DOWN_ROWS = 64  # DeepSeek's 2112 rows then make 33 tiles, and a split of four fills the GPU
 NOPE = CHAIN_DEPTH
+MAX_RANK = 4096
 _WARP_SPAN = 128  # features that a warp covers, at four a lane
 
 Token = tuple[Int32, Int32]
@@ -140,13 +142,14 @@ class _Up(Operator):
     @cute.jit
     def side_job(self) -> None:
         """Finish both norms, one warp a token."""
+        pdl.wait_for_inputs()
         first = warp_in_group() * self.schedule.clusters + cute.arch.block_idx()[0]
         tokens = self.schedule.outer * self.schedule.inner
         for index in cutlass.range(first, tokens, GROUP_WARPS * self.schedule.clusters, unroll=1):
             token = divide(index, self.schedule.inner)
             self._write_cache(token)
             factor = self._query_factor(token)
-            for feature in cutlass.range(cute.arch.lane_idx() * 4, self.rank, _WARP_SPAN, unroll=4):
+            for feature in cutlass.range(cute.arch.lane_idx() * 4, self.rank, _WARP_SPAN, unroll=1):
                 self.cq.store((*token, feature), self.compressed.load((*token, feature), 4).to(Float32) * factor)
 
     def _write_cache(self, token: Token) -> None:
@@ -162,11 +165,11 @@ class _Up(Operator):
         rope = [value.to(dtype) for value in self._rotate(token, lane, even, odd)]
         self.cache.write(self.slots.load(token), latent, rope)
 
-    @cute.jit
-    def _query_factor(self, token: cutlass.Constexpr) -> Float32:
-        squares = Float32(0)
-        for tile in cutlass.range(cute.arch.lane_idx(), ceil_divide(self.rank, DOWN_ROWS), 32, unroll=1):
-            squares += self.squares.load((*token, tile))
+    def _query_factor(self, token: Token) -> Float32:
+        # A lane with no tile of its own reads the first one past the query, whose sum is zero.
+        past, squares = ceil_divide(self.rank, DOWN_ROWS), 0
+        for first in range(0, MAX_RANK // DOWN_ROWS, 32):
+            squares += self.squares.load((*token, cutlass.min(first + cute.arch.lane_idx(), past)))
         return _inverse_rms(squares, self.rank, self.eps_cq) * self.gain
 
     def _rotate(self, token: Token, pair: Int32, even: Float32, odd: Float32) -> tuple[Float32, Float32]:

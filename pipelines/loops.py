@@ -1,0 +1,16 @@
+"""A run-time loop over a range that the launcher knows is not empty, so that it needs no test on the way in."""
+
+from collections.abc import Iterator
+
+from cutlass import Int32, LoopUnroll, for_generate, yield_out
+from cutlass._mlir import ir
+from cutlass._mlir.dialects import llvm
+
+
+def nonempty_range(first: int | Int32, end: int | Int32, step: int | Int32 = 1) -> Iterator[Int32]:
+    """The body is traced once and not unrolled. Only `Registers` carry values from one turn to the next."""
+    first, end, step = Int32(first), Int32(end), Int32(step)
+    llvm.intr_assume((first < end).ir_value(), [], ir.DenseI32ArrayAttr.get([]))
+    for index in for_generate(first, end, step, unroll=LoopUnroll(count=1)):
+        yield Int32(index)
+        yield_out()
