@@ -7,7 +7,7 @@ from typing import Any
 import cutlass
 import cutlass.cute as cute
 import torch
-from cutlass import AddressSpace, Int32, Int64, Numeric, Vector
+from cutlass import AddressSpace, Int32, Int64, Numeric, Vector, dsl_user_op
 from cutlass.experimental import primitives
 
 SHARED_BYTES_PER_SM = 228 * 1024
@@ -33,13 +33,13 @@ def vector(elements: Sequence[Numeric]) -> Vector:
     return Vector.from_elements(tuple(elements), elements[0].dtype)
 
 
-def _load(pointer: Any, count: int | None) -> Any:
-    return pointer.load(min(16, (count or 1) * pointer.dtype.width // 8), count=count)
+def _load(pointer: Any, count: int | None, loc: Any) -> Any:
+    return pointer.load(min(16, (count or 1) * pointer.dtype.width // 8), count=count, loc=loc)
 
 
-def _store(pointer: Any, value: Any) -> None:
+def _store(pointer: Any, value: Any, loc: Any) -> None:
     count = value.numel() if isinstance(value, Vector) else 1
-    pointer.store(value, alignment=min(16, count * value.dtype.width // 8))
+    pointer.store(value, alignment=min(16, count * value.dtype.width // 8), loc=loc)
 
 
 @dataclass(frozen=True)
@@ -50,12 +50,14 @@ class GlobalTensor:
     address: Int64
     strides: tuple[Int64, ...]
 
-    def load(self, index: Sequence[Int32], count: int | None = None) -> Any:
-        return _load(self._at(index), count)
+    @dsl_user_op
+    def load(self, index: Sequence[Int32], count: int | None = None, *, loc: Any = None, ip: Any = None) -> Any:
+        return _load(self._at(index), count, loc)
 
-    def store(self, index: Sequence[Int32], value: Any) -> None:
+    @dsl_user_op
+    def store(self, index: Sequence[Int32], value: Any, *, loc: Any = None, ip: Any = None) -> None:
         """Round a scalar or a vector to this tensor's type and write it."""
-        _store(self._at(index), value.to(self.dtype))
+        _store(self._at(index), value.to(self.dtype), loc)
 
     def _at(self, index: Sequence[Int32]) -> Any:
         offset = sum(Int64(i) * stride for i, stride in zip(index, self.strides, strict=True))
@@ -70,20 +72,27 @@ def shared_pointer(address: Int32, dtype: type[Numeric] = Int64) -> Any:
     return cutlass.inttoptr(address, AddressSpace.smem, dtype)
 
 
-def load_shared(address: Int32, dtype: type[Numeric], count: int | None = None) -> Any:
-    return _load(shared_pointer(address, dtype), count)
+@dsl_user_op
+def load_shared(
+    address: Int32, dtype: type[Numeric], count: int | None = None, *, loc: Any = None, ip: Any = None
+) -> Any:
+    return _load(shared_pointer(address, dtype), count, loc)
 
 
-def store_shared(address: Int32, value: Any) -> None:
-    _store(shared_pointer(address, value.dtype), value)
+@dsl_user_op
+def store_shared(address: Int32, value: Any, *, loc: Any = None, ip: Any = None) -> None:
+    _store(shared_pointer(address, value.dtype), value, loc)
 
 
-def load_shared_transposed(row: Int32) -> Vector:
+@dsl_user_op
+def load_shared_transposed(row: Int32, *, loc: Any = None, ip: Any = None) -> Vector:
     """Transpose two 16×16 byte matrices, whose 32 rows the lanes name, into four words a lane.
 
     Words 2m and 2m + 1 hold columns `lane // 4` and `lane // 4 + 8` of matrix m, for four rows from `4 · (lane % 4)`.
     """
-    return primitives.ldmatrix(shared_pointer(row), 4, primitives.MMALayout.COL, shape="m16n16", src_format="b8")
+    return primitives.ldmatrix(
+        shared_pointer(row), 4, primitives.MMALayout.COL, shape="m16n16", src_format="b8", loc=loc
+    )
 
 
 def swizzled(tile: Int32, row: Int32, byte: Int32, width: int) -> Int32:

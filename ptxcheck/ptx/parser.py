@@ -11,6 +11,7 @@ from ptxcheck.ptx.syntax import Address, Entry, FloatBits, Group, Immediate, Lab
 DYNAMIC_SHARED_BASE = 1024  # the system keeps the first kilobyte of a CTA's shared memory
 
 _TOKEN = re.compile(r'\n|//[^\n]*|/\*.*?\*/|"[^"\n]*"|[%$.\w](?:[\w$.]|::)*|\S', re.DOTALL | re.ASCII)
+_INLINE_ASM = re.compile(r"// begin inline asm.*?(?:// end inline asm|\Z)", re.DOTALL)
 _TYPE = re.compile(r"\.(?:pred|(?:[bsuf]|bf)(8|16|32|64|128)(x2)?)")
 _NAME = re.compile(r"[%$A-Za-z_][\w$]*")
 _NUMBERED = re.compile(r"(.*?)(0|[1-9]\d{0,8})")
@@ -33,6 +34,8 @@ class _Scope:
 
 
 def parse(text: str) -> Entry:
+    # The compiler numbers the lines of an asm block as if they were lines of source. All belong to the block's first.
+    text = _INLINE_ASM.sub(lambda block: re.sub(r"\.loc\b.*", "", block[0]), text)
     return _Parser(text).module()
 
 

@@ -40,6 +40,8 @@ from pipelines.memory import element_type, store_shared, swizzled
 from pipelines.ring import Mma, Ring, Stage, Tma, Warps
 from pipelines.roles import GROUP_THREADS, GROUP_WARPS, Warpgroup, dispatch
 
+_NO_STAGE: Any = nullcontext()
+
 
 def weight_map(weights: Operand, rows: int) -> TensorMap:
     return TensorMap.of(weights, (1, rows, mma.DEPTH), mma.SWIZZLE, constant=True)
@@ -170,12 +172,12 @@ class _Cta:
     def _multiply(self, item: cutlass.Constexpr, product: cutlass.Constexpr) -> None:
         first, end = self._slabs(product)
         chained = product.activations is None
-        full_chain = self.chain.wait() if const_expr(chained) else nullcontext()
+        full_chain = self.chain.wait() if const_expr(chained) else _NO_STAGE
         with full_chain as chain:
             for _ in cutlass.range(product.tiles, unroll=1):
                 with self.accumulators.acquire() as accumulator:
                     for slab in nonempty_range(first, end):
-                        activations = nullcontext() if const_expr(chained) else self.activations.wait()
+                        activations = _NO_STAGE if const_expr(chained) else self.activations.wait()
                         with self.weights.wait() as weights, activations as stage:
                             tokens = _chain_slab(chain, slab) if const_expr(chained) else stage.address
                             mma.multiply(
@@ -197,7 +199,7 @@ class _Cta:
 
     @cute.jit
     def _finish(self, item: cutlass.Constexpr, product: cutlass.Constexpr) -> None:
-        free_chain = self.chain.acquire() if const_expr(product.feeds_chain) else nullcontext()
+        free_chain = self.chain.acquire() if const_expr(product.feeds_chain) else _NO_STAGE
         with free_chain as chain:
             for tile in cutlass.range(product.tiles, unroll=1):
                 with self.accumulators.wait() as accumulator:
