@@ -11,6 +11,7 @@ import sys
 import tomllib
 from collections import Counter, defaultdict
 from pathlib import Path
+from typing import Any
 
 import torch
 from tqdm import tqdm
@@ -30,14 +31,14 @@ def _try(index: int) -> str | None:
     return next((fault.kind for fault in faults if fault), None)
 
 
-def explanation(mutant: Mutant) -> str | None:
-    survivors = tomllib.loads(Path(__file__).with_name("survivors.toml").read_text())["survivor"]
-    matching = (
-        survivor["reason"]
-        for survivor in survivors
-        if re.match(survivor["opcode"], mutant.statement.opcode) and survivor["source"] in source_text(mutant.statement)
-    )
-    return next(matching, None)
+def explain(kernel: str, mutant: Mutant, known: list[dict[str, Any]]) -> str | None:
+    """Uses up one of the matching entry's count, so that an entry cannot hide a new survivor."""
+    for entry in known:
+        subjects = {"kernel": kernel, "opcode": mutant.statement.opcode, "source": source_text(mutant.statement)}
+        if entry["count"] and all(re.search(entry[key], subject) for key, subject in subjects.items()):
+            entry["count"] -= 1
+            return entry["reason"]
+    return None
 
 
 def main() -> int:
@@ -55,20 +56,20 @@ def main() -> int:
     if not _jobs:
         parser.error(f"no kernel's name contains {wanted!r}")
     kinds: Counter[str] = Counter()
-    survivors = []
+    known, reasons = tomllib.loads(Path(__file__).with_name("survivors.toml").read_text())["survivor"], []
     with multiprocessing.get_context("fork").Pool() as pool:
         results = tqdm(pool.imap(_try, range(len(_jobs))), total=len(_jobs), desc="mutants")
         for (mutant, replays), kind in zip(_jobs, results, strict=True):
             if kind:
                 kinds[kind] += 1
             else:
-                survivors.append(mutant)
+                reasons.append(explain(replays[0].kernel, mutant, known))
                 tqdm.write(f"{replays[0].kernel}: {mutant.change} at {mutant.statement}")
-                tqdm.write(f"    {explanation(mutant) or 'UNEXPLAINED'}")
+                tqdm.write(f"    {reasons[-1] or 'UNEXPLAINED'}")
 
-    caught = len(_jobs) - len(survivors)
+    caught = len(_jobs) - len(reasons)
     print(f"{caught} of {len(_jobs)} mutants caught ({caught / len(_jobs):.1%}):", dict(kinds))
-    return int(caught < REQUIRED * len(_jobs) or not all(explanation(mutant) for mutant in survivors))
+    return int(caught < REQUIRED * len(_jobs) or not all(reasons))
 
 
 if __name__ == "__main__":

@@ -96,6 +96,7 @@ ON_ANY_DEVICE = [
     (ck.mla_decode, "out", torch.Tensor.float, TypeError, "out has dtype"),
     (ck.mla_decode, "out", every_other, ValueError, "out has strides"),
     (ck.mla_decode, "out", lambda out: out[:1].expand_as(out), ValueError, "out has strides .* broadcast"),
+    (ck.mla_decode, "out", lambda out: out.as_strided(out.shape, (2048, 0, 256, 1)), ValueError, "overlap itself"),
     (ck.mla_output, "out", lambda out: out[:, :1], ValueError, r"must be \[..., 2, 512\]"),
     (ck.mla_output, "out", torch.Tensor.float, TypeError, "out has dtype"),
     (ck.mla_output, "out", shifted, ValueError, "out starts"),
@@ -145,6 +146,22 @@ def test_fp32_is_for_the_reference_alone():
         ck.mla_output(torch.ones(2, 512), w)
 
 
+def test_parameters_made_in_inference_mode_can_be_packed_outside_it():
+    with torch.inference_mode():
+        parameters = [torch.nn.Parameter(weight.clone()) for weight in WEIGHTS]
+    assert torch.equal(ck.MlaPrologWeights.pack(*parameters).down, ck.MlaPrologWeights.pack(*WEIGHTS).down)
+
+
+@pytest.mark.parametrize("head", [1, 2])
+def test_pool_may_have_its_head_dimension_on_either_side_of_the_rows(head):
+    assert ck.MlaCache.wrap(BYTES.unsqueeze(head), "fp8_ds_mla").latent.shape == (2, 16, 512)
+
+
+def test_per_channel_int8_cache_can_be_allocated():
+    pool = ck.MlaCache.allocate(2, 16, "int8", scale=torch.ones(512), rope_scale=0.5)
+    assert pool.scale.shape == (512,) and pool.rope_scale == 0.5
+
+
 def test_other_devices_never_fall_back_to_the_reference():
     arguments = good_call(ck.mla_output)
     with pytest.raises(ValueError, match="must be on a CUDA device or on the CPU"):
@@ -171,6 +188,8 @@ WEIGHTS = RANDOM.prolog_weights(64, 32, 2)
         (lambda: ck.MlaCache(BYTES[..., :512], zeros(2, 16, 64), torch.ones(2, 16, 3)), ValueError, "scale has shape"),
         (lambda: ck.MlaCache(BYTES[..., :512], BYTES[..., :64], torch.ones(512)), ValueError, "give rope_scale"),
         (lambda: ck.MlaCache.allocate(2, 16, "fp8_ds_mla", layout="PA_NZ"), ValueError, "layout is 'PA_NZ'"),
+        (lambda: ck.MlaCache.allocate(-2, 16, "auto"), ValueError, "pages is -2"),
+        (lambda: ck.MlaCache.allocate(2, 16, "auto", dtype=torch.int8), TypeError, "dtype is torch.int8"),
         (lambda: ck.MlaPrologWeights.pack(WEIGHTS[0].T, *WEIGHTS[1:]), ValueError, "w_uq_qr has shape"),
         (lambda: ck.MlaPrologWeights.pack(WEIGHTS[0].char(), *WEIGHTS[1:]), TypeError, "w_dq has dtype torch.int8"),
         (lambda: ck.MlaPrologWeights.pack(*WEIGHTS[:5], meta(WEIGHTS[5])), ValueError, "gamma_ckv is on meta"),

@@ -52,11 +52,20 @@ def test_cache_key_covers_config_signature_target_dsl_and_source(tmp_path, monke
     assert len(caplog.records) == 6
 
 
-def test_cached_host_function_loads_and_holds_tensors_to_the_gpu():
-    """As far as the launch path can be followed without one: the runtime sees the arguments, and refuses CPU memory."""
-    host_function = compiler.load(build_merge().object_file)
-    with pytest.raises(ValueError, match="device_type"):
-        host_function(host_arguments(merge_arguments()), 0)
+@pytest.mark.parametrize("workload", WORKLOADS, ids=lambda workload: workload.name)
+def test_cached_host_function_loads_and_refuses_its_first_cpu_tensor(workload, monkeypatch):
+    """That is as far as the launch path can be followed without a GPU."""
+    calls = []
+    monkeypatch.setattr(
+        ptxcheck.Session, "prepare", lambda _, kernel, **arguments: lambda: calls.append((kernel, arguments))
+    )
+    with ptxcheck.checking(sms=workload.sms):
+        workload.call()
+    assert calls
+    for kernel, arguments in calls:
+        host_function = compiler.load(cache.build(kernel, signature_of(arguments), "sm_100a").object_file)
+        with pytest.raises(ValueError, match="device_type"):
+            host_function(host_arguments(arguments), 0)
 
 
 def test_one_warm_up_covers_other_batches_lengths_tables_pools_and_scales(monkeypatch):

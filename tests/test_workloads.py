@@ -79,6 +79,11 @@ def test_removing_any_barrier_wait_is_caught(name):
     assert [str(wait.statement) for wait in removed_waits(replay) if not wait.applied_to(replay).fault()] == []
 
 
+def test_mutation_finds_the_stage_counts():
+    """It finds them by the text of their source line, which a rewording of the ring would hide."""
+    assert any("stage" in mutant.change for mutant in mutants(last_launch("decode on one SM").program))
+
+
 def test_fault_names_the_kernel_the_warps_and_both_source_lines():
     replay = last_launch("decode on one SM")
     (wait,) = (wait for wait in removed_waits(replay) if "keys.acquire()" in source_text(wait.statement))

@@ -39,7 +39,7 @@ class MlaCache(CacheViews):
     ) -> None:
         check_choice("layout", layout, LAYOUTS)
         check_choice("scale_rule", scale_rule, SCALE_RULES)
-        latent, rope = _without_head(latent, layout), _without_head(rope, layout)
+        latent, rope = _without_head(latent), _without_head(rope)
         check_tensor("latent", latent, (*FLOATS, *_BYTES), ("pages", "page", LATENT))
         check_tensor("rope", rope, (*FLOATS, *_BYTES), (*latent.shape[:2], ROPE))
         if latent.shape[1] == 0:
@@ -61,18 +61,20 @@ class MlaCache(CacheViews):
         super().__init__(latent, rope, scale, rope_scale, layout, scale_rule)
 
     @classmethod
-    def wrap(cls, pool: torch.Tensor, format: str, scale: Scale = None, *, scale_rule: str = "pow2") -> Self:
+    def wrap(
+        cls, pool: torch.Tensor, format: str, scale: Scale = None, *, rope_scale: Scale = None, scale_rule: str = "pow2"
+    ) -> Self:
         """View an engine's [pages, page, 576 or 656] pool. `scale_rule` says how `fp8_ds_mla` scales are written."""
         check_choice("format", format, FORMATS)
-        pool = _without_head(pool, "PA_BSND")
+        pool = _without_head(pool)
         dtypes = {"auto": FLOATS, "int8": (torch.int8, torch.uint8)}.get(format, (_E4M3, torch.uint8))
         check_tensor("pool", pool, dtypes, ("pages", "page", _DS_ROW if format == "fp8_ds_mla" else LATENT + ROPE))
         check_bulk("pool", pool)
         if format != "fp8_ds_mla":
             pool = pool.view(dtypes[0]) if pool.dtype is torch.uint8 else pool
-            return cls(pool[..., :LATENT], pool[..., LATENT:], scale, scale_rule=scale_rule)
-        if scale is not None:
-            raise ValueError("scale was given, but fp8_ds_mla rows hold their own scales; it must be None")
+            return cls(pool[..., :LATENT], pool[..., LATENT:], scale, rope_scale=rope_scale, scale_rule=scale_rule)
+        if scale is not None or rope_scale is not None:
+            raise ValueError("a scale was given, but fp8_ds_mla rows hold their own scales; it must be None")
         scales, rope = pool[..., LATENT:_DS_ROPE_START], pool[..., _DS_ROPE_START:]
         return cls(pool[..., :LATENT], rope.view(torch.bfloat16), scales.view(torch.float32), scale_rule=scale_rule)
 
@@ -86,12 +88,17 @@ class MlaCache(CacheViews):
         dtype: torch.dtype = torch.bfloat16,
         device: torch.device | str | None = None,
         scale: Scale = None,
+        rope_scale: Scale = None,
         layout: str = "PA_BSND",
         scale_rule: str = "pow2",
     ) -> Self:
         """A zeroed cache. `dtype` is the element type of the "auto" format."""
         check_choice("format", format, FORMATS)
         check_choice("layout", layout, LAYOUTS)
+        if pages < 0 or page_size < 1:
+            raise ValueError(f"pages is {pages} and page_size is {page_size}; they must be at least 0 and 1")
+        if format == "auto" and dtype not in FLOATS:
+            raise TypeError(f"dtype is {dtype}; it must be one of {FLOATS}. An 8-bit cache is chosen by its format")
         stored = {"auto": dtype, "int8": torch.int8}.get(format, _E4M3)
 
         def zeros(width: int) -> torch.Tensor:
@@ -100,9 +107,12 @@ class MlaCache(CacheViews):
         if layout == "PA_NZ":
             if format == "fp8_ds_mla":
                 raise ValueError("layout is 'PA_NZ'; an fp8_ds_mla cache must be 'PA_BSND' or 'BNSD'")
-            return cls(zeros(LATENT), zeros(ROPE), scale, layout=layout, scale_rule=scale_rule)
-        views = cls.wrap(zeros(_DS_ROW if format == "fp8_ds_mla" else LATENT + ROPE), format, scale)
-        return cls(views.latent, views.rope, views.scale, layout=layout, scale_rule=scale_rule)
+            return cls(zeros(LATENT), zeros(ROPE), scale, rope_scale=rope_scale, layout=layout, scale_rule=scale_rule)
+        pool = zeros(_DS_ROW if format == "fp8_ds_mla" else LATENT + ROPE)
+        views = cls.wrap(pool, format, scale, rope_scale=rope_scale)
+        return cls(
+            views.latent, views.rope, views.scale, rope_scale=views.rope_scale, layout=layout, scale_rule=scale_rule
+        )
 
     @property
     def format(self) -> str:
@@ -123,9 +133,11 @@ def check_kernel_cache(cache: MlaCache, operator: str, formats: tuple[str, ...])
         )
 
 
-def _without_head(part: torch.Tensor, layout: str) -> torch.Tensor:
-    head = 1 if layout == "BNSD" else 2
-    return part.squeeze(head) if isinstance(part, torch.Tensor) and part.ndim == 4 else part
+def _without_head(part: torch.Tensor) -> torch.Tensor:
+    """Engines put the single KV head before or after the page's rows."""
+    if isinstance(part, torch.Tensor) and part.ndim == 4:
+        return part.squeeze(2 if part.shape[2] == 1 else 1)
+    return part
 
 
 def _checked_scale(name: str, scale: Scale, part: torch.Tensor, per_token: bool) -> torch.Tensor | None:

@@ -45,8 +45,14 @@ def check_bulk(name: str, tensor: torch.Tensor) -> None:
 
 
 def check_writable(name: str, tensor: torch.Tensor) -> None:
-    if tensor.numel() and any(size > 1 and step == 0 for size, step in zip(tensor.shape, tensor.stride(), strict=True)):
-        raise ValueError(f"{name} has strides {list(tensor.stride())}; it is written, so it must not be broadcast")
+    extent = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride < extent and tensor.numel():
+            strides = list(tensor.stride())
+            raise ValueError(
+                f"{name} has strides {strides}; it is written, so it must not be broadcast or overlap itself"
+            )
+        extent += (size - 1) * stride
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:

@@ -20,6 +20,7 @@ class MlaOutputWeights(PackedWeights):
     output: torch.Tensor  # [hidden, heads · value]
 
     @classmethod
+    @torch.no_grad()
     def pack(
         cls,
         w_uv: torch.Tensor,

@@ -29,6 +29,7 @@ class MlaPrologWeights(PackedWeights):
     eps_ckv: float
 
     @classmethod
+    @torch.no_grad()
     def pack(
         cls,
         w_dq: torch.Tensor,
@@ -165,7 +166,10 @@ def _run_kernels(
         return q_nope, q_rope, cq
     x, cos, sin, slots = as_token_grid(leading, x=x, cos=cos, sin=sin, slots=slots)
     grid, tiles = x.shape[:2], -(-features // DOWN_ROWS)
-    compressed, squares = executor.empty((*grid, features), w.dtype), executor.empty((*grid, tiles), torch.float32)
+    # TMA reads a column slice of this. Some drivers need 128 KiB behind such a view: see docs/operators.md.
+    size = grid.numel() * features
+    compressed = executor.empty((max(size, 128 * 1024 // w.dtype.itemsize),), w.dtype)[:size].view(*grid, features)
+    squares = executor.empty((*grid, tiles), torch.float32)
 
     split, schedule = plan(grid, tiles, hidden, executor.target.sms)
     down = executor.prepare(

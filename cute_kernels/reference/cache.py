@@ -56,7 +56,8 @@ class CacheViews:
             blocks[row] = _saturate(values, part.dtype).unflatten(1, blocks.shape[2:])
 
     def _scales_for(self, latent: torch.Tensor) -> torch.Tensor:
-        scale = latent.unflatten(1, (LATENT // GROUP, GROUP)).abs().amax(-1) / _LARGEST[self.latent.dtype]
+        largest = latent.new_full((), _LARGEST[self.latent.dtype])  # CUDA would multiply by a Python scalar's inverse
+        scale = latent.unflatten(1, (LATENT // GROUP, GROUP)).abs().amax(-1) / largest
         if self.scale_rule == "pow2":
             return scale.clamp_min(MIN_POW2_SCALE).double().log2().ceil().exp2().float()
         return scale

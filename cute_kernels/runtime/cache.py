@@ -19,7 +19,7 @@ from cute_kernels.runtime.launch import Kernel
 log = logging.getLogger("cute_kernels")
 
 _SITE = Path(__file__).parents[2]
-_SOURCES = ("cute_kernels/kernels", "cute_kernels/runtime", "pipelines")
+_SOURCES = ("cute_kernels/kernels", "cute_kernels/reference", "cute_kernels/runtime", "pipelines")
 _compiling = threading.Lock()  # the DSL's tracer is one object for the whole process
 
 
@@ -48,7 +48,8 @@ def build(kernel: Kernel, signature: Mapping[str, Any], arch: str) -> Binary:
     """Return the compiled kernel, compiling it first unless the cache has it."""
     from cute_kernels.runtime import compiler  # imports the DSL, which CPU-only programs never need
 
-    host = (platform.machine(), importlib.metadata.version("apache-tvm-ffi"))
+    # Line info names the source files by their full paths, so each installation has entries of its own.
+    host = (Path(__file__), platform.machine(), importlib.metadata.version("apache-tvm-ffi"))
     key = repr((_source_digest(type(kernel)), kernel, signature, arch, compiler.toolchain(), host))
     entry = cache_folder() / f"{kernel.name}-{arch}-{hashlib.sha256(key.encode()).hexdigest()[:24]}"
     if entry.exists():

@@ -1,12 +1,15 @@
 """Kernel tests are written once: `with kernels():` uses a Blackwell GPU if there is one, and ptxcheck otherwise."""
 
 import contextlib
+import math
 
 import pytest
 
 import ptxcheck
+from cute_kernels.runtime.executor import executor_for
+from cute_kernels.runtime.target import Target, target_of
 from tests.kernels.audit import audit
-from tests.kernels.cases import GPU
+from tests.kernels.cases import GPU, poisoned
 
 
 @pytest.fixture
@@ -15,12 +18,15 @@ def arch(request):
 
 
 @pytest.fixture
-def kernels(arch):
-    """`seed` and `sms` shape the run in ptxcheck, and mean nothing to a GPU."""
+def kernels(arch, monkeypatch):
+    """`seed` picks ptxcheck's schedule, and `sms` how many SMs the launchers plan for."""
 
     @contextlib.contextmanager
     def run(seed=0, sms=148):
         if GPU:
+            gpu, real = executor_for(GPU), target_of(GPU)
+            monkeypatch.setattr(gpu, "target", Target(real.arch, min(sms, real.sms)))
+            monkeypatch.setattr(gpu, "empty", lambda shape, dtype: poisoned(math.prod(shape), dtype=dtype).view(shape))
             yield
             return
         with ptxcheck.checking(seed, sms=sms, arch=arch) as report:

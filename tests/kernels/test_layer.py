@@ -1,7 +1,9 @@
 """The demo's layer, from hidden state to hidden state."""
 
+import resource
 import subprocess
 import sys
+import time
 
 import pytest
 import torch
@@ -52,11 +54,28 @@ def test_layer_at_32_requests_of_128_heads_and_4096_keys(kernels):
     slots = torch.stack([decode.slots(request, torch.tensor([4095], device=DEVICE)) for request in range(32)])
     prolog = Prolog.random((32, 1), hidden=7168, rank=1536, std=0.02, **sizes)
     prolog = prolog.replace(slots=slots, pools=[], cache=decode.cache)
+    started = time.process_time()
     with kernels():
         queries = prolog.run()
         decode = decode.replace(q_nope=queries[0], q_rope=queries[1], scale=1 / 24)
         output.attention, lse = decode.run()
         result = output.run()
+    seconds, peak_gib = time.process_time() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    print(f"{seconds:.0f} s of CPU time, {peak_gib:.1f} GiB")
+    assert seconds < 600 and peak_gib < 8
     prolog.check(*queries)
     decode.check(output.attention, lse)
     output.check(result)
+
+
+@pytest.mark.full
+def test_ten_times_the_keys_take_at_most_twelve_times_as_long(kernels):
+    def seconds(keys):
+        case, started = Decode.random([keys]), time.process_time()
+        with kernels(sms=1):
+            case.run()
+        return time.process_time() - started
+
+    short, long = (min(seconds(keys) for _ in range(3)) for keys in (2048, 20480))
+    print(f"{short:.1f} s and {long:.1f} s")
+    assert long <= 12 * short

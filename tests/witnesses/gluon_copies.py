@@ -52,6 +52,30 @@ def box(rank, swizzle):
 
 
 @gluon.jit
+def load_box(source, loaded, CORNER: gl.constexpr, M: gl.constexpr, N: gl.constexpr, LAYOUT: gl.constexpr):
+    full = mbarrier.allocate_mbarrier()
+    mbarrier.init(full, 1)
+    tile = gl.allocate_shared_memory(source.dtype, source.block_shape, source.layout)
+    mbarrier.expect(full, source.nbytes_per_cta)
+    tma.async_load(source, CORNER, full, tile)
+    mbarrier.wait(full, 0)
+    write(loaded, tile.reshape([M, N]).load(LAYOUT))
+
+
+def box_before_the_tensor(page, row):
+    """Coordinates are signed, and what lies before the tensor arrives as zeros too."""
+    source, block = integers(2, 128, 64, below=2**15).short(), [1, 128, 64]
+    padded = torch.nn.functional.pad(source, (0, 0, 8, 0, 1, 0))
+    loaded = torch.empty(block, dtype=torch.int16)
+    return compile_trial(
+        load_box,
+        {"source": Tiles(source, block, gl.NVMMASharedLayout(128, 16, 3)), "loaded": loaded},
+        {"CORNER": (page, row, 0), "M": 128, "N": 64, "LAYOUT": by_rows(2, 128)},
+        [Answer(loaded, padded[None, page + 1, row + 8 : row + 136])],
+    )
+
+
+@gluon.jit
 def copy_rows(source, loaded, x, stored, indices, M: gl.constexpr, N: gl.constexpr, LAYOUT: gl.constexpr):
     rows = gl.load(indices + gl.arange(0, M, gl.SliceLayout(0, gl.BlockedLayout([1, 4], [32, 1], [1, 4], [1, 0]))))
     full = mbarrier.allocate_mbarrier()
@@ -184,6 +208,8 @@ WITNESSES = {
         if rank < 5 or swizzle == 128
     },
     **{f"tma-rows-swizzle{swizzle}": partial(gather_and_scatter, swizzle) for swizzle in (32, 64, 128)},
+    "tma-negative-row": partial(box_before_the_tensor, 1, -3),
+    "tma-negative-page": partial(box_before_the_tensor, -1, 0),
     "tma-multicast": multicast,
     "tma-pair": partial(loads_for_pairs, 1),
     "tma-pair-multicast": partial(loads_for_pairs, 2),

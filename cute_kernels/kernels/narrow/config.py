@@ -22,7 +22,7 @@ SOFTMAX_REGISTERS, CONVERT_REGISTERS, ISSUE_REGISTERS = 256, 96, 64
 
 @dataclass(frozen=True)
 class Chunk:
-    """128 bytes of a cache row. A cache format is a list of these, and the roles do no more than walk the list."""
+    """128 bytes of a cache row. A cache format is a list of these, which the budgets and the roles' loops follow."""
 
     source: str  # the cache tensor, by its argument name
     first: int  # element of that tensor's row
@@ -30,6 +30,10 @@ class Chunk:
     scale: int | None  # which of the row's scales applies
     query: tuple[str, int] | None  # the query tensor and the first channel that meet it, if it is part of the key
     value: bool  # whether it is the next 128 channels of the value
+
+    def __post_init__(self) -> None:
+        """What `dequant` can convert."""
+        assert self.stored is torch.float8_e4m3fn or (self.stored is torch.bfloat16 and not self.value)
 
     @property
     def slabs(self) -> int:
@@ -57,7 +61,7 @@ class NarrowConfig:
     chunks: tuple[Chunk, ...]
 
     def __post_init__(self) -> None:
-        assert self.rows in (16, 32)
+        assert self.rows in (16, 32) and self.scales in (1, 2, 4)  # a key's scales are one vector load
         assert self.value_stages >= 2 and self.raw_stages > len(self.chunks) and self.shared.fits(1)
 
     @property

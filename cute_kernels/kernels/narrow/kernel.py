@@ -228,12 +228,13 @@ class _Cta:
         tmem.fence_before_sync()
 
     def _logits(self, scales: list[Float32], first_row: Int32) -> list[Float32]:
-        rows, parts = self.config.rows, []
+        rows, chunks = self.config.rows, self.config.keys
         with self.scores.wait() as scores:
-            for i, chunk in enumerate(self.config.keys):
-                (part,) = tmem.load([scores.address + i * rows], rows)
-                parts.append(part * (self.p.logit_scale * chunk.scale_from(scales)))
-        logits = sum(parts[1:], parts[0])
+            parts = tmem.load([scores.address + i * rows for i in range(len(chunks))], rows)
+        first, *others = (
+            part * (self.p.logit_scale * chunk.scale_from(scales)) for part, chunk in zip(parts, chunks, strict=True)
+        )
+        logits = sum(others, first)
         return [Float32(select_(first_row <= row, logits[row], -Float32.inf)) for row in range(rows)]
 
     @cute.jit
