@@ -92,7 +92,7 @@ class Session:
             fault.kernel = name
             raise
         self._earlier = launch.pdl.outcome
-        self.launches.append(_record(name, launch, binary))
+        self.launches.append(_record(name, launch, registers, binary))
 
 
 def _arguments(launch: Launch) -> dict[str, Argument]:
@@ -106,7 +106,7 @@ def _arguments(launch: Launch) -> dict[str, Argument]:
     return arguments
 
 
-def _record(name: str, launch: RunningLaunch, binary: Binary | None) -> LaunchRecord:
+def _record(name: str, launch: RunningLaunch, registers: int, binary: Binary | None) -> LaunchRecord:
     statements = launch.program.statements
     described = {pc for pc, _ in launch.modes}
     forms = {f"{statements[pc].opcode} [{mode}]" for pc, mode in launch.modes}
@@ -118,7 +118,7 @@ def _record(name: str, launch: RunningLaunch, binary: Binary | None) -> LaunchRe
     }
     counts = launch.counts + Counter({"warp instructions": sum(launch.hits)})
     findings = list(launch.findings.values())
-    return LaunchRecord(name, launch.geometry, launch.registers, counts, frozenset(forms), branches, findings, binary)
+    return LaunchRecord(name, launch.geometry, registers, counts, frozenset(forms), branches, findings, binary)
 
 
 @contextlib.contextmanager
