@@ -98,6 +98,10 @@ def set_register_budget(op: Decoding) -> Step:
 
 @handles("griddepcontrol")
 def grid_dependency(op: Decoding) -> Step:
+    def wait(warp: Warp) -> None:
+        with warp.waiting():
+            warp.clock.learn(warp.cta.cluster.agents.earlier_kernels, 1)
+
     if op.need("wait", "launch_dependents") == "wait":
-        return lambda warp: warp.clock.learn(warp.cta.cluster.agents.earlier_kernels, 1)
+        return wait
     return lambda warp: warp.cta.launch.pdl.triggers(warp)

@@ -165,8 +165,9 @@ def wait_group(op: Decoding) -> Step:
 
         def finish(warp: Warp) -> None:
             clock = warp.clock
-            for agent in (clock.bulk_reads,) if reads_only else (clock.bulk_reads, clock.bulk_writes):
-                clock.learn(agent, max(len(groups), clock.generic.item(agent)))
+            with warp.waiting():
+                for agent in (clock.bulk_reads,) if reads_only else (clock.bulk_reads, clock.bulk_writes):
+                    clock.learn(agent, max(len(groups), clock.generic.item(agent)))
 
         return Wait(lambda: not any(groups), lambda: "its bulk stores", finish)
 

@@ -32,6 +32,7 @@ class Rendezvous:
     complete: bool = False
 
     def join(self, warp: Warp, relaxed: bool = False) -> None:
+        warp.clock.meet(warp.mask)
         np.maximum(self.knowledge, warp.clock.release(warp.mask, relaxed), out=self.knowledge)
         self.warps.append(warp)
         warp.cta.cluster.events += 1
@@ -100,6 +101,7 @@ class Cta:
         return barrier
 
     def warp_exits(self, warp: Warp) -> None:
+        warp.clock.meet(-1)
         np.maximum(self._seen_at_exit, warp.clock.release(-1), out=self._seen_at_exit)
         self.cluster.events += 1
         self.named_barriers = {n: use for n, use in self.named_barriers.items() if not use.settle(self.warps)}

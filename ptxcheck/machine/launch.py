@@ -44,7 +44,7 @@ class RunningLaunch:
         self.registers = -(-registers // 8) * 8  # the unit in which a thread gets them
         self.residency = Residency.of(geometry, self.registers)
         limits.check_launch(program.entry, geometry, self.residency)
-        self.outside, self.tcgen05_fences = outside, not outside
+        self.outside = outside
         self.memory, self.pdl = GlobalMemory(self), DependentLaunch(self, earlier)
         self.maps: dict[int, BoundMap] = {}  # by offset among the parameters
         self.hits = [0] * len(program.steps)

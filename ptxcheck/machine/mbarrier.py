@@ -56,7 +56,8 @@ class MBarrier:
         if self.phase > 1 and not warp.clock.knows(self.agent, self.completions - 1):
             message = f"this wait on {self} could have passed two phases early"
             self._report("mbarrier", message, warp.site(), self._last_completion)
-        warp.clock.acquire(self._completed, relaxed)
+        with warp.waiting():
+            warp.clock.acquire(self._completed, relaxed)
         agent, epoch = warp.clock.step()
         self._waits[agent] = (epoch, warp.site())
 

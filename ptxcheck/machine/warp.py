@@ -6,6 +6,7 @@ instruction that the ISA says waits for them.
 
 import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -69,7 +70,7 @@ class Warp:
         self.registers: list[Any] = list(self.program.poisoned_registers)
         self.alive = (1 << threads) - 1
         self.paths = [Path(0, self.alive)]
-        self.clock = Clock(cta.cluster.agents, cta.launch.tcgen05_fences)
+        self.clock = Clock(cta.cluster.agents, strict=not cta.launch.outside)
         self.register_budget = cta.launch.registers
         self.tmem_loads: list[Callable[[Warp], None]] = []  # each fills registers at `tcgen05.wait::ld`
         self.bulk_groups: list[list[Any]] = [[]]
@@ -94,6 +95,9 @@ class Warp:
         if self.mask & (self.mask - 1) and np.count_nonzero(self.active(values) != value):
             raise Fault("divergence", f"{what} must be the same in every lane")
         return value
+
+    def waiting(self) -> AbstractContextManager[None]:
+        return self.clock.waiting(self.mask, self.alive & ~self.mask)
 
     def site(self, pc: int | None = None) -> Site:
         return Site(self.name, self.program.statements[self.pc if pc is None else pc])

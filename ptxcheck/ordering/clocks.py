@@ -8,9 +8,12 @@ Knowledge has three rows. GENERIC is plain happens-before. FENCED and FENCED_GLO
 a proxy fence for shared and for global memory, which is all that TMA and the tensor cores may rely on.
 """
 
+import contextlib
+from collections.abc import Iterator
+
 import numpy as np
 
-from ptxcheck.faults import unsupported
+from ptxcheck.faults import Fault, unsupported
 
 GENERIC, FENCED, FENCED_GLOBAL = range(3)
 _AGENTS_PER_WARP = 9
@@ -53,10 +56,13 @@ class Clock:
     Lanes share a clock, with one distinction: a lane's accesses are published only by that lane's own release, or
     after the warp has synchronised. `unsynced` holds the lanes that have some to publish. The same goes for tcgen05
     loads and stores once they are fenced (§9.7.16.6.3), except that a relaxed arrival publishes those too.
+
+    What some lanes learn by a wait of their own does not hold for the others. One clock cannot follow that, so the
+    others may touch no memory until they have made the same wait, or the warp has synchronised.
     """
 
-    def __init__(self, agents: Agents, tcgen05_fences: bool) -> None:
-        self._agents, self._tcgen05_fences = agents, tcgen05_fences
+    def __init__(self, agents: Agents, strict: bool) -> None:
+        self._agents, self._strict = agents, strict
         self.seen = agents.nothing()
         self.generic = self.seen[GENERIC]
         self.agent, self.epoch, self.unsynced = agents.new(), 1, 0
@@ -67,8 +73,25 @@ class Clock:
         self._tensor = self.seen[FENCED].copy()
         self._fenced: dict[int, int] = {}  # by agent: what tcgen05.fence::before_thread_sync has covered
         self._fenced_lanes = 0  # that have run it, and have not synchronised since
+        self.behind = 0  # lanes that missed such a wait
+
+    @contextlib.contextmanager
+    def waiting(self, lanes: int, others: int) -> Iterator[None]:
+        """Around a wait by `lanes`, in a warp whose other live lanes are `others`."""
+        before = self.generic.copy() if others and self._strict else None
+        yield
+        self.behind &= ~lanes
+        if before is not None and not np.array_equal(before, self.generic):
+            self.behind |= others
+
+    def _check_not_behind(self, lanes: int) -> None:
+        if lanes & self.behind:
+            raise Fault(
+                "race", f"lanes {lanes & self.behind:#x} go on without a wait that other lanes of the warp made"
+            )
 
     def stamp(self, lanes: int) -> tuple[int, int]:
+        self._check_not_behind(lanes)
         self.unsynced |= lanes
         return self.agent, self.epoch
 
@@ -84,7 +107,13 @@ class Clock:
     def learn(self, agent: int, epoch: int) -> None:
         self.seen[:, agent] = epoch
 
+    def meet(self, lanes: int) -> None:
+        """`lanes` synchronise with each other."""
+        if lanes & ~self.behind:
+            self.behind &= ~lanes
+
     def sync(self, lanes: int) -> None:
+        self.meet(lanes)
         self._publish_fenced(lanes)
         self._publish_accesses(lanes)
 
@@ -105,10 +134,12 @@ class Clock:
 
     def release(self, lanes: int, relaxed: bool = False) -> Knowledge:
         """What an arrival by `lanes` hands on. Copy it to keep it."""
+        self._check_not_behind(lanes)
         if relaxed:
             self._publish_fenced(lanes)
             return self.seen * self._agents.unconditional
-        self.sync(lanes)
+        self._publish_fenced(lanes)
+        self._publish_accesses(lanes)
         return self.seen
 
     def acquire(self, knowledge: Knowledge, relaxed: bool = False) -> None:
@@ -122,13 +153,14 @@ class Clock:
 
     def async_view(self, lanes: int, row: int = FENCED) -> np.ndarray:
         """What a copy that `lanes` issue now is ordered after."""
+        self._check_not_behind(lanes)
         if not self.unsynced & ~lanes:
             self._publish_accesses(lanes)
         return np.minimum(self.generic, self.seen[row])
 
     def tensor_view(self, lanes: int) -> np.ndarray:
         """What a tcgen05 operation issued now is ordered after."""
-        if not self._tcgen05_fences:
+        if not self._strict:
             self.fence_after_sync(lanes)
         return self._tensor
 
@@ -148,5 +180,5 @@ class Clock:
     def complete(self, stream: Stream) -> None:
         """This warp's later tcgen05 operations come after all that `stream` has issued."""
         self._tensor[stream.agent] = stream.issued
-        if not self._tcgen05_fences:
+        if not self._strict:
             self.learn(stream.agent, stream.issued)

@@ -37,6 +37,11 @@ CASES = {
         f"@%first {ARRIVE} [%bar]; @%warp0 exit; {wait(0, 0)} ld.shared.b32 %r0, [%smem+4];",
         *("", "bar.warp.sync -1;", "race"),
     ),
+    "one lane waits for the others": (
+        init(1) + tma_load() + "@%warp1 exit; @!%first bra skip;" + wait(0, 0) + "skip: elect.sync _|%p0, -1; @@"
+        "ld.shared.b32 %r0, [%smem];",
+        *("", "bar.warp.sync -1;", "race: lanes 0xfffffffe go on without a wait"),
+    ),
     "a relaxed arrival publishes nothing": (
         init(1) + "@%first st.shared.b32 [%smem], 1; @%first mbarrier.arrive.@@.cta.shared.b64 _, [%bar];"
         f"@%warp0 exit; {wait(0, 0)} ld.shared.b32 %r0, [%smem];",
