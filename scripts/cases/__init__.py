@@ -1,0 +1,31 @@
+"""The benchmark cases, which the cost model, the benchmark and the profiler share.
+
+A case joins the table once a kernel runs it. An operator joins with one file that holds its `Problem`.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from scripts.cases.mla_decode import MlaDecode
+from scripts.cases.mla_output import MlaOutput
+from scripts.cases.mla_prolog import MlaProlog
+from scripts.cases.problem import Case, Problem, WrongResult
+
+__all__ = ["CASES", "Case", "Problem", "WrongResult"]
+
+CASES: dict[str, Case] = {}
+
+
+def _add(name: str, shape: str, floor_us: float, target_us: float, build: Callable[..., Problem], **sizes: Any) -> None:
+    CASES[name] = Case(name, shape, floor_us, target_us, partial(build, **sizes))
+
+
+_add("prolog-bf16", "8 tokens, 128 heads", 17.2, 22, MlaProlog.random, tokens=8, heads=128)
+_add("prolog-tp8", "8 tokens, 16 heads", 5.8, 11.5, MlaProlog.random, tokens=8, heads=16)
+_add("prolog-256", "256 tokens, 128 heads", 22.8, 33, MlaProlog.random, tokens=256, heads=128)
+_add("prolog-4096", "4096 tokens, 128 heads", 335, 450, MlaProlog.random, tokens=4096, heads=128)
+_add("output-bf16", "32 tokens, 128 heads", 35.6, 42, MlaOutput.random, tokens=32, heads=128)
+_add("output-tp8", "32 tokens, 16 heads", 4.5, 9.5, MlaOutput.random, tokens=32, heads=16)
+_add("decode-656", "batch 32, 128 heads, 4096 keys", 24.3, 32, MlaDecode.random, batch=32, heads=128, keys=4096)
+_add("decode-656-tp8", "batch 64, 16 heads, 8192 keys", 48, 55, MlaDecode.random, batch=64, heads=16, keys=8192)

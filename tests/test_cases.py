@@ -1,0 +1,72 @@
+"""The benchmark cases: their floors, their inputs, their PyTorch chains and their checks."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from scripts.cases import CASES, WrongResult
+from scripts.cases.mla_decode import MlaDecode
+from scripts.cases.mla_output import MlaOutput
+from scripts.cases.mla_prolog import MlaProlog
+
+DECODE = partial(MlaDecode.random, batch=2, heads=8, keys=150)
+TINY = {
+    "prolog": partial(MlaProlog.random, tokens=70, heads=2, hidden=256, rank=128),
+    "output": partial(MlaOutput.random, tokens=5, heads=2, hidden=256),
+    "decode": DECODE,
+    "decode of three tokens": partial(DECODE, tokens=3, keys=9),
+    "decode in fp16": partial(DECODE, format="auto", dtype=torch.float16),
+    "decode in e4m3": partial(DECODE, format="fp8", dtype=torch.float8_e4m3fn, page_size=32),
+}
+OURS = [name for name in TINY if name != "decode in e4m3"]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_floor_follows_from_the_least_bytes_and_flops(name):
+    case = CASES[name]
+    problem = case.build("cpu")
+    memory_us = problem.least_bytes / 7.2e6
+    tensor_us = problem.least_tensor_cycles * 8192 / 1.5e9
+    assert max(memory_us, tensor_us) == pytest.approx(case.floor_us, rel=0.015)
+    assert case.floor_us < case.target_us
+
+
+@pytest.mark.parametrize("name", OURS)
+def test_our_operator_passes_the_check(name):
+    problem = TINY[name]("cpu")
+    assert problem.check(problem.run()) < 1e-2
+
+
+@pytest.mark.parametrize("name", TINY)
+def test_the_unfused_chain_passes_the_check(name):
+    problem = TINY[name]("cpu")
+    assert problem.check(problem.unfused()) < 1e-2
+
+
+@pytest.mark.parametrize("factor", [1.1, torch.nan])
+@pytest.mark.parametrize("name", TINY)
+def test_one_wrong_row_of_any_output_fails_the_check(name, factor):
+    problem = TINY[name]("cpu")
+    for index in range(len(problem.unfused())):
+        outputs = problem.unfused()
+        outputs[index][(-1,) * (outputs[index].ndim - 1)] *= factor
+        with pytest.raises(WrongResult, match="1 rows"):
+            problem.check(outputs)
+
+
+def test_a_prolog_that_leaves_the_cache_unwritten_fails_the_check():
+    problem = TINY["prolog"]("cpu")
+    outputs = problem.run()
+    problem.poison()
+    with pytest.raises(WrongResult, match="cached latent"):
+        problem.check(outputs)
+
+
+def test_a_pool_holds_only_the_pages_in_use_shuffled_and_all_different():
+    problem = MlaDecode.random("cpu", batch=3, heads=1, keys=8192)
+    pages = problem.block_table.flatten().tolist()
+    assert pages != sorted(pages) == list(range(len(problem.pool)))
+    assert len(problem.pool[:, 0].unique(dim=0)) == len(pages)
+    for part in problem.cache.read(torch.arange(3 * 8192)):
+        assert ((part.std(-1) - 1).abs() < 0.5).all()
