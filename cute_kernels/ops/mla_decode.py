@@ -9,6 +9,7 @@ from cute_kernels import reference
 from cute_kernels.ops import checks
 from cute_kernels.ops.cache import MlaCache, check_kernel_cache
 from cute_kernels.ops.checks import FLOATS, INDICES, check_tensor
+from cute_kernels.ops.nvtx import nvtx_range
 from cute_kernels.reference.cache import LATENT, ROPE
 from cute_kernels.runtime.executor import Executor, executor_for
 
@@ -16,6 +17,7 @@ MIN_PAGE_SIZE = 16
 MAX_LENGTH = 2**30  # keeps positions, with a tile's padding, in 32 bits
 
 
+@nvtx_range
 @torch.no_grad()
 def mla_decode(
     q_nope: torch.Tensor,

@@ -9,6 +9,7 @@ import torch
 from cute_kernels import reference
 from cute_kernels.ops import checks
 from cute_kernels.ops.checks import FLOATS, check_tensor
+from cute_kernels.ops.nvtx import nvtx_range
 from cute_kernels.ops.projection import PackedWeights, as_token_grid, check_kernel_sizes, packed, plan
 from cute_kernels.reference.cache import LATENT
 from cute_kernels.runtime.executor import Executor, executor_for
@@ -38,6 +39,7 @@ class MlaOutputWeights(PackedWeights):
         return cls(packed(w_uv.mT), packed(w_o.T))
 
 
+@nvtx_range
 @torch.no_grad()
 def mla_output(out: torch.Tensor, w: MlaOutputWeights) -> torch.Tensor:
     """Project the attention's output [..., heads, 512] to [..., hidden]."""

@@ -10,6 +10,7 @@ from cute_kernels import reference
 from cute_kernels.ops import checks
 from cute_kernels.ops.cache import MlaCache, check_kernel_cache
 from cute_kernels.ops.checks import FLOATS, INDICES, check_tensor
+from cute_kernels.ops.nvtx import nvtx_range
 from cute_kernels.ops.projection import PackedWeights, as_token_grid, check_kernel_sizes, packed, plan
 from cute_kernels.reference.cache import LATENT, ROPE
 from cute_kernels.runtime.executor import Executor, executor_for
@@ -80,6 +81,7 @@ class MlaPrologWeights(PackedWeights):
         )
 
 
+@nvtx_range
 @torch.no_grad()
 def mla_prolog(
     x: torch.Tensor,
