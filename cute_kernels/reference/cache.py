@@ -8,8 +8,8 @@ LATENT = 512
 ROPE = 64
 GROUP = 128  # latent channels that share a per-token scale
 MIN_POW2_SCALE = 1e-4
+LARGEST = {torch.float8_e4m3fn: 448.0, torch.float8_e5m2: 57344.0, torch.int8: 127.0}
 
-_LARGEST = {torch.float8_e4m3fn: 448.0, torch.int8: 127.0}
 _NZ_BYTES = 32
 
 
@@ -51,12 +51,12 @@ class CacheViews:
             scale = self._scales_for(latent)
             self.token_scales[row] = scale
             scale = scale.repeat_interleave(GROUP, -1)
-        for part, values in ((self.latent, _divide(latent, scale)), (self.rope, _divide(rope, self.rope_scale))):
+        for part, values, divisor in ((self.latent, latent, scale), (self.rope, rope, self.rope_scale)):
             blocks = self._blocks(part)
-            blocks[row] = _saturate(values, part.dtype).unflatten(1, blocks.shape[2:])
+            blocks[row] = quantise(values, divisor, part.dtype).unflatten(1, blocks.shape[2:])
 
     def _scales_for(self, latent: torch.Tensor) -> torch.Tensor:
-        largest = latent.new_full((), _LARGEST[self.latent.dtype])  # CUDA would multiply by a Python scalar's inverse
+        largest = latent.new_full((), LARGEST[self.latent.dtype])  # CUDA would multiply by a Python scalar's inverse
         scale = latent.unflatten(1, (LATENT // GROUP, GROUP)).abs().amax(-1) / largest
         if self.scale_rule == "pow2":
             return scale.clamp_min(MIN_POW2_SCALE).double().log2().ceil().exp2().float()
@@ -74,11 +74,9 @@ def _or_one(scale: torch.Tensor | None) -> torch.Tensor | float:
     return 1.0 if scale is None else scale
 
 
-def _divide(values: torch.Tensor, scale: torch.Tensor | None) -> torch.Tensor:
-    return values if scale is None else torch.where(scale == 0, 0.0, values / scale)
-
-
-def _saturate(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+def quantise(values: torch.Tensor, scale: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
+    """values / scale, rounded to nearest even. An 8-bit type saturates, and a scale of zero gives zeros."""
+    values = values if scale is None else torch.where(scale == 0, 0.0, values / scale)
     if dtype is torch.int8:
         return values.round().clamp(-128, 127).to(dtype)
-    return (values.clamp(-_LARGEST[dtype], _LARGEST[dtype]) if dtype in _LARGEST else values).to(dtype)
+    return (values.clamp(-LARGEST[dtype], LARGEST[dtype]) if dtype in LARGEST else values).to(dtype)

@@ -1,0 +1,232 @@
+"""Attention with 16-bit queries on an 8-bit or 16-bit KV cache: dense, ragged or paged."""
+
+import dataclasses
+import math
+import numbers
+from types import ModuleType
+
+import torch
+
+from cute_kernels import reference
+from cute_kernels.ops import checks, kv
+from cute_kernels.ops.attention_call import MAX_LENGTH, AttentionCall, Scale
+from cute_kernels.ops.checks import FLOATS, INDICES, check_tensor
+from cute_kernels.ops.nvtx import nvtx_range
+from cute_kernels.runtime.executor import Executor, executor_for
+
+# Each has `refusal(call) -> str | None` and `run(executor, call)`.
+KERNELS: dict[str, ModuleType] = {}
+DECODE_ROWS = 64  # query rows to a KV head, tokens times group, up to which the decode kernel is chosen
+
+
+@nvtx_range
+@torch.no_grad()
+def attention(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    *,
+    k_scale: torch.Tensor | float | None = None,
+    v_scale: torch.Tensor | float | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: torch.Tensor | None = None,
+    block_table: torch.Tensor | None = None,
+    seq_lens: torch.Tensor | None = None,
+    cu_seqlens_q: torch.Tensor | None = None,
+    cu_seqlens_k: torch.Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    kv_dtype: torch.dtype | None = None,
+    kernel: str | None = None,
+    out: torch.Tensor | None = None,
+    return_lse: bool = False,
+) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
+    """softmax(softmax_scale · q · (k · k_scale)ᵀ) · (v · v_scale).
+
+    q is [batch, tokens, heads, D], or [tokens, heads, D] with cu_seqlens_q. k and v are [batch, keys, kv_heads, ·]
+    with optional seq_lens, or [keys, kv_heads, ·] with cu_seqlens_k, or [pages, page, kv_heads, ·] with block_table
+    and seq_lens. kv_dtype says what a uint8 cache holds. A scale is a scalar, or has k's rank and broadcasts against
+    k's shape with D replaced by the number of channel groups.
+
+    The causal mask is aligned bottom-right, and a window counts the query's own key. max_seqlen_q is a hint for
+    ragged queries, and `kernel` overrides the choice between "decode" and "prefill".
+    Returns the output, and with `return_lse` also the fp32 natural-log LSE. A row with no keys gives zeros and -inf,
+    or its sink.
+    """
+    requests = _check_queries(q, cu_seqlens_q)
+    k, v = kv.typed("k", k, kv_dtype, q.dtype), kv.typed("v", v, kv_dtype, q.dtype)
+    _check_keys(q, k, v, requests, block_table, seq_lens, cu_seqlens_k)
+    k_scale, k_factor = kv.split_scale("k_scale", k_scale, k)
+    v_scale, v_factor = kv.split_scale("v_scale", v_scale, v)
+    softmax_scale = q.shape[-1] ** -0.5 if softmax_scale is None else kv.finite("softmax_scale", softmax_scale)
+    _check_options(causal, window, softcap, max_seqlen_q, kernel)
+    if sinks is not None:
+        check_tensor("sinks", sinks, FLOATS, q.shape[-2:-1])
+    shape = (*q.shape[:-1], v.shape[-1])
+    if out is not None:
+        check_tensor("out", out, (q.dtype,), shape)
+        checks.check_bulk("out", out)
+        checks.check_writable("out", out)
+    indices = dict(block_table=block_table, seq_lens=seq_lens, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
+    device = checks.common_device(q=q, k=k, v=v, k_scale=k_scale, v_scale=v_scale, sinks=sinks, out=out, **indices)
+
+    executor = executor_for(device)
+    if executor is None:
+        result, lse = reference.attention(
+            q,
+            k,
+            v,
+            k_scale=k_scale,
+            v_scale=v_factor if v_scale is None else v_scale,
+            softmax_scale=softmax_scale * k_factor,
+            causal=causal,
+            window=window,
+            softcap=softcap,
+            sinks=sinks,
+            block_table=block_table,
+            seq_lens=seq_lens,
+            cu_seqlens_q=cu_seqlens_q,
+            cu_seqlens_k=cu_seqlens_k,
+        )
+        out = result if out is None else out.copy_(result)
+        return (out, lse) if return_lse else out
+
+    checks.check_kernel_dtype("q", q.dtype)
+    out = executor.empty(shape, q.dtype) if out is None else out
+    lse = executor.empty(shape[:-1], torch.float32)
+    tokens, is_ragged = q.shape[-3], cu_seqlens_q is not None
+    call = AttentionCall(
+        q=_batched(q),
+        out=_batched(out),
+        lse=lse[None] if is_ragged else lse,
+        k=_batched(k),
+        v=_batched(v),
+        k_scale=_expanded(k_scale, k),
+        v_scale=_expanded(v_scale, v),
+        softmax_scale=softmax_scale * k_factor,
+        out_scale=v_factor,
+        causal=causal,
+        window=None if window is None else min(int(window), MAX_LENGTH),
+        softcap=None if softcap is None else float(softcap),
+        sinks=sinks,
+        max_seqlen_q=min(max(int(max_seqlen_q), 1), tokens) if is_ragged and max_seqlen_q is not None else tokens,
+        block_table=block_table,
+        seq_lens=seq_lens,
+        cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_k=cu_seqlens_k,
+    )
+    _run_kernels(executor, call, kernel)
+    return (out, lse) if return_lse else out
+
+
+def _check_queries(q: torch.Tensor, cu_seqlens_q: torch.Tensor | None) -> int:
+    """Returns the number of requests."""
+    check_tensor("q", q, FLOATS, (...,))
+    if q.ndim != (4 if cu_seqlens_q is None else 3) or 0 in q.shape[-2:]:
+        raise ValueError(
+            f"q has shape {list(q.shape)}; it must be [batch, tokens, heads, D], "
+            "or [tokens, heads, D] with cu_seqlens_q, and neither heads nor D may be zero"
+        )
+    checks.check_bulk("q", q)
+    if cu_seqlens_q is None:
+        return len(q)
+    check_tensor("cu_seqlens_q", cu_seqlens_q, INDICES, ("requests + 1",))
+    checks.check_not_empty(cu_seqlens_q=cu_seqlens_q)
+    return len(cu_seqlens_q) - 1
+
+
+def _check_keys(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    requests: int,
+    block_table: torch.Tensor | None,
+    seq_lens: torch.Tensor | None,
+    cu_seqlens_k: torch.Tensor | None,
+) -> None:
+    rows: tuple[int | str, ...] = (requests, "keys")
+    if cu_seqlens_k is not None:
+        if block_table is not None or seq_lens is not None:
+            other = "seq_lens" if block_table is None else "block_table"
+            raise ValueError(f"cu_seqlens_k was given with {other}; it is for ragged keys, which take nothing else")
+        check_tensor("cu_seqlens_k", cu_seqlens_k, INDICES, (requests + 1,))
+        rows = ("keys",)
+    elif block_table is not None:
+        if seq_lens is None:
+            raise ValueError("block_table was given without seq_lens; paged keys need both")
+        check_tensor("block_table", block_table, INDICES, (requests, "pages"))
+        rows = ("pages", "page")
+    elif k.ndim == 3:
+        raise ValueError(f"k has shape {list(k.shape)}; ragged keys need cu_seqlens_k, and others have 4 dimensions")
+    if seq_lens is not None:
+        check_tensor("seq_lens", seq_lens, INDICES, (requests,))
+    check_tensor("k", k, (k.dtype,), (*rows, "kv_heads", q.shape[-1]))
+    check_tensor("v", v, (k.dtype,), (*k.shape[:-1], "Dv"))
+    if k.shape[-2] == 0 or q.shape[-2] % k.shape[-2]:
+        raise ValueError(f"k has {k.shape[-2]} heads; that must divide q's {q.shape[-2]}")
+    checks.check_bulk("k", k)
+    checks.check_bulk("v", v)
+
+
+def _check_options(
+    causal: bool, window: int | None, softcap: float | None, max_seqlen_q: int | None, kernel: str | None
+) -> None:
+    checks.check_instance("causal", causal, bool)
+    for name, count, least in (("window", window, 1), ("max_seqlen_q", max_seqlen_q, 0)):
+        if count is not None and not isinstance(count, numbers.Integral):
+            raise TypeError(f"{name} is a {type(count).__name__}; it must be an int or None")
+        if count is not None and count < least:
+            raise ValueError(f"{name} is {count}; it must be {least} or more, or None")
+    if window is not None and not causal:
+        raise ValueError("window was given without causal=True; a window ends at the query's own key")
+    if softcap is not None and kv.finite("softcap", softcap) <= 0:
+        raise ValueError(f"softcap is {softcap}; it must be positive, or None")
+    if kernel is not None:
+        checks.check_choice("kernel", kernel, ("decode", "prefill"))
+
+
+def _batched(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor[None] if tensor.ndim == 3 else tensor
+
+
+def _expanded(scale: torch.Tensor | None, cache: torch.Tensor) -> Scale | None:
+    if scale is None:
+        return None
+    pages, page, heads, groups = _batched(scale).shape
+    values = scale.expand(*_batched(cache).shape[:3], groups)
+    return Scale(values, "group" if groups > 1 else "token" if pages * page > 1 else "head" if heads > 1 else "tensor")
+
+
+def _run_kernels(executor: Executor, call: AttentionCall, forced: str | None) -> None:
+    if call.out.numel() == 0 or call.k.numel() == 0 or call.max_seqlen_k == 0 or call.requests == 0:
+        call.out.zero_()  # a tensor map cannot describe an empty tensor
+        call.lse.fill_(-math.inf) if call.sinks is None else call.lse.copy_(call.sinks)
+        return
+    for name, share in _choose(call, forced):
+        KERNELS[name].run(executor, share)
+
+
+def _choose(call: AttentionCall, forced: str | None) -> list[tuple[str, AttentionCall]]:
+    """The kernels to launch, each with its share of the requests."""
+    few = max(DECODE_ROWS // call.group, 1)
+    if forced is None and call.cu_seqlens_q is not None and call.requests > 1 and call.max_seqlen_q > few:
+        # Only the device knows which requests are short, so both kernels start and each passes over the other's.
+        shares = [
+            ("prefill", dataclasses.replace(call, takes=(few + 1, MAX_LENGTH))),
+            ("decode", dataclasses.replace(call, takes=(0, few), max_seqlen_q=few)),
+        ]
+        if not any(_refusal(name, share) for name, share in shares):
+            return shares
+    preferred = ("decode", "prefill") if call.max_seqlen_q <= few else ("prefill", "decode")
+    refusals = {}
+    for name in preferred if forced is None else (forced,):
+        if (refusal := _refusal(name, call)) is None:
+            return [(name, call)]
+        refusals[name] = refusal
+    raise ValueError("; and ".join(f"the {name} kernel cannot take this call: {why}" for name, why in refusals.items()))
+
+
+def _refusal(name: str, call: AttentionCall) -> str | None:
+    return KERNELS[name].refusal(call) if name in KERNELS else "it is not written yet; CPU tensors run the reference"
