@@ -21,8 +21,10 @@ def _run(tool: str, *arguments: str | Path) -> str:
 
 
 @functools.cache
-def resources(cubin: Path) -> Resources:
-    usage = {name: int(value) for name, value in re.findall(r"(\w+):(\d+)", _run("cuobjdump", "-res-usage", cubin))}
+def resources(cubin: Path, kernel: str = "") -> Resources:
+    """Of the named kernel, if the cubin has several."""
+    report = _run("cuobjdump", "-res-usage", cubin).split(f"Function {kernel}")[1].splitlines()[1]
+    usage = {name: int(value) for name, value in re.findall(r"(\w+):(\d+)", report)}
     return Resources(usage["REG"], usage["STACK"] + usage["LOCAL"])
 
 

@@ -1,0 +1,84 @@
+"""The workloads that calibrate the cost model do the work that their published figures measured."""
+
+import math
+
+import pytest
+import torch
+
+import ptxcheck
+from scripts.calibration import ROWS, flashinfer_mla, mma_cycles, tma_streaming
+from scripts.calibration.flashinfer_mla import LATENT, SCALE, Decode
+
+
+@pytest.mark.parametrize(
+    "decode, sms, grids",
+    [
+        pytest.param(Decode(3, keys=200), 4, [(4, 1, 1)], id="a pair takes a second sequence"),
+        pytest.param(Decode(3, 4, 200), 10, [(10, 1, 1)], id="four tokens", marks=pytest.mark.full),
+        pytest.param(Decode(1, keys=700), 6, [(6, 1, 1), (128, 1, 1)], id="three splits", marks=pytest.mark.full),
+        pytest.param(Decode(2, 4, 300), 32, [(32, 1, 1), (128, 4, 2)], id="split tokens", marks=pytest.mark.full),
+    ],
+)
+def test_flashinfer_decode_gives_the_right_answer(decode, sms, grids):
+    with ptxcheck.checking(sms=sms) as session:
+        tensors = decode(session)
+
+    keys = tensors.pool.double()[tensors.table].flatten(1, 2)[:, None, : decode.keys]
+    scores = tensors.q.double() @ keys.mT * SCALE
+    assert [launch.geometry.grid for launch in session.launches] == grids
+    # The kernel rounds each probability to e4m3 for the second product, and sums them unrounded for the LSE.
+    torch.testing.assert_close(tensors.out.double(), scores.softmax(-1) @ keys[..., :LATENT], atol=0.05, rtol=0)
+    torch.testing.assert_close(tensors.lse.double(), scores.logsumexp(-1) / math.log(2), atol=1e-5, rtol=0)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("tokens", [1, 4])
+@pytest.mark.parametrize("batch", [1, 32, 128])
+def test_flashinfer_decode_splits_as_its_own_launcher_does(batch, tokens):
+    from flashinfer.cute_dsl.attention.scheduler.mla_persistent import mla_get_split_kv_simplified
+
+    with ptxcheck.checking(execute=False) as session:
+        Decode(batch, tokens, keys=128)(session)
+
+    splits = mla_get_split_kv_simplified(batch, tokens, 148)
+    assert session.launches[0].geometry.grid[0] == min(148, 2 * batch * tokens * splits)
+    assert len(session.launches) == 1 + (splits > 1)
+
+
+@pytest.mark.parametrize("rows, stages", [(1, 1), (8, 4), (128, 2), (256, 1)])
+def test_stream_goes_round_its_ring_to_the_end_of_the_array(rows, stages):
+    stream = tma_streaming.Stream(rows, stages, laps=3, ctas=2)
+    with ptxcheck.checking() as session:
+        array, heads = stream(session)
+
+    assert array.nbytes == stream.bytes
+    assert torch.equal(heads, array.view(3, stages, 2, -1)[-1, 0, :, 0])
+    assert not session.launches[0].findings
+
+
+@pytest.mark.parametrize("n", mma_cycles.WIDTHS)
+@pytest.mark.parametrize("ctas, m, operands", mma_cycles.PUBLISHED)
+def test_every_mma_of_every_run_reaches_the_accumulator(ctas, m, operands, n):
+    with ptxcheck.checking() as session:
+        sums = mma_cycles.Multiply(ctas, m, n, operands, length=2, runs=3)(session)
+
+    assert sums.tolist() == [16 * 2 * 3] * ctas
+    assert session.launches[0].counts["MMA multiply-adds"] == 2 * 3 * m * n * 16
+    assert not session.launches[0].findings
+
+
+def _ideal_us(workload):
+    """A machine that starts in 3 µs, streams 5 TB/s, and takes 50 ns for an MMA and 100 ns more for a wait."""
+    if isinstance(workload, tma_streaming.Stream):
+        return 3 + workload.bytes / 5e6
+    if isinstance(workload, mma_cycles.Multiply):
+        return 3 + workload.runs * (0.1 + 0.05 * workload.length)
+    return 3
+
+
+def test_figures_are_in_their_units_and_leave_out_a_probes_start():
+    expected = {"TMA streaming": 5, "MMA rate": 100, "MMA latency": 300} | {r.group: 3 for r in flashinfer_mla.ROWS}
+
+    assert len({(row.group, row.name) for row in ROWS}) == len(ROWS)
+    for row in ROWS:
+        assert row.figure([_ideal_us(each) for each in row.workloads], 2.0) == pytest.approx(expected[row.group])
