@@ -7,7 +7,7 @@ import numpy as np
 from ptxcheck.faults import unsupported
 from ptxcheck.instructions.decoding import Decoding, elements, handles, malformed, operation, reader, writer
 from ptxcheck.machine.warp import Step, Warp
-from ptxcheck.numerics import F32, F64, FLOATS, INTEGERS, PAIRS, PRED, SCALARS, U16, U32, flush, narrow, unsigned
+from ptxcheck.numerics import F32, F64, FLOATS, INTEGERS, PAIRS, PRED, SCALARS, U8, U16, U32, flush, narrow, unsigned
 
 _TO_INTEGER = {"rni": np.rint, "rzi": np.trunc, "rmi": np.floor, "rpi": np.ceil}
 
@@ -47,6 +47,8 @@ def _interleave(parts: list[np.ndarray], dtype: np.dtype) -> np.ndarray:
 
 @handles("cvt")
 def convert(op: Decoding) -> Step:
+    if op.flag("s2f6x2"):
+        return _from_fixed_point(op)
     to, source = (op.need(*INTEGERS, *FLOATS, *PAIRS) for _ in range(2))
     if source in INTEGERS:
         return _from_integer(op, to, INTEGERS[source])
@@ -110,6 +112,19 @@ def _between_pairs(op: Decoding, to: np.dtype, source: np.dtype) -> Step:
         op.need("satfinite")
         return operation(op, lambda a: narrow(a.view(source).astype(F32), to, True).view(U16), U16, U32)
     raise unsupported(op.statement.opcode)
+
+
+def _from_fixed_point(op: Decoding) -> Step:
+    """s2f6 is int8 over 64 (§5.2.4). Each half of the result has its own ue8m0 scale, in which 255 is NaN."""
+    if not op.statement.opcode.endswith("bf16x2.s2f6x2"):
+        raise unsupported(op.statement.opcode)
+    op.need("rn"), op.need("bf16x2"), op.need("scaled::n2::ue8m0")
+    saturate = op.flag("satfinite")
+    values, exponents = np.arange(256, dtype=U8).view(np.int8) / 64, np.arange(256)[:, None]
+    with np.errstate(over="ignore", invalid="ignore"):
+        products = np.where(exponents == 255, np.nan, values * 2.0 ** (exponents - 127)).astype(F32)
+        table = narrow(products, PAIRS["bf16x2"], saturate).view(U16)
+    return operation(op, lambda a, scales: table[scales.view(U8), a.view(U8)].view(U32), U32, U16, U16)
 
 
 @functools.cache

@@ -79,6 +79,17 @@ def test_every_pair_of_8_bit_floats_widens_exactly(source, to):
     assert_same(apply(f"cvt.rn.{to}x2.{source}x2", pairs, 32), pairs.view(TYPES[source]).to(TYPES[to]))
 
 
+def test_every_fixed_point_value_widens_under_every_scale():
+    pairs = torch.cartesian_prod(every(torch.uint8), every(torch.uint8))
+    values, scales = (torch.stack((column, column.roll(777)), 1) for column in pairs.T)
+    operands = torch.cat((values, scales), 1).view(torch.int16)
+    result = apply("cvt.rn.satfinite.scaled::n2::ue8m0.bf16x2.s2f6x2", operands, 32)
+    exact = values.view(torch.int8).double() / 64 * scales.view(torch.float8_e8m0fnu).double()
+    assert_same(result, saturated(exact, torch.bfloat16))
+    sixty_four = scales == 0x85  # with which the DSL's own `cvt_i8x2_to_bf16x2` converts int8
+    assert torch.equal(result.view(torch.bfloat16)[sixty_four], values.view(torch.int8)[sixty_four].bfloat16())
+
+
 @pytest.mark.parametrize("source", ["f16", "bf16"])
 def test_every_16_bit_float_widens_exactly(source):
     values = every(TYPES[source])[:, None]
