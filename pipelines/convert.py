@@ -1,32 +1,52 @@
-"""Conversions between packed 8-bit and 16-bit floats, one instruction a pair."""
+"""Conversions between packed 8-bit and 16-bit values. A word is 32 bits, and its first value is its lowest."""
 
 import cutlass.cute as cute
+import torch
 from cutlass import BFloat16, Float16, Float32, Int16, Int32, Numeric, Uint8, Vector
 
-from pipelines.memory import vector
+from pipelines.memory import element_type, vector
 
 E4M3_MAX = 448.0
 _PAIRS = {Float16: "f16x2", BFloat16: "bf16x2"}
+_FLOAT8_PAIRS = {torch.float8_e4m3fn: "e4m3x2", torch.float8_e5m2: "e5m2x2"}
+
+# A byte with its sign flipped, under 0x64, is the fp16 number 1024 + 128 + value.
+_INT8_TO_FP16 = """{ .reg .b32 biased, low, high, offset; xor.b32 biased, {$r0}, 0x80808080; mov.b32 offset, 0x64806480;
+prmt.b32 low, biased, 0x64646464, 0x4140; prmt.b32 high, biased, 0x64646464, 0x4342;
+sub.f16x2 {$w0}, low, offset; sub.f16x2 {$w1}, high, offset; }"""
+# s2f6 is int8 over 64, and the ue8m0 scale 0x85 is 64.
+_INT8_TO_BF16 = """{ .reg .b16 low, high, scale; mov.b32 {low, high}, {$r0}; mov.b16 scale, 0x8585;
+cvt.rn.satfinite.scaled::n2::ue8m0.bf16x2.s2f6x2 {$w0}, low, scale;
+cvt.rn.satfinite.scaled::n2::ue8m0.bf16x2.s2f6x2 {$w1}, high, scale; }"""
+_FLOAT8 = "{ .reg .b16 low, high; mov.b32 {low, high}, {$r0}; cvt.rn.%s {$w0}, low; cvt.rn.%s {$w1}, high; }"
 
 
-def widen_e4m3(words: Vector, dtype: type[Numeric]) -> Vector:
-    """Turn each word of four e4m3 values into two words of 16-bit values. This is exact."""
-    to = _PAIRS[dtype]
-    code = (
-        "{ .reg .b16 low, high; mov.b32 {low, high}, {$r0}; "
-        f"cvt.rn.{to}.e4m3x2 {{$w0}}, low; cvt.rn.{to}.e4m3x2 {{$w1}}, high; }}"
-    )
+def widen(words: Vector, stored: torch.dtype, dtype: type[Numeric]) -> Vector:
+    """Turn words of `stored` values into words of two `dtype` values, in the same order.
+
+    From e4m3, e5m2 and int8 this is exact, and one instruction a pair but for int8 to fp16. bf16 to fp16 saturates.
+    """
+    if stored.itemsize == 2:
+        if element_type(stored) is dtype:
+            return words
+        return _narrow(words.bitcast(element_type(stored)).to(Float32), _PAIRS[dtype], Int32)
+    if stored is torch.int8:
+        code = _INT8_TO_FP16 if dtype is Float16 else _INT8_TO_BF16
+    else:
+        code = _FLOAT8.replace("%s", f"{_PAIRS[dtype]}.{_FLOAT8_PAIRS[stored]}")
     pairs = (
         cute.arch.inline_ptx(code, write_only_types=[Int32, Int32], read_only_args=[w]) for w in words.to_elements()
     )
     return vector([word for pair in pairs for word in pair])
 
 
-def recast_bf16(words: Vector, dtype: type[Numeric]) -> Vector:
-    """Turn words of two bf16 values into words of two `dtype` values. fp16 saturates."""
-    if dtype is BFloat16:
-        return words
-    return _narrow(words.bitcast(BFloat16).to(Float32), "f16x2", Int32)
+def scale_pairs(words: Vector, factor: Float32, dtype: type[Numeric]) -> Vector:
+    """Multiply words of two `dtype` values by `factor`, which is rounded to `dtype` first: mind fp16's range."""
+    (pair,) = _narrow(vector([factor, factor]), _PAIRS[dtype], Int32).to_elements()
+    code = f"mul.{_PAIRS[dtype]} {{$w0}}, {{$r0}}, {{$r1}};"
+    return vector(
+        [cute.arch.inline_ptx(code, write_only_types=[Int32], read_only_args=[w, pair]) for w in words.to_elements()]
+    )
 
 
 def narrow_to_e4m3(values: Vector) -> Vector:

@@ -7,7 +7,7 @@ from typing import Any
 import cutlass
 import cutlass.cute as cute
 import torch
-from cutlass import AddressSpace, Int32, Int64, Numeric, Vector, dsl_user_op
+from cutlass import AddressSpace, Boolean, Int16, Int32, Int64, Numeric, Vector, dsl_user_op
 from cutlass.experimental import primitives
 
 SHARED_BYTES_PER_SM = 228 * 1024
@@ -53,6 +53,29 @@ class GlobalTensor:
     @dsl_user_op
     def load(self, index: Sequence[Int32], count: int | None = None, *, loc: Any = None, ip: Any = None) -> Any:
         return _load(self._at(index), count, loc)
+
+    @dsl_user_op
+    def load_if(
+        self, wanted: Boolean, index: Sequence[Int32], count: int | None = None, *, loc: Any = None, ip: Any = None
+    ) -> Any:
+        """Zero where `wanted` is false, and then `index` may be anything. No branch, so such loads overlap."""
+        bits, words = self.dtype.width, [f"{{$w{i}}}" for i in range(count or 1)]
+        shape, target = (f".v{count}", f"{{ {', '.join(words)} }}") if len(words) > 1 else ("", words[0])
+        code = "".join(f"mov.b{bits} {word}, 0; " for word in words)
+        code += f"{{ .reg .pred p; setp.ne.b32 p, {{$r0}}, 0; @p ld.global{shape}.b{bits} {target}, [{{$r1}}]; }}"
+        loaded = cute.arch.inline_ptx(
+            code,
+            write_only_types=[{16: Int16, 32: Int32, 64: Int64}[bits]] * len(words),
+            read_only_args=[Int32(wanted), self.part(index).address],
+            loc=loc,
+        )
+        values = [word.bitcast(self.dtype) for word in (loaded if len(words) > 1 else [loaded])]
+        return values[0] if count is None else vector(values)
+
+    def part(self, index: Sequence[Int32]) -> "GlobalTensor":
+        """What is left when the leading dimensions are fixed at `index`."""
+        offset = sum(Int64(i) * stride for i, stride in zip(index, self.strides, strict=False))
+        return GlobalTensor(self.dtype, self.address + offset * (self.dtype.width // 8), self.strides[len(index) :])
 
     @dsl_user_op
     def store(self, index: Sequence[Int32], value: Any, *, loc: Any = None, ip: Any = None) -> None:

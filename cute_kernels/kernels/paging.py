@@ -1,57 +1,169 @@
-"""Finds a request's keys in a paged pool.
+"""Finds a request's queries and keys. Paged, dense and ragged layouts differ only in run-time values.
 
-Keys are loaded in boxes that never cross a page. A box that the sequence ends in is slid back until it ends with the
-sequence, so what it brings along is earlier keys or TMA's zero fill. No row past the length ever enters the SM, and
-nothing has to be cleaned: a masked P of zero would not stop a NaN in V. The order of keys within a tile is immaterial.
+A cache is [page, row, head, channel]. Dense keys are one page a request, and ragged keys share a single page.
+Keys are loaded in boxes that never cross a page, and TMA fills a box that holds no key with zeros. The boxes at a
+sequence's two ends also bring rows that are not its keys. Those may be NaN, which a masked P of zero would not stop,
+so whoever reads V must put zeros in their place.
 """
 
+import dataclasses
+from collections.abc import Sequence as Index
 from dataclasses import dataclass
+from typing import Any
 
 import cutlass
-from cutlass import Boolean, Int32, Int64, select_
+import torch
+from cutlass import Boolean, Int32, select_
 
+from cute_kernels.runtime.executor import Executor
+from pipelines.integers import clamp
 from pipelines.memory import TensorArgument
 
-
-@dataclass(frozen=True)
-class Box:
-    page: Int32  # -1, which TMA fills with zeros, if the box holds no key
-    row: Int32  # in the page, and negative when the box has slid off its front
-    padding: Int32  # leading rows that are not this box's keys
+MIN_PAGE_SIZE = 16
+MAX_LENGTH = 2**30  # keeps positions, with a tile's padding, in 32 bits
 
 
 @dataclass(frozen=True)
-class Key:
-    position: Int32  # in the sequence
-    row: tuple[Int32, Int32]  # (page, row), which is (0, 0) if there is no such key
+class OptionalTensor:
+    """A tensor that a call may leave out without causing another compilation."""
+
+    values: TensorArgument
+    given: Int32
+
+    @classmethod
+    def of(cls, executor: Executor, tensor: torch.Tensor | None, rank: int, dtype: torch.dtype) -> "OptionalTensor":
+        return cls(executor.empty((1,) * rank, dtype), 0) if tensor is None else cls(tensor, 1)
+
+    def load_if(self, wanted: bool | Boolean, index: Index[Int32], count: int | None = None) -> Any:
+        """Zero, if it is not wanted or was not given. Nothing here waits for the load."""
+        return self.values.load_if((self.given != 0) & wanted, index, count)
+
+    def otherwise(self, loaded: Any, default: Any) -> Any:
+        kind = type(loaded)
+        return kind(select_(self.given != 0, loaded, kind(default)))
+
+
+@dataclass(frozen=True)
+class Sequence:
+    """One request's keys. Only positions from `begin` to `end` are ever used."""
+
+    request: Int32
+    base: Int32  # the row of position 0, when keys are ragged
+    begin: Int32
+    end: Int32
+
+    def since(self, position: Int32) -> "Sequence":
+        """Without the keys before a window, whose pages an engine may have freed."""
+        return dataclasses.replace(self, begin=clamp(position, 0, self.end))
+
+    def holds(self, first: Int32, count: int | Int32 = 1) -> Boolean:
+        """Whether any of `count` positions from `first` on is a key."""
+        return (first < self.end) & (first + count > self.begin)
+
+
+@dataclass(frozen=True)
+class Place:
+    page: Int32  # -1, which TMA fills with zeros, unless it exists
+    row: Int32
     exists: Boolean
 
 
 @dataclass(frozen=True)
-class PagedKeys:
-    block_table: TensorArgument
-    seq_lens: TensorArgument
+class Keys:
+    block_table: OptionalTensor
+    lengths: OptionalTensor
+    starts: OptionalTensor  # cu_seqlens_k
     pages: Int32
-    page_shift: Int32  # log2 of the page size
-    box_rows: Int32  # a power of two that divides the page and the tile
-    max_length: Int32  # what the block table holds
+    page_shift: Int32  # log2 of the page size; without a table, more than any position has
+    box_rows: Int32  # a power of two that divides the page
+    max_length: Int32  # what the block table or the page holds
 
-    def length(self, request: Int32) -> Int32:
-        length = Int64(self.seq_lens.load((request,)))
-        return Int32(cutlass.min(cutlass.max(length, Int64(0)), Int64(self.max_length)))
+    @staticmethod
+    def refusal(name: str, page_size: int) -> str | None:
+        if page_size >= MIN_PAGE_SIZE and page_size.bit_count() == 1:
+            return None
+        return f"{name} has pages of {page_size} rows; the kernel needs a power of two, {MIN_PAGE_SIZE} or more"
 
-    def box(self, request: Int32, length: Int32, first: Int32) -> Box:
-        """The box for the keys from position `first` on, in a sequence that is not empty."""
-        entry = Int64(self.block_table.load((request, cutlass.min(first, length - 1) >> self.page_shift)))
-        exists = (first < length) & (entry >= 0) & (entry < Int64(self.pages))
-        padding = Int32(select_(exists, cutlass.max(first + self.box_rows - length, 0), self.box_rows))
-        row = (first & ((Int32(1) << self.page_shift) - 1)) - padding
-        return Box(Int32(select_(exists, Int32(entry), -1)), row, padding)
+    @classmethod
+    def of(
+        cls,
+        executor: Executor,
+        cache: torch.Tensor,
+        block_table: torch.Tensor | None,
+        seq_lens: torch.Tensor | None,
+        cu_seqlens: torch.Tensor | None,
+        max_box_rows: int,
+    ) -> "Keys":
+        pages, page_size = cache.shape[:2]
+        indices = zip((block_table, seq_lens, cu_seqlens), (2, 1, 1), strict=True)
+        table, lengths, starts = (OptionalTensor.of(executor, tensor, rank, torch.int32) for tensor, rank in indices)
+        if block_table is None:
+            return cls(table, lengths, starts, pages, 30, max_box_rows, min(page_size, MAX_LENGTH))
+        max_length = min(block_table.shape[1] * page_size, MAX_LENGTH)
+        return cls(table, lengths, starts, pages, page_size.bit_length() - 1, min(page_size, max_box_rows), max_length)
 
-    def key(self, request: Int32, length: Int32, place: Int32) -> Key:
-        """The key that the boxes put where position `place` would be without any sliding."""
-        offset = place & (self.box_rows - 1)
-        box = self.box(request, length, place - offset)
-        exists = offset >= box.padding
-        row = Int32(select_(exists, box.page, 0)), Int32(select_(exists, box.row + offset, 0))
-        return Key(place - box.padding, row, exists)
+    def sequence(self, request: Int32, exists: bool | Boolean = True) -> Sequence:
+        """A request that does not exist has no keys, and nothing is read for it."""
+        first, last = (self.starts.load_if(exists, (request + i,)) for i in range(2))
+        length = clamp(self.lengths.load_if(exists, (request,)), 0, self.max_length)
+        base = clamp(first, 0, self.max_length)
+        room = self.starts.otherwise(clamp(last, base, self.max_length) - base, self.max_length)
+        return Sequence(
+            request, base, Int32(0), Int32(select_(Boolean(exists), self.lengths.otherwise(length, room), 0))
+        )
+
+    def entry(self, sequence: Sequence, first: Int32, count: int | Int32 = 1) -> Any:
+        """Start reading the block table for `place`, which is the first to wait for it."""
+        return self.block_table.load_if(sequence.holds(first, count), (sequence.request, first >> self.page_shift))
+
+    def place(self, sequence: Sequence, first: Int32, count: int | Int32 = 1, entry: Any = None) -> Place:
+        """Where `count` positions of one page start. They exist if the page is in the pool and any is a key."""
+        entry = self.entry(sequence, first, count) if entry is None else entry
+        page = self.block_table.otherwise(clamp(entry, -1, self.pages), cutlass.min(sequence.request, self.pages - 1))
+        exists = sequence.holds(first, count) & (page >= 0) & (page < self.pages)
+        row = sequence.base + (first & ((Int32(1) << self.page_shift) - 1))
+        return Place(Int32(select_(exists, page, -1)), row, exists)
+
+
+@dataclass(frozen=True)
+class Span:
+    """One request's query tokens, in a Q of [batch, token, head, channel]."""
+
+    batch: Int32
+    first: Int32
+    count: Int32
+
+
+@dataclass(frozen=True)
+class Queries:
+    """Ragged queries are a batch of one. Their padding is one more request, which has no keys."""
+
+    starts: OptionalTensor  # cu_seqlens_q
+    requests: Int32  # without that one
+    tokens: Int32  # Q's second dimension
+    fewest: Int32  # a request with fewer or more tokens is left to another kernel
+    most: Int32
+
+    @classmethod
+    def of(
+        cls,
+        executor: Executor,
+        q: torch.Tensor,
+        cu_seqlens: torch.Tensor | None = None,
+        takes: tuple[int, int] = (0, MAX_LENGTH),
+    ) -> "Queries":
+        requests = len(q) if cu_seqlens is None else len(cu_seqlens) - 1
+        return cls(OptionalTensor.of(executor, cu_seqlens, 1, torch.int32), requests, q.shape[1], *takes)
+
+    @property
+    def spans(self) -> Int32:
+        return self.requests + self.starts.given
+
+    def span(self, request: Int32) -> Span:
+        """It is empty for a request that is another kernel's, or is past `spans`."""
+        start, stop = (self.starts.load_if(request + i <= self.requests, (request + i,)) for i in range(2))
+        first = clamp(start, 0, self.tokens)
+        is_ragged = (self.starts.given != 0) & (request < self.requests)
+        count = Int32(select_(is_ragged, clamp(stop, first, self.tokens), self.tokens)) - first
+        is_taken = (request < self.spans) & (count >= self.fewest) & (count <= self.most)
+        return Span(self.starts.otherwise(Int32(0), request), first, Int32(select_(is_taken, count, 0)))

@@ -77,7 +77,7 @@ def _run_kernels(
     from cute_kernels.kernels.narrow.kernel import NarrowAttention
     from cute_kernels.kernels.narrow.results import Results
     from cute_kernels.kernels.narrow.schedule import Schedule
-    from cute_kernels.kernels.paging import PagedKeys
+    from cute_kernels.kernels.narrow.sliding import PagedKeys
 
     checks.check_kernel_dtype("q_nope", q_nope.dtype)
     check_kernel_cache(cache, "mla_decode", ("fp8_ds_mla",))

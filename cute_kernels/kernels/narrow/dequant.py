@@ -9,7 +9,7 @@ from cutlass.cute.arch import lane_idx
 
 from cute_kernels.kernels.narrow.config import CHUNK_BYTES
 from pipelines import mma
-from pipelines.convert import recast_bf16, widen_e4m3
+from pipelines.convert import widen
 from pipelines.memory import load_shared, load_shared_transposed, swizzled, vector
 from pipelines.roles import thread_in_group, warp_in_group
 
@@ -21,7 +21,7 @@ def key_slab(raw: Int32, slab: int, stored: torch.dtype, dtype: type[Numeric]) -
         swizzled(raw, thread_in_group(), byte, CHUNK_BYTES) for byte in range(slab * size, (slab + 1) * size, 16)
     )
     words = vector([word for address in addresses for word in load_shared(address, Int32, 4).to_elements()])
-    return (recast_bf16 if stored is torch.bfloat16 else widen_e4m3)(words, dtype)
+    return widen(words, stored, dtype)
 
 
 def value_slab(raw: Int32, slab: int, dtype: type[Numeric]) -> list[Vector]:
@@ -32,5 +32,6 @@ def value_slab(raw: Int32, slab: int, dtype: type[Numeric]) -> list[Vector]:
         keys = (slab * mma.DEPTH + first + lane_idx() for first in range(0, mma.DEPTH, 32))
         blocks = (load_shared_transposed(swizzled(raw, key, channel, CHUNK_BYTES)) for key in keys)
         # A word holds four keys of one channel, so it widens into the two columns that the store gives this thread.
-        halves.append(widen_e4m3(vector([word for block in blocks for word in block.to_elements()]), dtype))
+        words = vector([word for block in blocks for word in block.to_elements()])
+        halves.append(widen(words, torch.float8_e4m3fn, dtype))
     return halves

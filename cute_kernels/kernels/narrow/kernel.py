@@ -35,8 +35,8 @@ from cute_kernels.kernels.narrow import dequant
 from cute_kernels.kernels.narrow.config import KEYS, NarrowConfig
 from cute_kernels.kernels.narrow.results import Results
 from cute_kernels.kernels.narrow.schedule import Item, Schedule
+from cute_kernels.kernels.narrow.sliding import PagedKeys
 from cute_kernels.kernels.narrow.softmax import OnlineSoftmax, scale_bias
-from cute_kernels.kernels.paging import PagedKeys
 from cute_kernels.runtime.launch import Launch, TensorMap
 from pipelines import mma, pdl, tmem
 from pipelines.barriers import BarrierPool, NamedBarrier

@@ -6,7 +6,7 @@ import cutlass
 from cutlass import Boolean, Int32
 
 from cute_kernels.kernels.narrow.config import KEYS
-from cute_kernels.kernels.paging import PagedKeys
+from cute_kernels.kernels.narrow.sliding import PagedKeys
 from pipelines.integers import ceil_divide, divide
 
 

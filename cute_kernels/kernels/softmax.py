@@ -1,0 +1,98 @@
+"""The parts of an online softmax that do not depend on whether a thread owns a key or a row. Logits are base 2.
+
+A row's probabilities are taken against a reference, which follows its maximum lazily: it is raised, and the output
+rescaled, only when a logit passes it by more than `SLACK`.
+"""
+
+import math
+from dataclasses import dataclass
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Boolean, Float32, Int32, select_
+
+from cute_kernels.kernels.paging import MAX_LENGTH, OptionalTensor
+from pipelines.integers import clamp
+
+LOG2_E = math.log2(math.e)
+SLACK = 8
+HEADROOM = 6  # a kernel that folds V's scales into P aims the largest product at this exponent
+# Such a product is below 2^(HEADROOM + 1) after a raise, and must never leave fp16.
+assert HEADROOM + 1 + SLACK <= 15
+NO_KEY_YET = -1e30  # the first reference: finite, so that a masked logit minus it is -inf and not NaN
+_SERIES_LIMIT = 0.125  # below which three terms give tanh to fp32's precision
+
+
+def exp2(x: Float32) -> Float32:
+    return cute.math.exp2(x, fastmath=True)
+
+
+def log2(x: Float32) -> Float32:
+    return cute.math.log2(x, fastmath=True)
+
+
+@dataclass(frozen=True)
+class Logits:
+    """A score times `scale` is its logit. With a softcap, that product then goes through `capped`."""
+
+    scale: Float32
+    cap: Float32  # zero for none
+
+    @classmethod
+    def of(cls, softmax_scale: float, softcap: float | None = None) -> "Logits":
+        return cls(softmax_scale * LOG2_E, 0.0) if softcap is None else cls(softmax_scale / softcap, softcap * LOG2_E)
+
+    @property
+    def has_cap(self) -> Boolean:
+        return self.cap != 0
+
+    def capped(self, x: Float32) -> Float32:
+        """cap · tanh(x). `tanh.approx` has 11 bits, which a cap of 50 would turn into an error of 0.02 in the LSE."""
+        square = x * x
+        series = x + x * square * (square * (2 / 15) - 1 / 3)
+        quotient = 1 - 2 * cute.arch.rcp_approx(1 + exp2(x * (2 * LOG2_E)))  # cancels near zero
+        return self.cap * Float32(select_(square < _SERIES_LIMIT**2, series, quotient))
+
+
+@dataclass(frozen=True)
+class Mask:
+    """Token j of a request's n stands at position `length - n + j`, which may be negative."""
+
+    causal: Int32
+    window: Int32
+
+    @classmethod
+    def of(cls, causal: bool, window: int | None = None) -> "Mask":
+        return cls(int(causal), min(window or MAX_LENGTH, MAX_LENGTH))
+
+    def first_key(self, position: Int32) -> Int32:
+        """The first position that the query at `position` sees."""
+        return cutlass.max(position + 1 - self.window, 0)
+
+    def end_key(self, position: Int32, length: Int32) -> Int32:
+        """The position after the last that it sees."""
+        return Int32(select_(self.causal != 0, clamp(position + 1, 0, length), length))
+
+    def queries_seeing(self, key: Int32, position: Int32, count: Int32) -> tuple[Int32, Int32]:
+        """Of `count` queries from `position` on, the first that sees `key` and the one after the last."""
+        ahead = cutlass.min(key - position, count)
+        return cutlass.max(ahead, 0) * self.causal, clamp(ahead + self.window, 0, count)
+
+
+def sink_logit(sinks: OptionalTensor, head: Int32, wanted: bool | Boolean) -> Float32:
+    """-inf where there is none. When a row's keys are split, only one part may want it."""
+    logit = Float32(sinks.load_if(wanted, (head,))) * LOG2_E
+    return Float32(select_((sinks.given != 0) & wanted, logit, -Float32.inf))
+
+
+def finish(reference: Float32, total: Float32, sink: Float32) -> tuple[Float32, Float32]:
+    """From a row's sum of probabilities: the factor for its output, and its natural-log LSE.
+
+    A row with no keys gives 0, and -inf or its sink.
+    """
+    keys = reference + log2(total)
+    top = cute.arch.fmax(cute.arch.fmax(keys, sink), Float32(NO_KEY_YET))
+    share = exp2(keys - top)
+    whole = share + exp2(sink - top)
+    factor = Float32(select_(total == 0, 0.0, share * cute.arch.rcp_approx(whole * total)))
+    return factor, (top + log2(whole)) * math.log(2)
