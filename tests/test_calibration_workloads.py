@@ -8,6 +8,7 @@ import torch
 import ptxcheck
 from scripts.calibration import ROWS, flashinfer_mla, mma_cycles, tma_streaming
 from scripts.calibration.flashinfer_mla import LATENT, SCALE, Decode
+from scripts.calibration.flashinfer_monolithic import MonolithicDecode
 
 
 @pytest.mark.parametrize(
@@ -17,6 +18,10 @@ from scripts.calibration.flashinfer_mla import LATENT, SCALE, Decode
         pytest.param(Decode(3, 4, 200), 10, [(10, 1, 1)], id="four tokens", marks=pytest.mark.full),
         pytest.param(Decode(1, keys=700), 6, [(6, 1, 1), (128, 1, 1)], id="three splits", marks=pytest.mark.full),
         pytest.param(Decode(2, 4, 300), 32, [(32, 1, 1), (128, 4, 2)], id="split tokens", marks=pytest.mark.full),
+        pytest.param(MonolithicDecode(3, 4, 200), 10, [(10, 1, 1)], id="monolithic", marks=pytest.mark.full),
+        pytest.param(
+            MonolithicDecode(1, 1, 700), 6, [(6, 1, 1), (128, 1, 1)], id="monolithic splits", marks=pytest.mark.full
+        ),
     ],
 )
 def test_flashinfer_decode_gives_the_right_answer(decode, sms, grids):
@@ -25,10 +30,14 @@ def test_flashinfer_decode_gives_the_right_answer(decode, sms, grids):
 
     keys = tensors.pool.double()[tensors.table].flatten(1, 2)[:, None, : decode.keys]
     scores = tensors.q.double() @ keys.mT * SCALE
+    base = 2
+    if isinstance(decode, MonolithicDecode):
+        future = torch.ones(decode.tokens, decode.keys).triu(decode.keys - decode.tokens + 1).bool()
+        scores, base = scores.masked_fill(future[:, None], -math.inf), math.e
     assert [launch.geometry.grid for launch in session.launches] == grids
     # The kernel rounds each probability to e4m3 for the second product, and sums them unrounded for the LSE.
     torch.testing.assert_close(tensors.out.double(), scores.softmax(-1) @ keys[..., :LATENT], atol=0.05, rtol=0)
-    torch.testing.assert_close(tensors.lse.double(), scores.logsumexp(-1) / math.log(2), atol=1e-5, rtol=0)
+    torch.testing.assert_close(tensors.lse.double(), scores.logsumexp(-1) / math.log(base), atol=1e-5, rtol=0)
 
 
 @pytest.mark.full

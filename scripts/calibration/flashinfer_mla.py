@@ -100,7 +100,7 @@ def _modular(splits: bool) -> list[Any]:
     return [Kernel(config), *tensors, Int32(1), lengths, None, Float32(1), Float32(1), None]
 
 
-def _results(tensors: Tensors, splits: int) -> dict[str, Argument]:
+def result_arguments(tensors: Tensors, splits: int) -> dict[str, Argument]:
     """Where the answer goes, and what the main kernel and the reducer both need to know of the splits."""
     batch, tokens = tensors.q.shape[:2]
     rows = tokens * HEADS
@@ -128,7 +128,7 @@ class Decode:
         tensors = Tensors.random([self.keys] * batch, tokens, PAGE)
         splits = min(max(1, sms // batch // (2 * tokens)), MAX_SPLITS)
         main, *reducers = compiled(_modular, splits > 1)
-        results = _results(tensors, splits)
+        results = result_arguments(tensors, splits)
         arguments: dict[str, Argument] = {
             "tiled_mma_qk": bytes(64),  # every field is off: accumulate, negate, disabled lanes
             "tiled_mma_pv": bytes(64),

@@ -16,11 +16,21 @@ import torch
 
 from cute_kernels.runtime.cache import cache_folder
 from cute_kernels.runtime.launch import Operand, TensorMap
-from ptxcheck import cubin
+from ptxcheck import Geometry, cubin
+from ptxcheck.machine.launch import Argument
 
 
 class Compiled(NamedTuple):
     ptx: str
+    registers: int
+
+
+class OutsideLaunch(NamedTuple):
+    """The leading arguments of `Session.run`."""
+
+    ptx: str
+    geometry: Geometry
+    arguments: dict[str, Argument]
     registers: int
 
 
