@@ -1,9 +1,19 @@
 """Attention kernels for NVIDIA Blackwell on an 8-bit KV cache."""
 
+from cute_kernels.ops.append_kv import append_kv
 from cute_kernels.ops.attention import attention
 from cute_kernels.ops.cache import MlaCache
 from cute_kernels.ops.mla_decode import mla_decode
 from cute_kernels.ops.mla_output import MlaOutputWeights, mla_output
 from cute_kernels.ops.mla_prolog import MlaPrologWeights, mla_prolog
 
-__all__ = ["MlaCache", "MlaOutputWeights", "MlaPrologWeights", "attention", "mla_decode", "mla_output", "mla_prolog"]
+__all__ = [
+    "MlaCache",
+    "MlaOutputWeights",
+    "MlaPrologWeights",
+    "append_kv",
+    "attention",
+    "mla_decode",
+    "mla_output",
+    "mla_prolog",
+]

@@ -49,7 +49,17 @@ def _decode(heads: int, lengths: list[int], dtype: torch.dtype) -> object:
     return ck.mla_decode(q_nope, q_rope, cache, table, torch.tensor(lengths, dtype=torch.int32), softmax_scale=0.1)
 
 
+def _append(stored: torch.dtype, width: int) -> object:
+    """K's scales are computed and V's are read."""
+    caches = [torch.zeros(2, 4, 3, width, dtype=stored) for _ in range(2)]
+    k, slots, k_scale = _random(5, 3, width), torch.tensor([6, -1, 0, 8, 3]), torch.zeros(2, 4, 3, 1)
+    ck.append_kv(k, -k, caches[0], caches[1], slots, k_scale_out=k_scale, v_scale=_random(1, 1, 3, 2))
+    return caches, k_scale
+
+
 WORKLOADS = (
+    Workload("append to an e4m3 cache", 1, partial(_append, torch.float8_e4m3fn, 128)),
+    Workload("append to an int8 cache", 1, partial(_append, torch.int8, 192)),
     Workload("output on one SM", 1, partial(_output, heads=2, value=128, tiles=6)),
     Workload("output on a cluster", 4, partial(_output, heads=1, value=1024, tiles=6)),
     Workload("prolog on one SM", 1, partial(_prolog, hidden=192, rank=168, tiles=3, format="fp8_ds_mla")),

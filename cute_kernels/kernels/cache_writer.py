@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 import cutlass
 import cutlass.cute as cute
+import torch
 from cutlass import Float32, Int32, Int64, Numeric, Vector, const_expr, select_
 
-from cute_kernels.reference.cache import GROUP, MIN_POW2_SCALE, ROPE
-from pipelines.convert import E4M3_MAX, narrow_to_e4m3
+from cute_kernels.reference.cache import GROUP, LARGEST, MIN_POW2_SCALE, ROPE
 from pipelines.integers import divide
 from pipelines.memory import TensorArgument
-from pipelines.reduce import warp_max
+from pipelines.quantise import largest_magnitude, quantise
 
 
 @dataclass(frozen=True)
@@ -38,10 +38,10 @@ class MlaCacheWriter:
 
     @cute.jit
     def _quantise(self, row: cutlass.Constexpr, group: int, values: Vector) -> Vector:
-        scale = warp_max(cute.math.absf(values).reduce("max")) / E4M3_MAX
+        scale = largest_magnitude(values.to_elements(), 32) / LARGEST[torch.float8_e4m3fn]
         bits = cute.arch.fmax(scale, MIN_POW2_SCALE).bitcast(Int32)
         pow2 = ((bits + 0x7FFFFF) & 0x7F800000).bitcast(Float32)  # any mantissa bit carries into the exponent
         scale = Float32(select_(self.pow2_scales != 0, pow2, scale))
         if cute.arch.lane_idx() == 0:
             self.scale.store((*row, group), scale)
-        return narrow_to_e4m3(values / Float32(select_(scale == 0, 1.0, scale)))
+        return quantise(values, scale, torch.float8_e4m3fn)

@@ -1,0 +1,39 @@
+"""Rounding fp32 values to a cache's 8-bit type."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import cutlass
+import cutlass.cute as cute
+import torch
+from cutlass import Float32, Int8, Int16, Int32, Uint8, Vector, select_
+
+from pipelines.memory import vector
+
+_PAIRS = {torch.float8_e4m3fn: "e4m3x2", torch.float8_e5m2: "e5m2x2"}
+
+
+def largest_magnitude(values: Sequence[Float32], lanes: int) -> Float32:
+    """Over each aligned run of `lanes` threads, a power of two. A NaN wins: its bits compare above infinity's."""
+    top = Int32(0)
+    for value in values:
+        top = cutlass.max(top, value.bitcast(Int32) & 0x7FFFFFFF)
+    if lanes == 32:
+        return cute.arch.warp_redux_sync(top, "max").bitcast(Float32)
+    for step in range(lanes.bit_length() - 1):
+        top = cutlass.max(top, cute.arch.shuffle_sync_bfly(top, 1 << step))
+    return top.bitcast(Float32)
+
+
+def quantise(values: Vector, scale: Float32, stored: torch.dtype) -> Vector:
+    """The bytes of values / scale, rounded to nearest even and saturated. A scale of zero gives zeros."""
+    scaled = [Float32(select_(scale == 0, 0.0, value / scale)) for value in values.to_elements()]
+    if stored is torch.int8:
+        whole = (_convert("cvt.rni.s32.f32 {$w0}, {$r0};", Int32, value) for value in scaled)
+        return vector([Int8(cutlass.min(cutlass.max(value, -128), 127)) for value in whole]).bitcast(Uint8)
+    code = f"cvt.rn.satfinite.{_PAIRS[stored]}.f32 {{$w0}}, {{$r1}}, {{$r0}};"  # the first source is the upper byte
+    return vector([_convert(code, Int16, *pair) for pair in zip(scaled[::2], scaled[1::2], strict=True)]).bitcast(Uint8)
+
+
+def _convert(code: str, result: type, *sources: Float32) -> Any:
+    return cute.arch.inline_ptx(code, write_only_types=[result], read_only_args=list(sources))
