@@ -16,6 +16,9 @@ _LOGIC = {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
 def arithmetic(op: Decoding) -> Step:
     """The integer forms of the opcodes that `floating` also has."""
     dtype = op.pick(INTEGERS)
+    if op.name in ("min", "max") and op.flag("relu"):
+        extreme = _BINARY[op.name]
+        return operation(op, lambda a, b: np.maximum(extreme(a, b), 0), dtype, dtype, dtype)
     if op.name in _BINARY:
         return operation(op, _BINARY[op.name], dtype, dtype, dtype)
     if op.name in ("neg", "abs"):

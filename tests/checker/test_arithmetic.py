@@ -165,6 +165,7 @@ INTEGER_RULES = {
     "div.u32": lambda a, b: a // b if b else -1,
     "rem.s32": lambda a, b: signed(a) - truncated_quotient(a, b) * signed(b) if b else -1,
     "min.s32": lambda a, b: min(signed(a), signed(b)),
+    "min.relu.s32": lambda a, b: max(min(signed(a), signed(b)), 0),
     "max.u32": lambda a, b: max(a, b),
     "shl.b32": lambda a, b: a << min(b, 32),
     "shr.u32": lambda a, b: a >> b,
