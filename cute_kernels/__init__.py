@@ -3,6 +3,7 @@
 from cute_kernels.ops.append_kv import append_kv
 from cute_kernels.ops.attention import attention
 from cute_kernels.ops.cache import MlaCache
+from cute_kernels.ops.merge_states import merge_states
 from cute_kernels.ops.mla_decode import mla_decode
 from cute_kernels.ops.mla_output import MlaOutputWeights, mla_output
 from cute_kernels.ops.mla_prolog import MlaPrologWeights, mla_prolog
@@ -13,6 +14,7 @@ __all__ = [
     "MlaPrologWeights",
     "append_kv",
     "attention",
+    "merge_states",
     "mla_decode",
     "mla_output",
     "mla_prolog",

@@ -57,7 +57,14 @@ def _append(stored: torch.dtype, width: int) -> object:
     return caches, k_scale
 
 
+def _merge_states() -> object:
+    lse = _random(2, 5, 3, dtype=torch.float32)
+    lse[0, 0] = lse[1, :, 0] = -torch.inf
+    return ck.merge_states(_random(5, 3, 72), lse[0], -_random(5, 3, 72), lse[1])
+
+
 WORKLOADS = (
+    Workload("merge two states", 1, _merge_states),
     Workload("append to an e4m3 cache", 1, partial(_append, torch.float8_e4m3fn, 128)),
     Workload("append to an int8 cache", 1, partial(_append, torch.int8, 192)),
     Workload("output on one SM", 1, partial(_output, heads=2, value=128, tiles=6)),

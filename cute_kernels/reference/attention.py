@@ -93,8 +93,9 @@ def merge_states(
     *,
     precision: torch.dtype = torch.float32,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Attention over the union of two sets of keys. An LSE of -inf marks an empty state, whose output is not read."""
-    lse = torch.logaddexp(lse_a.to(precision), lse_b.to(precision))
+    """Attention over the union of two sets of keys. An infinite LSE marks an empty state, whose output is ignored."""
+    lse_a, lse_b = (own.to(precision).masked_fill(own.isinf(), -torch.inf) for own in (lse_a, lse_b))
+    lse = torch.logaddexp(lse_a, lse_b)
     a, b = (
         torch.where(own[..., None] == -torch.inf, 0.0, out.to(precision) * _share(own, lse)[..., None])
         for out, own in ((out_a, lse_a), (out_b, lse_b))

@@ -1,0 +1,75 @@
+"""Merges two attention results whose keys were disjoint: eight channels a thread."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import cutlass.cute as cute
+from cutlass import Float32, Int32, select_
+
+from cute_kernels.kernels.softmax import LOG2_E, NO_KEY_YET, exp2, finish
+from cute_kernels.runtime.launch import Launch
+from pipelines import pdl
+from pipelines.integers import divide
+from pipelines.memory import TensorArgument, vector
+
+THREADS = 128
+CHANNELS = 8
+
+
+@dataclass(frozen=True)
+class State:
+    out: TensorArgument  # [outer, inner, head, channel]
+    lse: TensorArgument  # [outer, inner, head]
+
+
+@dataclass(frozen=True)
+class MergeStates:
+    name: str = "merge_states"
+
+    def describe(self, arguments: Mapping[str, Any]) -> Launch:
+        params = dict(arguments)
+        blocks = params.pop("blocks")
+        _, inner, heads = params["merged"].lse.shape
+        return Launch((blocks, 1, 1), THREADS, {**params, "inner": inner, "heads": heads})
+
+    def run(self, params: Mapping[str, Any]) -> None:
+        pdl.let_next_kernel_start()
+        pdl.wait_for_inputs()
+        _Merge(**params).merge()
+
+
+@dataclass(frozen=True)
+class _Merge:
+    a: State
+    b: State
+    merged: State
+    threads: Int32  # that have a row
+    threads_per_row: Int32
+    inner: Int32
+    heads: Int32
+
+    @cute.jit
+    def merge(self) -> None:
+        thread = cute.arch.block_idx()[0] * THREADS + cute.arch.thread_idx()[0]
+        if thread < self.threads:
+            row, place = divide(thread, self.threads_per_row)
+            token, head = divide(row, self.heads)
+            index = (*divide(token, self.inner), head)
+            values, lse = self._blend(index, place * CHANNELS)
+            self.merged.out.store((*index, place * CHANNELS), values)
+            if place == 0:
+                self.merged.lse.store(index, lse)
+
+    def _blend(self, index: tuple[Int32, ...], channel: Int32) -> tuple[Any, Float32]:
+        states = (self.a, self.b)
+        lses = [state.lse.load(index) for state in states]
+        lses = [Float32(select_(lse == Float32.inf, -Float32.inf, lse * LOG2_E)) for lse in lses]
+        top = cute.arch.fmax(cute.arch.fmax(*lses), Float32(NO_KEY_YET))
+        total, sums = Float32(0), [Float32(0)] * CHANNELS
+        for state, lse in zip(states, lses, strict=True):
+            weight, values = exp2(lse - top), state.out.load((*index, channel), CHANNELS).to(Float32).to_elements()
+            values = [Float32(select_(lse == -Float32.inf, 0.0, value)) for value in values]  # it may be unwritten
+            total, sums = total + weight, [so_far + weight * value for so_far, value in zip(sums, values, strict=True)]
+        factor, lse = finish(top, total, Float32(-Float32.inf))
+        return vector(sums) * factor, lse

@@ -1,0 +1,1 @@
+"""The operators as parts of a model."""

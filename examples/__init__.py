@@ -1,0 +1,1 @@
+"""Runnable examples. Tests and scripts import them too."""
