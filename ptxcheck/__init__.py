@@ -1,7 +1,8 @@
 """Runs a kernel's PTX without a GPU, to test kernels that are meant for NVIDIA GPUs. See docs/verification.md."""
 
+from ptxcheck.cost.model import Estimate, Model, modelling
 from ptxcheck.faults import Fault
 from ptxcheck.limits import Geometry
 from ptxcheck.session import LaunchRecord, Session, checking
 
-__all__ = ["Fault", "Geometry", "LaunchRecord", "Session", "checking"]
+__all__ = ["Estimate", "Fault", "Geometry", "LaunchRecord", "Model", "Session", "checking", "modelling"]

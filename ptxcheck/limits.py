@@ -29,6 +29,10 @@ class Geometry:
     blocks_per_sm: int = 1  # that the kernel counts on being resident together
 
     @property
+    def ctas(self) -> int:
+        return math.prod(self.grid)
+
+    @property
     def threads(self) -> int:
         return math.prod(self.block)
 

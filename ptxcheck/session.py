@@ -16,6 +16,7 @@ from cute_kernels.runtime.launch import Kernel, Launch, Operand, describe
 from cute_kernels.runtime.signature import signature_of
 from cute_kernels.runtime.target import Target
 from ptxcheck import cubin
+from ptxcheck.cost.counts import Tally
 from ptxcheck.faults import Fault
 from ptxcheck.limits import Geometry
 from ptxcheck.machine.cta import POISON
@@ -31,7 +32,8 @@ class LaunchRecord:
     kernel: str
     geometry: Geometry
     registers: int
-    counts: Counter[str]  # warp instructions, bytes and multiply-adds
+    counts: Counter[str]  # see `Tally`
+    roles: dict[str, Counter[str]]  # the same for each set of warps that run the same code
     forms: frozenset[str]  # each opcode that ran, with its modifiers and what its descriptors said
     branches: dict[int, int]  # by PTX line: bit 0 if some lane fell through, bit 1 if some lane jumped
     findings: list[Fault]  # an outside kernel's faults of ordering
@@ -86,13 +88,22 @@ class Session:
         try:
             launch = RunningLaunch(program, geometry, registers, self.random, self._earlier, outside)
             launch.bind(arguments)
+            tally = Tally(program)
             if self.execute:
-                launch.run(functools.partial(self.progress or (lambda *_: None), name))
+                self._execute(name, launch, tally)
         except Fault as fault:
             fault.kernel = name
             raise
         self._earlier = launch.pdl.outcome
-        self.launches.append(_record(name, launch, registers, binary))
+        self.launches.append(_record(name, launch, tally, registers, binary))
+
+    def _execute(self, name: str, launch: RunningLaunch, tally: Tally) -> None:
+        clusters = launch.clusters()
+        self.random.shuffle(clusters)
+        for done, index in enumerate(clusters, 1):
+            tally.add(launch.run(index))
+            if self.progress:
+                self.progress(name, done, len(clusters))
 
 
 def _arguments(launch: Launch) -> dict[str, Argument]:
@@ -106,7 +117,7 @@ def _arguments(launch: Launch) -> dict[str, Argument]:
     return arguments
 
 
-def _record(name: str, launch: RunningLaunch, registers: int, binary: Binary | None) -> LaunchRecord:
+def _record(name: str, launch: RunningLaunch, tally: Tally, registers: int, binary: Binary | None) -> LaunchRecord:
     statements = launch.program.statements
     described = {pc for pc, _ in launch.modes}
     forms = {f"{statements[pc].opcode} [{mode}]" for pc, mode in launch.modes}
@@ -116,9 +127,9 @@ def _record(name: str, launch: RunningLaunch, registers: int, binary: Binary | N
         for s, ways in zip(statements, launch.branches, strict=True)
         if s.guard and s.opcode.startswith("bra")
     }
-    counts = launch.counts + Counter({"warp instructions": sum(launch.hits)})
+    counts, roles = tally.total(), tally.by_role()
     findings = list(launch.findings.values())
-    return LaunchRecord(name, launch.geometry, registers, counts, frozenset(forms), branches, findings, binary)
+    return LaunchRecord(name, launch.geometry, registers, counts, roles, frozenset(forms), branches, findings, binary)
 
 
 @contextlib.contextmanager

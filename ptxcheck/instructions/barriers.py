@@ -8,6 +8,7 @@ import numpy as np
 from ptxcheck.faults import Fault
 from ptxcheck.instructions.decoding import Decoding, handles, reader, writer
 from ptxcheck.machine.cta import Rendezvous
+from ptxcheck.machine.trace import Drain
 from ptxcheck.machine.warp import Step, Wait, Warp
 from ptxcheck.numerics import PRED, U32
 from ptxcheck.ordering.clocks import FENCED, FENCED_GLOBAL
@@ -46,14 +47,14 @@ def named_barrier(op: Decoding) -> Step:
         if warp in use.warps:
             raise Fault("barrier", f"the warp arrives twice at one use of barrier {number}")
         cta.named_barriers[number] = use
-        use.join(warp)
+        use.join(warp, "cta")
         if action == "red":
             use.votes.append(warp.active(read_vote(warp)))
         if use.settle(cta.warps):
             del cta.named_barriers[number]
 
         def finish(warp: Warp) -> None:
-            warp.clock.acquire(use.knowledge)
+            use.leave(warp)
             if action == "red":
                 write(warp, np.full(32, reduction(np.concatenate(use.votes)), dtype))
 
@@ -74,7 +75,7 @@ def cluster_arrive(op: Decoding) -> Step:
         if warp.cluster_barrier is not None:
             raise Fault("barrier", "the warp arrives at the cluster barrier twice without waiting")
         warp.cluster_barrier = warp.cta.cluster.barrier
-        warp.cluster_barrier.join(warp, relaxed)
+        warp.cluster_barrier.join(warp, "cluster", relaxed)
         warp.cta.cluster.settle_barrier()
 
     return run
@@ -89,11 +90,7 @@ def cluster_wait(op: Decoding) -> Step:
         use, warp.cluster_barrier = warp.cluster_barrier, None
         if use is None:
             raise Fault("deadlock", "the warp waits for the cluster barrier without having arrived")
-        return Wait(
-            lambda: use.complete,
-            lambda: f"the cluster barrier, which has only {_names(use.warps)}",
-            lambda warp: warp.clock.acquire(use.knowledge),
-        )
+        return Wait(lambda: use.complete, lambda: f"the cluster barrier, which has only {_names(use.warps)}", use.leave)
 
     return run
 
@@ -103,7 +100,12 @@ def fence_proxy(op: Decoding) -> Step:
     space = op.choose(("shared::cta", "shared::cluster", "global"))
     first = FENCED_GLOBAL if space == "global" else FENCED
     rows = slice(first, first + 1 if space else None)
-    return lambda warp: warp.clock.fence_proxy(warp.mask, rows)
+
+    def run(warp: Warp) -> None:
+        warp.note(Drain("shared"))
+        warp.clock.fence_proxy(warp.mask, rows)
+
+    return run
 
 
 @handles("fence.mbarrier_init")

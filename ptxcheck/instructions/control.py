@@ -2,6 +2,7 @@
 
 from ptxcheck.faults import Fault
 from ptxcheck.instructions.decoding import Decoding, constant, handles, malformed, reader
+from ptxcheck.machine.trace import AwaitEarlierKernels, LetNextKernelStart
 from ptxcheck.machine.warp import Jump, Step, Wait, Warp, mask_of
 from ptxcheck.numerics import PRED, U32
 from ptxcheck.ptx.syntax import Label
@@ -99,9 +100,12 @@ def set_register_budget(op: Decoding) -> Step:
 @handles("griddepcontrol")
 def grid_dependency(op: Decoding) -> Step:
     def wait(warp: Warp) -> None:
+        warp.note(AwaitEarlierKernels())
         with warp.waiting():
             warp.clock.learn(warp.cta.cluster.agents.earlier_kernels, 1)
 
-    if op.need("wait", "launch_dependents") == "wait":
-        return wait
-    return lambda warp: warp.cta.launch.pdl.triggers(warp)
+    def trigger(warp: Warp) -> None:
+        warp.note(LetNextKernelStart())
+        warp.cta.launch.pdl.triggers(warp)
+
+    return op.pick({"wait": wait, "launch_dependents": trigger})

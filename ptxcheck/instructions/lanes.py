@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from ptxcheck.instructions.decoding import Decoding, elements, handles, reader, writer
+from ptxcheck.machine.trace import Shuffle
 from ptxcheck.machine.warp import LANE_IDS, Step, Warp, mask_of
 from ptxcheck.numerics import F32, PRED, S32, U32
 
@@ -36,6 +37,7 @@ def shuffle(op: Decoding) -> Step:
             routes[key] = route(b, c)
         source, valid = routes[key]
         values = read(warp)
+        warp.note(Shuffle())
         write(warp, (values if warp.lanes is None else np.where(warp.lanes, values, _POISON))[source])
         for write_flag in write_flags:
             write_flag(warp, valid)

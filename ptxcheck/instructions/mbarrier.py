@@ -7,10 +7,10 @@ from ptxcheck.instructions.decoding import Decoding, handles, reader, writer
 from ptxcheck.instructions.spaces import SHARED_SPACES, shared_address_reader
 from ptxcheck.machine.cta import OFFSET_MASK
 from ptxcheck.machine.mbarrier import MBarrier
+from ptxcheck.machine.trace import Arrive
 from ptxcheck.machine.warp import Step, Wait, Warp
 from ptxcheck.numerics import PRED, U32, U64
 
-_GIVES_UP_AT_ONCE = 0.25  # a `try_wait` may block or fail, and kernels must cope with both
 _TRUE, _FALSE = np.ones(32, PRED), np.zeros(32, PRED)
 _OPAQUE_STATE = np.full(32, 2**64 - 1, U64)
 
@@ -65,14 +65,14 @@ def arrive(op: Decoding) -> Step:
     def run(warp: Warp) -> None:
         addresses, amounts, site = read_address(warp), read_amount and read_amount(warp), warp.site()
         agent, epoch = warp.clock.step()
-        knowledge = warp.clock.release(warp.mask, relaxed)
+        knowledge, event = warp.clock.release(warp.mask, relaxed), warp.note(Arrive("mbarrier"))
         for lane in warp.active_lanes():
             barrier, amount = warp.cta.mbarrier(addresses.item(lane), warp), amounts.item(lane) if read_amount else 1
             if barrier.cta is not warp.cta:
                 barrier.cta.signals[agent] = (epoch, site)
             if expects:
                 barrier.expect(amount)
-            barrier.arrive(1 if expects else amount, knowledge, site)
+            barrier.arrive(1 if expects else amount, knowledge, site, event)
         write_state(warp, _OPAQUE_STATE)
 
     return run
@@ -111,7 +111,7 @@ def wait(op: Decoding) -> Step:
         # A completion that does not happen before this wait could as well have come after it.
         passed = barrier.passes(parity)
         may_fail = not passed or (may_miss and not warp.clock.knows(barrier.agent, barrier.completions))
-        if may_fail and warp.cta.launch.random.random() < _GIVES_UP_AT_ONCE:
+        if may_fail and warp.cta.launch.random.random() < warp.cta.launch.impatience:
             write(warp, _FALSE)
         elif passed:
             finish(warp)

@@ -8,7 +8,9 @@ import numpy as np
 from ptxcheck.faults import Fault
 from ptxcheck.instructions.decoding import Decoding, address_reader, elements, handles, malformed, reader, writer
 from ptxcheck.instructions.spaces import PARAM_WINDOW, SHARED_SPACES, SHARED_WINDOW, WINDOW_SHIFT, shared_address_reader
+from ptxcheck.machine.banks import port_cycles
 from ptxcheck.machine.cta import OFFSET_MASK, RANK_SHIFT, Cta
+from ptxcheck.machine.trace import SECTOR, GlobalAccess, MapPrefetch, RemoteStore, SharedAccess, Traffic
 from ptxcheck.machine.warp import ALL_LANES, Step, Warp
 from ptxcheck.numerics import SCALARS, U8, U16, U32, U64
 from ptxcheck.ordering.shadow import Access, Footprint, footprint
@@ -47,8 +49,11 @@ def _shared_pattern(
 def locate_shared(warp: Warp, addresses: np.ndarray, size: int, writes: bool, lanes: int | None = None) -> Places:
     places: Places = []
     lanes = warp.mask if lanes is None else lanes
-    for rank, offsets, chosen, low, high, pieces in _shared_pattern(addresses.tobytes(), size):
+    pattern = addresses.tobytes()
+    event = warp.note(SharedAccess(*port_cycles(pattern, size, lanes), 0, writes))
+    for rank, offsets, chosen, low, high, pieces in _shared_pattern(pattern, size):
         cta = warp.cta.peer(rank, warp)
+        event.remote_bytes += 0 if cta is warp.cta else size * len(offsets)
         cta.check_range(low, high)
         access = Access(*warp.clock.stamp(warp.mask), writes, warp.site(), (lanes, addresses, size))
         cta.touch(pieces, access, warp.clock.generic, warp)
@@ -58,14 +63,14 @@ def locate_shared(warp: Warp, addresses: np.ndarray, size: int, writes: bool, la
 
 def _locate_global(warp: Warp, addresses: np.ndarray, size: int, writes: bool) -> Places:
     _check_aligned(addresses, size)
-    launch = warp.cta.launch
-    region, base = launch.memory.locate(addresses.item(0))
+    region, base = warp.cta.launch.memory.locate(addresses.item(0))
     offsets = addresses.view(np.int64) - base
     listed = offsets.tolist()
     region.check_range(min(listed), max(listed) + size)
     access = Access(*warp.clock.stamp(warp.mask), writes, warp.site(), (warp.mask, offsets, size))
     region.touch(functools.partial(footprint, offsets, size), access, warp.clock.generic, warp)
-    launch.counts["global bytes stored" if writes else "global bytes loaded"] += size * len(set(listed))
+    sectors = np.array(list({offset // SECTOR for offset in listed}))
+    warp.note(GlobalAccess(Traffic(region, sectors, size * len(set(listed))), writes))
     return [(region.bytes, offsets, _EVERY)]
 
 
@@ -174,10 +179,11 @@ def store_async(op: Decoding) -> Step:
             raise Fault("mbarrier", "st.async needs a cluster, and its data and its mbarrier in the same CTA")
         cta.check_range(low, high)
         cta.touch(pieces, Access(*barrier.start_copy(warp), True, site), _own_view(warp), warp)
+        event = warp.note(RemoteStore(size * len(offsets)))
 
         def land() -> None:
             scatter([(cta.shared, offsets, _EVERY)], rows)
-            barrier.finish_copy(size * len(offsets), site)
+            barrier.finish_copy(event.size, site, event)
 
         cta.cluster.defer(land, site)
 
@@ -247,6 +253,13 @@ def store_matrix(op: Decoding) -> Step:
 
 @handles("prefetch")
 def prefetch(op: Decoding) -> Step:
-    while op.choose(("tensormap", "global", "param", "const", "L1", "L2")):
-        pass
-    return lambda warp: None
+    """Only a tensor map's prefetch is traced."""
+    of_map, space = op.flag("tensormap"), op.choose(("global", "param", "const"))
+    op.choose(("L1", "L2"))
+    read, window = address_reader(op.operands(1)[0], U64), 0 if space else PARAM_WINDOW
+
+    def run(warp: Warp) -> None:
+        if of_map:
+            warp.note(MapPrefetch(read(warp).item(warp.first) - window))
+
+    return run

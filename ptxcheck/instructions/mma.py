@@ -16,6 +16,7 @@ from ptxcheck.instructions.spaces import shared_address_reader
 from ptxcheck.instructions.tmem import cta_group
 from ptxcheck.machine.cta import OFFSET_MASK, RANK_SHIFT, Cta
 from ptxcheck.machine.tensor_memory import ALL_BANDS
+from ptxcheck.machine.trace import Commit, Multiply
 from ptxcheck.machine.warp import Step, Warp
 from ptxcheck.numerics import F32, PRED, U16, U32, U64
 from ptxcheck.ordering.shadow import Access
@@ -113,7 +114,7 @@ def multiply(op: Decoding) -> Step:
         b_parts = [this.from_shared(cta, b, 1) for cta in ctas]
         results = [this.lanes(cta, d, shape.n // 2 if folded else shape.n, True) for cta in ctas]
         launch.modes.add((warp.pc, _mode(shape, a_parts[0][1], b_parts[0][1])))
-        launch.counts["MMA multiply-adds"] += shape.m * shape.n * DEPTH_BYTES // shape.types[0].itemsize
+        warp.note(Multiply(shape.m, shape.n, DEPTH_BYTES // shape.types[0].itemsize, group, a_in_tmem))
 
         def land() -> bool:
             b_tile = b_parts[0][0]() if group == 1 else np.concatenate([fetch() for fetch, _ in b_parts])
@@ -161,13 +162,13 @@ def commit(op: Decoding) -> Step:
         barriers = [warp.cta.mbarrier(address, warp) for address in addresses]
         agent, epoch = warp.clock.mmas.stamp()
         knowledge = warp.clock.release(warp.mask).copy()
-        knowledge[:, agent] = epoch
+        knowledge[:, agent], event = epoch, warp.note(Commit())
         for barrier in barriers:
             barrier.cta.signals[agent] = (epoch, site)
 
         def land() -> None:
             for barrier in barriers:
-                barrier.arrive(1, knowledge, site)
+                barrier.arrive(1, knowledge, site, event)
 
         warp.cta.cluster.defer(land, site, queue=warp)
 

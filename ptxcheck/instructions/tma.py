@@ -11,10 +11,11 @@ from ptxcheck.instructions.decoding import Decoding, address_reader, constant, h
 from ptxcheck.instructions.spaces import PARAM_WINDOW, shared_address_reader
 from ptxcheck.machine.cta import OFFSET_MASK, POISON, RANK_SHIFT, Cta
 from ptxcheck.machine.tensor_map import GRANULE, BoundMap, tile_granules
+from ptxcheck.machine.trace import Await, Signal, TmaLoad, TmaStore, Traffic, sectors_of
 from ptxcheck.machine.warp import Step, Wait, Warp
 from ptxcheck.numerics import S32, U16, U64
 from ptxcheck.ordering.clocks import FENCED_GLOBAL
-from ptxcheck.ordering.shadow import Access, Footprint
+from ptxcheck.ordering.shadow import Access, Footprint, footprint
 from ptxcheck.ptx.syntax import Address
 
 _POISON = np.full(16, POISON, np.uint8).view(GRANULE)
@@ -25,6 +26,7 @@ class Transfer:
     """One box, or the four rows of a gather or scatter, and where it lies in a CTA's shared memory."""
 
     map: BoundMap
+    parameter: int  # the map's offset among the parameters
     corners: list[list[int]]
     offset: int
 
@@ -45,10 +47,20 @@ class Transfer:
 
     def touch_global(self, access: Access, warp: Warp) -> None:
         self.map.region.touch(self._footprint, access, warp.clock.async_view(warp.mask, FENCED_GLOBAL), warp)
-        warp.cta.launch.counts["TMA bytes stored" if access.writes else "TMA bytes loaded"] += self.size
+
+    def traffic(self) -> Traffic:
+        starts, size = self._rows()
+        return Traffic(self.map.region, sectors_of(starts, size), size * len(starts))
+
+    def load(self, receivers: list[int], last_lane: bool) -> TmaLoad:
+        return TmaLoad(self.parameter, self.traffic(), self.size, receivers, len(self.corners) > 1, last_lane)
 
     def _footprint(self) -> Footprint:
-        return tuple(piece for corner in self.corners for piece in self.map.footprint(corner))
+        return footprint(*self._rows())
+
+    def _rows(self) -> tuple[np.ndarray, int]:
+        starts, sizes = zip(*map(self.map.rows, self.corners), strict=True)  # gathered rows share their columns
+        return np.concatenate(starts)[: None if sizes[0] else 0], sizes[0]
 
 
 def _transfer_reader(op: Decoding, operand: Address, by_rows: str) -> Callable[[Warp, int, int], Transfer]:
@@ -60,7 +72,8 @@ def _transfer_reader(op: Decoding, operand: Address, by_rows: str) -> Callable[[
         raise Fault("syntax", f"a {rank}d copy has {len(readers)} coordinates")
 
     def read(warp: Warp, lane: int, address: int) -> Transfer:
-        tensor_map = warp.cta.launch.maps.get(read_map(warp).item(lane) - PARAM_WINDOW)
+        parameter = read_map(warp).item(lane) - PARAM_WINDOW
+        tensor_map = warp.cta.launch.maps.get(parameter)
         if tensor_map is None:
             raise Fault("tma", "the descriptor is not one of the launch's tensor maps")
         first, *rest = (read_coordinate(warp).item(lane) for read_coordinate in readers)
@@ -69,7 +82,7 @@ def _transfer_reader(op: Decoding, operand: Address, by_rows: str) -> Callable[[
         if four_rows and tensor_map.box[1] != 1:
             raise Fault("tma", f"{by_rows} needs a box of one row, and has {tensor_map.box}")
         warp.cta.launch.modes.add((warp.pc, f"swizzle {tensor_map.swizzle}"))
-        return Transfer(tensor_map, corners, address & OFFSET_MASK)
+        return Transfer(tensor_map, parameter, corners, address & OFFSET_MASK)
 
     return read
 
@@ -90,7 +103,9 @@ def _load(op: Decoding, space: str, hints: int) -> Step:
     read_transfer = _transfer_reader(op, source, "tile::gather4")
     read_mask = reader(rest[0], U16) if multicast else None
 
-    def start(warp: Warp, transfer: Transfer, rank: int, barrier_address: int, view: np.ndarray) -> Access:
+    def start(
+        warp: Warp, transfer: Transfer, rank: int, barrier_address: int, view: np.ndarray, event: TmaLoad
+    ) -> Access:
         cta, barrier, site = warp.cta.peer(rank, warp), warp.cta.mbarrier(barrier_address, warp), warp.site()
         if (barrier.cta.rank ^ rank) > pair:
             raise Fault("tma", f"a copy into CTA {cta.block} signals {barrier}")
@@ -98,10 +113,12 @@ def _load(op: Decoding, space: str, hints: int) -> Step:
         granules = transfer.touch_shared(cta, Access(*stamp, True, site), view, warp)
         memory = cta.shared.view(GRANULE)
         memory[granules] = _POISON  # the copy may write at any time from now on
+        cta.expect_bytes(transfer.size)
 
         def land() -> None:
             memory[granules] = np.concatenate([transfer.map.read(corner) for corner in transfer.corners])
-            barrier.finish_copy(transfer.size, site)
+            cta.bytes_in_flight -= transfer.size
+            barrier.finish_copy(transfer.size, site, event)
 
         cta.cluster.defer(land, site)
         return Access(*stamp, False, site)
@@ -116,10 +133,24 @@ def _load(op: Decoding, space: str, hints: int) -> Step:
                 side, mask = signal >> RANK_SHIFT & 1, read_mask(warp).item(lane)
                 ranks = [rank for rank in range(16) if mask >> rank & 1]
                 targets = [(r, (r & ~1 | side if pair else r) << RANK_SHIFT | signal & OFFSET_MASK) for r in ranks]
-            for rank, barrier_address in targets[:1]:
-                transfer.touch_global(start(warp, transfer, rank, barrier_address, view), warp)
-            for rank, barrier_address in targets[1:]:
-                start(warp, transfer, rank, barrier_address, view)
+            event = warp.note(transfer.load([rank for rank, _ in targets], warp.mask >> lane == 1))
+            reads = [start(warp, transfer, rank, barrier_address, view, event) for rank, barrier_address in targets]
+            if reads:
+                transfer.touch_global(reads[0], warp)
+
+    return run
+
+
+@handles("cp.async.bulk.prefetch.tensor")
+def prefetch_tensor(op: Decoding) -> Step:
+    """A hint that changes no value, so nothing has to be ordered against it."""
+    op.need("L2"), op.need("global")
+    source, *_ = op.operands(1 + op.flag("L2::cache_hint"))
+    read_transfer = _transfer_reader(op, source, "tile::gather4")
+
+    def run(warp: Warp) -> None:
+        for lane in warp.active_lanes():
+            warp.note(read_transfer(warp, lane, 0).load([], warp.mask >> lane == 1))
 
     return run
 
@@ -146,6 +177,8 @@ def _store(op: Decoding, hints: int) -> Step:
             granules = transfer.touch_shared(warp.cta, Access(clock.bulk_reads, epoch, False, site), view, warp)
             transfer.touch_global(Access(clock.bulk_writes, epoch, True, site), warp)
             group.append(transfer)
+            event = TmaStore(transfer.parameter, transfer.traffic(), warp.mask >> lane == 1)
+            warp.note(event).sends(warp.bulk_signals[-1])
             warp.cta.cluster.defer(functools.partial(land, transfer, warp.cta, granules, group), site)
 
     return run
@@ -153,7 +186,11 @@ def _store(op: Decoding, hints: int) -> Step:
 
 @handles("cp.async.bulk.commit_group")
 def commit_group(op: Decoding) -> Step:
-    return lambda warp: warp.bulk_groups.append([])
+    def run(warp: Warp) -> None:
+        warp.bulk_groups.append([])
+        warp.bulk_signals.append(Signal())
+
+    return run
 
 
 @handles("cp.async.bulk.wait_group")
@@ -165,6 +202,8 @@ def wait_group(op: Decoding) -> Step:
 
         def finish(warp: Warp) -> None:
             clock = warp.clock
+            if groups:  # they finish in order
+                warp.note(Await(warp.bulk_signals[len(groups) - 1]))
             with warp.waiting():
                 for agent in (clock.bulk_reads,) if reads_only else (clock.bulk_reads, clock.bulk_writes):
                     clock.learn(agent, max(len(groups), clock.generic.item(agent)))

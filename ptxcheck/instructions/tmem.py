@@ -20,6 +20,7 @@ from ptxcheck.instructions.decoding import (
 from ptxcheck.instructions.memory import locate_shared, scatter
 from ptxcheck.instructions.spaces import shared_address_reader
 from ptxcheck.machine.tensor_memory import COLUMNS
+from ptxcheck.machine.trace import Drain, TmemAccess, TmemColumns
 from ptxcheck.machine.warp import Step, Wait, Warp
 from ptxcheck.numerics import U32
 from ptxcheck.ordering.shadow import Access
@@ -86,6 +87,7 @@ def allocate(op: Decoding) -> Step:
 
         def finish(first: int) -> None:
             tmem.allocate(first, count, warp.site())
+            warp.note(TmemColumns(count))
             scatter(locate_shared(warp, read_mailbox(warp)[:1], 4, True, 1), np.array([[first]], U32))
             warp.clock.sync(warp.mask)
             warp.cta.launch.pdl.allocates(warp, count)
@@ -106,6 +108,7 @@ def deallocate(op: Decoding) -> Step:
 
     def run(warp: Warp) -> Wait:
         first, count = warp.uniform(read_address(warp), "the TMEM address"), _column_count(warp, read_count(warp))
+        warp.note(TmemColumns(-count))
         return _with_peer(warp, group, "deallocation", lambda: 0, lambda _: warp.cta.tmem.free(first, count, warp))
 
     return run
@@ -140,6 +143,7 @@ def _fragment(op: Decoding, writes: bool) -> tuple[list[Operand], Callable[[Warp
             # The ISA forbids this (§9.7.16.8.1). FlashInfer and DeepGEMM count on getting the warp's own quarter.
             warp.cta.launch.report("tmem", message, warp.site())
             lane = own + lane % 32
+        warp.note(TmemAccess(32 * 4 * count, writes))
         stream = warp.clock.tmem_stores if writes else warp.clock.tmem_loads
         access = Access(*stream.stamp(), writes, warp.site())
         bands, view = tuple(range(lane // 16, (lane + height) // 16)), warp.clock.tensor_view(warp.mask)
@@ -192,6 +196,7 @@ def wait_for_loads(op: Decoding) -> Step:
         for deliver in warp.tmem_loads:
             deliver(warp)
         warp.tmem_loads.clear()
+        warp.note(Drain("tmem loads"))
         warp.clock.complete(warp.clock.tmem_loads)
 
     return run
@@ -200,7 +205,12 @@ def wait_for_loads(op: Decoding) -> Step:
 @handles("tcgen05.wait::st")
 def wait_for_stores(op: Decoding) -> Step:
     _warp_wide(op)
-    return lambda warp: warp.clock.complete(warp.clock.tmem_stores)
+
+    def run(warp: Warp) -> None:
+        warp.note(Drain("tmem stores"))
+        warp.clock.complete(warp.clock.tmem_stores)
+
+    return run
 
 
 @handles("tcgen05.fence::before_thread_sync")

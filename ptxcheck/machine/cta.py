@@ -8,6 +8,7 @@ import numpy as np
 from ptxcheck.faults import Fault, Site
 from ptxcheck.machine.mbarrier import MBarrier
 from ptxcheck.machine.tensor_memory import TensorMemory
+from ptxcheck.machine.trace import Arrive, Await, CtaTrace, Signal
 from ptxcheck.machine.warp import Warp
 from ptxcheck.ordering.clocks import GENERIC, Knowledge
 from ptxcheck.ordering.shadow import Access, Footprint, Shadow
@@ -30,12 +31,18 @@ class Rendezvous:
     warps: list[Warp] = field(default_factory=list)
     votes: list[np.ndarray] = field(default_factory=list)
     complete: bool = False
+    signal: Signal = field(default_factory=Signal)
 
-    def join(self, warp: Warp, relaxed: bool = False) -> None:
+    def join(self, warp: Warp, scope: str, relaxed: bool = False) -> None:
+        warp.note(Arrive(scope)).sends(self.signal)
         warp.clock.meet(warp.mask)
         np.maximum(self.knowledge, warp.clock.release(warp.mask, relaxed), out=self.knowledge)
         self.warps.append(warp)
         warp.cta.cluster.events += 1
+
+    def leave(self, warp: Warp) -> None:
+        warp.note(Await(self.signal))
+        warp.clock.acquire(self.knowledge)
 
     def settle(self, everyone: list[Warp]) -> bool:
         if self.threads is None:
@@ -57,6 +64,7 @@ class Cta:
         self.signals: dict[int, tuple[int, Site]] = {}  # by agent: the last remote or asynchronous mbarrier arrival
         self.free_registers = 0
         self.register_changes: dict[int, list[list[int]]] = {}  # by warpgroup, then by warp
+        self.bytes_in_flight = self._most_in_flight = 0
         self.exited: Site | None = None
         self._seen_at_exit = cluster.agents.nothing()
 
@@ -65,6 +73,13 @@ class Cta:
         self.started = cluster.agents.new()
         for warp in self.warps:
             warp.clock.learn(self.started, 1)
+
+    def expect_bytes(self, size: int) -> None:
+        self.bytes_in_flight += size
+        self._most_in_flight = max(self._most_in_flight, self.bytes_in_flight)
+
+    def trace(self) -> CtaTrace:
+        return CtaTrace([warp.trace for warp in self.warps], self._most_in_flight)
 
     def check_range(self, low: int, high: int) -> None:
         if low < DYNAMIC_SHARED_BASE or high > self.shared_end:

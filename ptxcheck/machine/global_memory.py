@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from ptxcheck.faults import Fault
+from ptxcheck.machine.trace import SECTOR
 from ptxcheck.machine.warp import Warp
 from ptxcheck.ordering.shadow import RETIRED, Access, Footprint, Shadow
 
@@ -35,6 +36,15 @@ class Region:
         self.shadow: Shadow | None = None  # made at the first write, since most bytes are only ever read
         self._reads: list[tuple[Callable[[], Footprint], Access]] = []
         self._retired_reads = 0
+
+    @property
+    def sectors(self) -> int:
+        return len(self.bytes) // SECTOR + 1
+
+    @property
+    def size(self) -> int:
+        """The bytes from the first of the launch's tensors to the end of the last."""
+        return max(end for _, end in self.spans) - min(start for start, _ in self.spans)
 
     def check_range(self, low: int, high: int) -> None:
         if not any(start <= low and high <= end for start, end in self.spans):

@@ -1,9 +1,7 @@
-"""One launch: binds its parameters, then runs its clusters one at a time in a seeded random order."""
+"""One launch: binds its parameters, then runs its clusters one at a time."""
 
-import itertools
 import struct
-from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from random import Random
 from typing import TYPE_CHECKING
 
@@ -13,10 +11,11 @@ import torch
 from cute_kernels.runtime.launch import TensorMap
 from ptxcheck import limits
 from ptxcheck.faults import Fault, Site
-from ptxcheck.limits import Geometry, Residency, require
+from ptxcheck.limits import Dim3, Geometry, Residency, require
 from ptxcheck.machine.cluster import Cluster
 from ptxcheck.machine.global_memory import GlobalMemory
 from ptxcheck.machine.tensor_map import BoundMap
+from ptxcheck.machine.trace import ClusterTrace
 from ptxcheck.machine.warp import Warp
 from ptxcheck.ordering.clocks import FENCED, FENCED_GLOBAL
 from ptxcheck.ordering.pdl import DependentLaunch, Predecessors
@@ -27,6 +26,10 @@ if TYPE_CHECKING:
 
 Argument = TensorMap | torch.Tensor | int | float | bytes | tuple[torch.Tensor | bytes, ...]  # a tuple is a struct
 TENSOR_MAP_BYTES = 128
+
+
+def _points(shape: Dim3) -> list[Dim3]:
+    return [(x, y, z) for z in range(shape[2]) for y in range(shape[1]) for x in range(shape[0])]
 
 
 class RunningLaunch:
@@ -50,7 +53,7 @@ class RunningLaunch:
         self.hits = [0] * len(program.steps)
         self.branches = [0] * len(program.steps)  # bit 0: some lane fell through; bit 1: some lane jumped
         self.modes: set[tuple[int, str]] = set()  # (statement, what its descriptors said)
-        self.counts: Counter[str] = Counter()
+        self.impatience = 0.25  # how often a `try_wait` fails at once. It may also block; kernels must cope with both
         self.findings: dict[tuple[object, ...], Fault] = {}
 
     def bind(self, arguments: Mapping[str, Argument]) -> None:
@@ -77,18 +80,20 @@ class RunningLaunch:
             return argument.to_bytes(size, "little", signed=True)
         return argument
 
-    def run(self, on_cluster: Callable[[int, int], None]) -> None:
-        grid, shape = self.geometry.grid, self.geometry.cluster
-        indices = list(itertools.product(*(range(n // c) for n, c in zip(grid, shape, strict=True))))
-        self.random.shuffle(indices)
-        members = [(x, y, z) for z in range(shape[2]) for y in range(shape[1]) for x in range(shape[0])]
-        for done, (i, j, k) in enumerate(indices, 1):
-            blocks = [(i * shape[0] + x, j * shape[1] + y, k * shape[2] + z) for x, y, z in members]
-            with np.errstate(all="ignore"):
-                Cluster(self, (i, j, k), blocks).run()
-            for region in self.memory.regions:
-                region.retire()
-            on_cluster(done, len(indices))
+    def clusters(self) -> list[Dim3]:
+        """In the order in which the GPU hands them out."""
+        (x, y, z), (width, height, depth) = self.geometry.grid, self.geometry.cluster
+        return _points((x // width, y // height, z // depth))
+
+    def run(self, index: Dim3) -> ClusterTrace:
+        (i, j, k), shape = index, self.geometry.cluster
+        blocks = [(i * shape[0] + x, j * shape[1] + y, k * shape[2] + z) for x, y, z in _points(shape)]
+        cluster = Cluster(self, index, blocks)
+        with np.errstate(all="ignore"):
+            cluster.run()
+        for region in self.memory.regions:
+            region.retire()
+        return [cta.trace() for cta in cluster.ctas]
 
     def report(self, kind: str, message: str, site: Site, other: Site | None = None) -> None:
         """A fault of ordering: the run could go on, and might even give the right numbers."""

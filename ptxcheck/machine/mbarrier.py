@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ptxcheck.faults import Fault, Site
+from ptxcheck.machine.trace import Await, Sender, Signal
 from ptxcheck.machine.warp import Warp
 from ptxcheck.ordering.clocks import GENERIC, Knowledge
 
@@ -33,6 +34,7 @@ class MBarrier:
         self._causes = nothing()[GENERIC]  # what the copies of this phase were issued after
         self._waits: dict[int, tuple[int, Site]] = {}  # that passed on the last completed phase
         self._last_completion = self._init_site
+        self._signal, self._last_signal = Signal(self.cta.rank), Signal()
 
     def __str__(self) -> str:
         return f"the mbarrier at {self.offset:#x} of CTA {self.cta.block}"
@@ -58,6 +60,7 @@ class MBarrier:
             self._report("mbarrier", message, warp.site(), self._last_completion)
         with warp.waiting():
             warp.clock.acquire(self._completed, relaxed)
+        warp.note(Await(self._last_signal))
         agent, epoch = warp.clock.step()
         self._waits[agent] = (epoch, warp.site())
 
@@ -66,13 +69,13 @@ class MBarrier:
         if abs(self.bytes) > MAX_COUNT:
             raise Fault("mbarrier", f"the transaction count of {self} is {self.bytes}, outside ±{MAX_COUNT}")
 
-    def arrive(self, count: int, knowledge: Knowledge, site: Site) -> None:
+    def arrive(self, count: int, knowledge: Knowledge, site: Site, sender: Sender) -> None:
         self._check_phase_is_settled(knowledge[GENERIC], site)
         if not 1 <= count <= self.pending:
             raise Fault("mbarrier", f"{count} arrivals come to {self.state()}", site)
         np.maximum(self._released, knowledge, out=self._released)
         self.pending -= count
-        self._try_to_complete(site)
+        self._try_to_complete(site, sender)
 
     def start_copy(self, warp: Warp) -> tuple[int, int]:
         """Returns the stamp for the copy's accesses: they are over for whoever sees this phase complete."""
@@ -82,17 +85,18 @@ class MBarrier:
         self.copies_in_flight.append(site)
         return self.agent, self.completions + 1
 
-    def finish_copy(self, size: int, site: Site) -> None:
+    def finish_copy(self, size: int, site: Site, sender: Sender) -> None:
         self.copies_in_flight.remove(site)
         self.expect(-size)
-        self._try_to_complete(site)
+        self._try_to_complete(site, sender)
 
     def _check_phase_is_settled(self, seen: np.ndarray, site: Site) -> None:
         if self.phase and seen.item(self.agent) < self.completions:
             message = f"nothing keeps this from counting towards the previous phase of {self}"
             self._report("mbarrier", message, site, self._last_completion)
 
-    def _try_to_complete(self, site: Site) -> None:
+    def _try_to_complete(self, site: Site, sender: Sender) -> None:
+        sender.sends(self._signal)
         self.cta.cluster.events += 1
         if self.pending or self.bytes:
             return
@@ -106,6 +110,7 @@ class MBarrier:
         self.phase, self.completions, self.pending = self.phase + 1, self.completions + 1, self.count
         self._released[:, self.agent] = self.completions
         self._completed, self._last_completion = self._released.copy(), site
+        self._signal, self._last_signal = Signal(self.cta.rank), self._signal
 
     def _report(self, kind: str, message: str, site: Site, other: Site) -> None:
         self.cta.launch.report(kind, message, site, other)

@@ -67,12 +67,13 @@ class BoundMap:
         inside, of_box = self._clip(corner)
         self._elements[inside] = granules.view(self._elements.dtype).reshape(self.box[::-1])[of_box]
 
-    def footprint(self, corner: Sequence[int]) -> Footprint:
+    def rows(self, corner: Sequence[int]) -> tuple[np.ndarray, int]:
+        """Where each row of the box starts in the region, and its bytes, as far as they are inside the tensor."""
         *outer, row = self._clip(corner)[0]
         starts = np.array(self.start + row.start * self.element)
         for part, stride in zip(outer, self.strides[:0:-1], strict=True):
             starts = np.add.outer(starts, np.arange(part.start, part.stop) * stride)
-        return footprint(starts, (row.stop - row.start) * self.element)
+        return starts.ravel(), (row.stop - row.start) * self.element
 
 
 def _check_fields(fields: TensorMap, address: int, element: int, name: str) -> None:

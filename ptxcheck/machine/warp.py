@@ -8,16 +8,18 @@ import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
 from ptxcheck.faults import Fault, Site
+from ptxcheck.machine.trace import Signal, Stretch
 from ptxcheck.ordering.clocks import Clock
 
 if TYPE_CHECKING:
     from ptxcheck.machine.cta import Cta, Rendezvous
 
+Event = TypeVar("Event")
 ALL_LANES = 0xFFFFFFFF
 LANE_IDS = np.arange(32, dtype=np.uint32)
 
@@ -74,8 +76,10 @@ class Warp:
         self.register_budget = cta.launch.registers
         self.tmem_loads: list[Callable[[Warp], None]] = []  # each fills registers at `tcgen05.wait::ld`
         self.bulk_groups: list[list[Any]] = [[]]
+        self.bulk_signals = [Signal()]  # one for each group
         self.cluster_barrier: Rendezvous | None = None  # between its arrive and its wait
         self.mma_lane: int | None = None
+        self.trace = [Stretch(0, 0)]
         self.pc = 0
         self.activate(self.alive)
 
@@ -98,6 +102,10 @@ class Warp:
 
     def waiting(self) -> AbstractContextManager[None]:
         return self.clock.waiting(self.mask, self.alive & ~self.mask)
+
+    def note(self, event: Event) -> Event:
+        self.trace[-1].events.setdefault(self.pc, []).append(event)
+        return event
 
     def site(self, pc: int | None = None) -> Site:
         return Site(self.name, self.program.statements[self.pc if pc is None else pc])
@@ -124,6 +132,8 @@ class Warp:
     def _resume(self, path: Path, wait: Wait) -> None:
         self.pc = path.pc
         self.activate(path.waiting_lanes)
+        if self.trace[-1].end != path.pc + 1:  # another path has run meanwhile
+            self.trace.append(Stretch(path.pc, path.pc + 1))
         if wait.finish:
             wait.finish(self)
         path.pc, path.wait = path.pc + 1, None
@@ -133,6 +143,8 @@ class Warp:
         stop = -1 if len(self.paths) == 1 else min((p.pc for p in self.paths if p.pc > path.pc), default=-1)
         self.activate(path.mask)
         pc = path.pc
+        if self.trace[-1].end != pc:
+            self.trace.append(Stretch(pc, pc))
         while pc != stop:
             self.pc = pc
             outcome = steps[pc](self)
@@ -140,7 +152,7 @@ class Warp:
             if outcome is not None:
                 break
             pc += 1
-        path.pc = pc
+        path.pc, self.trace[-1].end = pc, pc + isinstance(outcome, Jump | Wait)
         if type(outcome) is Jump:
             self._jump(path, outcome)
         elif outcome is not None:

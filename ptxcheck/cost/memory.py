@@ -1,0 +1,84 @@
+"""HBM and L2, which the whole chip shares. A sampled cluster's requests count for every cluster that it stands for."""
+
+import heapq
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ptxcheck.cost.events import START, Moment, Unit, after, latest
+from ptxcheck.cost.hardware import SMS, Hardware
+from ptxcheck.machine.trace import SECTOR, Traffic
+
+if TYPE_CHECKING:
+    from ptxcheck.machine.global_memory import Region
+
+
+class Client:
+    """One cluster's view of the L2."""
+
+    def __init__(self, weight: int, from_hbm: Mapping["Region", float]) -> None:
+        self.weight = weight
+        self.from_hbm = from_hbm  # the share of its first reads that no other cluster or earlier launch has covered
+        self._fetches: dict[Region, np.ndarray] = {}
+
+    def fetches(self, region: "Region") -> np.ndarray:
+        """For each sector, the number of the fetch that brought it in."""
+        if region not in self._fetches:
+            self._fetches[region] = np.zeros(region.sectors, np.int32)
+        return self._fetches[region]
+
+
+class Memory:
+    def __init__(self, hardware: Hardware) -> None:
+        self._hardware, self.hbm, self.l2 = hardware, Unit("HBM"), Unit("L2")
+        self._hbm_rate = hardware.hbm_tb_per_s * 1000 / hardware.ghz
+        self._arrivals: list[Moment] = [START]  # of each fetch
+        self._filled = [0.0]  # all the bytes that had been fetched by then
+        self._oldest_kept = 1
+        self._under_way: list[tuple[float, float]] = []  # (arrival, bytes)
+        self._in_flight = 0.0
+
+    def read(self, now: Moment, traffic: Traffic, client: Client) -> tuple[Moment, float]:
+        """When the data could reach an SM with a link of its own to spare, and the latency that is part of that."""
+        hardware, fetches = self._hardware, client.fetches(traffic.region)
+        known = fetches[traffic.sectors]
+        missing = traffic.sectors[known < self._oldest_kept]
+        share = client.from_hbm[traffic.region] if len(missing) else 0
+        latency = hardware.hbm_ns * hardware.ghz if share else hardware.l2_latency
+        arrival = after(self._through_l2(now, traffic, client), latency, "memory latency")
+        if len(missing) < len(known):
+            arrival = latest(arrival, self._arrivals[known.max()])
+        if share:
+            arrival = self._fetch(now, len(missing) * SECTOR * share * client.weight, latency, arrival)
+            fetches[missing] = len(self._arrivals) - 1
+        return arrival, latency
+
+    def write(self, now: Moment, traffic: Traffic, client: Client) -> Moment:
+        """A store is over once it is in L2. Its way on to HBM delays only others."""
+        fetches = client.fetches(traffic.region)
+        fresh = int(np.count_nonzero(fetches[traffic.sectors] < self._oldest_kept)) * SECTOR * client.weight
+        self.hbm.serve(now, fresh / self._hbm_rate)
+        fetches[traffic.sectors] = self._remember(now, fresh)
+        return after(self._through_l2(now, traffic, client), self._hardware.l2_latency, "memory latency")
+
+    def _through_l2(self, now: Moment, traffic: Traffic, client: Client) -> Moment:
+        return self.l2.serve(now, len(traffic.sectors) * SECTOR * client.weight / (self._hardware.l2_rate * SMS))
+
+    def _fetch(self, now: Moment, size: float, latency: float, earliest: Moment) -> Moment:
+        while self._under_way and self._under_way[0][0] <= now[0]:
+            self._in_flight -= heapq.heappop(self._under_way)[1]
+        self._in_flight += size
+        crowded = after(now, self._in_flight / SMS / self._hardware.hbm_crowding, "memory latency")
+        served = latest(self.hbm.serve(now, size / self._hbm_rate), crowded)
+        arrival = latest(after(served, latency, "memory latency"), earliest)
+        heapq.heappush(self._under_way, (arrival[0], size))
+        self._remember(arrival, size)
+        return arrival
+
+    def _remember(self, arrival: Moment, size: float) -> int:
+        self._arrivals.append(arrival)
+        self._filled.append(self._filled[-1] + size)
+        while self._filled[-1] - self._filled[self._oldest_kept] > self._hardware.l2_bytes:
+            self._oldest_kept += 1
+        return len(self._arrivals) - 1

@@ -1,0 +1,114 @@
+"""Runs a sample of each launch, and replays the samples as one stream of kernels."""
+
+import contextlib
+import functools
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from random import Random
+
+import torch
+
+from cute_kernels.runtime.executor import intercepting
+from cute_kernels.runtime.target import Target
+from ptxcheck.cost.counts import Tally
+from ptxcheck.cost.events import critical_path
+from ptxcheck.cost.gpu import TimedGpu
+from ptxcheck.cost.hardware import EXPECTED, SMS, Hardware
+from ptxcheck.cost.sample import Sample, first_touches, run_strata
+from ptxcheck.cost.timeline import RecordedTimeline, Timeline
+from ptxcheck.machine.launch import RunningLaunch
+from ptxcheck.session import Progress, Session
+
+POWER = "tensor cores, at the power limit"
+_SATURATED = 0.8
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Every figure here is modelled. Those in the tables are shares of the whole time."""
+
+    microseconds: float
+    ghz: float  # below the nominal clock if power binds
+    binds: str
+    critical_path: dict[str, float]  # by cause, largest first
+    utilisation: dict[str, float]  # by unit, on the busiest SM
+    stalls: list[dict[str, dict[str, float]]]  # by launch, role and reason: an average warp's share of its own time
+    ends_us: list[float]  # of each launch
+
+
+@dataclass
+class Model(Session):
+    sample_sms: int = 4
+    samples: list[Sample] = field(default_factory=list)
+    _in_l2: dict[int, int] = field(default_factory=dict)  # by storage: the bytes that a launch left there
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        """Most clusters do not run, so the next launch reads much that nothing wrote."""
+        return torch.zeros(shape, dtype=dtype)
+
+    def _execute(self, name: str, launch: RunningLaunch, tally: Tally) -> None:
+        launch.impatience = 0
+        strata = run_strata(launch, self.sample_sms, functools.partial(self.progress or (lambda *_: None), name))
+        for stratum in strata:
+            tally.add(stratum.trace, stratum.weight)
+
+        # Clusters that between them read more than a tensor holds must share it, and all but one find it in L2.
+        reads, writes = first_touches(strata)
+        distinct = {region: min(size, region.size) for region, size in (reads + writes).items()}
+        from_hbm = {region: min(1, region.size / size) for region, size in reads.items() if size}
+        from_hbm |= {region: 0 for region in from_hbm if region.storage.data_ptr() in self._in_l2}
+        self._in_l2 = {region.storage.data_ptr(): distinct[region] for region in +writes}
+        if sum(self._in_l2.values()) > EXPECTED.l2_bytes:
+            self._in_l2.clear()
+        if any(stratum.weight > 1 for stratum in strata):
+            tally.scaled_distinct_bytes = sum(distinct.values())
+        self.samples.append(
+            Sample(name, launch.program, launch.geometry, launch.residency, strata, tally.roles(), from_hbm)
+        )
+
+    def estimate(self, hardware: Hardware = EXPECTED, timeline: Path | None = None) -> Estimate:
+        """The time from the first launch to the end of the last, with a cold L2."""
+        nominal = hardware.ghz
+        for _ in range(4):  # a lower clock does not slow HBM, so it takes a few tries to find
+            recorder = RecordedTimeline() if timeline else Timeline()
+            gpu = TimedGpu(self.samples, self.sample_sms, hardware, recorder)
+            end = gpu.run()
+            microseconds = end[0] / hardware.clocks(1)
+            floor = gpu.full_rate_cycles / SMS / hardware.sustained_tensor_ghz / 1000
+            if floor < hardware.burst_us or floor < 1.01 * microseconds:
+                break
+            hardware = replace(hardware, ghz=hardware.ghz * microseconds / floor)
+        if timeline and isinstance(recorder, RecordedTimeline):
+            recorder.write(timeline, hardware.ghz)
+
+        busy = Counter({unit.name: unit.busy for unit in (gpu.memory.hbm, gpu.memory.l2)})
+        for sm in gpu.sms:
+            busy |= Counter(sm.busy())
+        path, utilisation = _shares(critical_path(end), end[0]), _shares(busy, end[0])
+        busiest, throttled = next(iter(utilisation)), hardware.ghz < nominal
+        return Estimate(
+            max(microseconds, floor) if throttled else microseconds,
+            hardware.ghz,
+            POWER if throttled else busiest if utilisation[busiest] >= _SATURATED else next(iter(path)),
+            path,
+            utilisation,
+            [{role: _shares(c, sum(c.values())) for role, c in launch.stalls.items()} for launch in gpu.launches],
+            [launch.finished.moment[0] / hardware.clocks(1) for launch in gpu.launches],
+        )
+
+
+def _shares(clocks: Mapping[str, float], whole: float) -> dict[str, float]:
+    return {name: part / whole for name, part in sorted(clocks.items(), key=lambda item: -item[1]) if part}
+
+
+@contextlib.contextmanager
+def modelling(*, sample_sms: int = 4, progress: Progress | None = None) -> Iterator[Model]:
+    """Inside the block, operators on CPU tensors are planned for a B200, and only a sample of each launch runs.
+
+    Their results are therefore incomplete. With `sample_sms=148` every cluster runs.
+    """
+    model = Model(Target("sm_100a", SMS), Random(0), progress, sample_sms=sample_sms)
+    with intercepting(model):
+        yield model

@@ -1,0 +1,132 @@
+"""What each PTX statement costs a warp's scheduler once it is assembled: issue slots, clocks of a pipe, and latency.
+
+Rates are QR's and QK's (see `hardware`), for one of the SM's four schedulers. Expansions were read from the
+assembler's output for sm_100a. Latencies are estimates.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from ptxcheck.ptx.syntax import Address, Group, Negated, Operand, Register, Special, Statement
+
+PIPES = ("FMA", "ALU", "MUFU")
+
+
+@dataclass(frozen=True)
+class Price:
+    slots: int = 1
+    pipe: str | None = None
+    clocks: int = 0  # of that pipe
+    latency: int = 4
+    # "load" and "store" may pass other instructions that cannot alias them. No access passes a "sync".
+    order: str | None = None
+
+
+FREE = Price(slots=0, latency=0)
+_ALU, _HALF_RATE_FMA = Price(1, "ALU", 2, 5), Price(1, "FMA", 2, 5)
+_MUFU = Price(1, "MUFU", 8, 18)
+_INTEGER, _WIDE = r"\.[usb](16|32)$", r"\.[usb]64$"
+
+# The first pattern that matches the start of an opcode holds.
+_PRICES: list[tuple[str, Price]] = [
+    (r"ld\.param|cvta|mov|tcgen05\.fence|(neg|abs).*\.f32$", FREE),  # operands and their modifiers
+    (r"ld\.global|ld(\.nc|\.v\d)*\.[usbf]\d+$", Price(order="load", latency=500)),
+    (r"ld\.|ldmatrix", Price(order="load", latency=28)),
+    (r"st\.|stmatrix", Price(order="store")),
+    (r"tcgen05\.ld", Price(order="sync", latency=60)),
+    (r"tcgen05\.wait::ld", replace(FREE, order="sync")),
+    (r"tcgen05\.mma", Price(2, order="sync")),  # with one move of a descriptor to a uniform register
+    (r"mbarrier\.(try|test)_wait", Price(order="sync", latency=8)),
+    (r"mbarrier|tcgen05|cp\.|bar|fence|griddepcontrol|setmaxnreg|prefetch|nanosleep", Price(order="sync")),
+    (r"bra|brx|ret|exit|trap", Price()),
+    (r"shfl", Price(order="load", latency=24)),
+    (r"redux", Price(2, "ALU", 3, 20)),
+    (r"elect|vote", Price(latency=8)),
+    (r"(ex2|tanh).*x2", Price(3, "MUFU", 16, 26)),
+    (r"(ex2|lg2|rsqrt|rcp|sqrt)\.approx(\.f32)$", replace(_MUFU, slots=4, latency=28)),  # scaled around subnormals
+    (r"(ex2|lg2|rsqrt|rcp|sqrt|tanh|sin|cos)\.approx", _MUFU),
+    (r"(div|rem).*" + _WIDE, Price(80, "MUFU", 24, 250)),
+    (r"(div|rem).*" + _INTEGER, Price(18, "MUFU", 24, 110)),
+    (r"div\.(approx|full)", Price(4, "MUFU", 8, 30)),
+    (r"div|rcp|sqrt", Price(10, "MUFU", 8, 50)),
+    (r"cvt(\.sat)?\.[us]\d+\.[us]\d+$", FREE),
+    (r"cvt.*\.[us]\d+\.b?f\d+$|cvt\.r[nzmp]i|cvt.*f\d+\.[us](8|16|64)$", _MUFU),
+    (r"cvt.*x2\.f32$", Price(1, "ALU", 4, 6)),
+    (r"cvt", _ALU),
+    (r"(add|sub|mul|fma|mad).*\.f32$", Price(1, "FMA", 1)),
+    (r"(add|sub|mul|fma|mad).*f(16|16x2|32x2)$", _HALF_RATE_FMA),
+    (r"(mul|mad).*" + _WIDE, Price(4, "FMA", 8, 14)),
+    (r"mul|mad", _HALF_RATE_FMA),
+    (r"(add|sub|neg).*" + _WIDE, Price(2, latency=8)),  # either pipe can add
+    (r"(add|sub|neg|shl).*" + _INTEGER, Price()),
+    (r"popc|clz", _MUFU),
+    (r".*" + _WIDE, Price(2, "ALU", 4, 7)),
+    (r"", _ALU),
+]
+
+# The assembler makes one instruction of each of these, when nothing else reads the first one's result.
+_FUSIONS = [
+    (r"mul(\.ftz)?\.f32", r"(add|sub)(\.ftz)?\.f32"),
+    (r"max(\.ftz)?\.f32$", r"max(\.ftz)?\.f32$"),
+    (r"(and|or|xor|not)\.(b32|pred)", r"(and|or|xor)\.(b32|pred)"),
+    (r"setp", r"(and|or|xor|not)\.pred"),
+    (r"(add|shl|mul\.lo|mul\.wide)\.[sub](32|64)", r"add\.[su](32|64)"),
+]
+
+
+def _registers(operand: Operand | None) -> Iterator[int]:
+    match operand:
+        case Register(index):
+            yield index
+        case Negated(inner):
+            yield from _registers(inner)
+        case Group(members):
+            yield from (index for member in members for index in _registers(member))
+        case Address(base, _, coordinates):
+            yield from _registers(Group((base, *coordinates)))
+
+
+@dataclass(frozen=True)
+class Priced:
+    opcode: str
+    price: Price
+    reads: tuple[int, ...]
+    writes: tuple[int, ...]
+
+
+def _priced(statement: Statement) -> Priced:
+    opcode, operands = statement.opcode, statement.operands
+    price = next(price for pattern, price in _PRICES if re.match(pattern, opcode))
+    if opcode.startswith("mov") and any(isinstance(operand, Special) for operand in operands):
+        price = Price(latency=20)
+    no_result = re.match(r"bra|brx|nanosleep|tcgen05\.dealloc|bar(rier)?(\.cta|\.warp)?\.(sync|arrive)", opcode)
+    results = 0 if no_result or not operands or isinstance(operands[0], Address) else 1
+    reads = Group(tuple(operand for operand in (*operands[results:], statement.guard) if operand))
+    return Priced(opcode, price, tuple(_registers(reads)), tuple(_registers(Group(tuple(operands[:results])))))
+
+
+def price_all(statements: Sequence[Statement], block_starts: set[int]) -> list[Priced]:
+    priced = [_priced(statement) for statement in statements]
+    uses = Counter(register for each in priced for register in each.reads)
+    producers: dict[int, int] = {}  # by register, within the block: statements that have absorbed no other
+    for pc, consumer in enumerate(priced):
+        if pc in block_starts:
+            producers.clear()
+        candidates = (producers[r] for r in consumer.reads if uses[r] == 1 and r in producers)
+        absorbed = next((i for i in candidates if _fuses(priced[i].opcode, consumer.opcode)), None)
+        if absorbed is None:
+            producers.update(dict.fromkeys(consumer.writes, pc))
+        else:
+            priced[pc] = replace(consumer, price=max(consumer.price, priced[absorbed].price, key=_weight))
+            priced[absorbed] = replace(priced[absorbed], price=FREE)
+    return priced
+
+
+def _weight(price: Price) -> tuple[int, int]:
+    return price.slots, price.clocks
+
+
+def _fuses(first: str, second: str) -> bool:
+    return any(re.match(one, first) and re.match(other, second) for one, other in _FUSIONS)

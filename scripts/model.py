@@ -1,0 +1,146 @@
+"""Counts and models the benchmark cases for a B200, with no GPU. docs/performance.md has the method.
+
+With one case it also prints where the time goes. No time here is measured.
+"""
+
+import argparse
+import json
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+import ptxcheck
+from ptxcheck import cubin
+from ptxcheck.cost.hardware import EXPECTED, HOPEFUL, WARY
+from scripts.cases import CASES, Case
+
+Result = dict[str, Any]
+_LEAST_SHARE = 0.03  # that is worth printing
+
+
+def model(case: Case, sample_sms: int, timeline: Path | None = None, ends: bool = True) -> Result:
+    problem = case.build("cpu")
+    with tqdm(desc=case.name, unit=" clusters", leave=False, disable=None) as bar:
+        with ptxcheck.modelling(sample_sms=sample_sms, progress=lambda *_: bar.update()) as run:
+            problem.run()
+        expected = run.estimate(EXPECTED, timeline)
+        others = [run.estimate(hardware).microseconds for hardware in (HOPEFUL, WARY) if ends]
+    counts = sum((launch.counts for launch in run.launches), Counter[str]())
+    return {
+        "case": case.name,
+        "shape": case.shape,
+        "modelled_us": expected.microseconds,
+        "modelled_range_us": [pick([expected.microseconds, *others]) for pick in (min, max)],
+        "floor_us": case.floor_us,
+        "target_us": case.target_us,
+        "peer_modelled_us": _peer(case, sample_sms),
+        "binds": expected.binds,
+        "modelled_ghz": expected.ghz,
+        "counted_over_minimum": {
+            "distinct global bytes": counts["distinct global bytes"] / problem.least_bytes,
+            "global bytes": (counts["global bytes loaded"] + counts["global bytes stored"]) / problem.least_bytes,
+            "tensor cycles": counts["tensor cycles"] / problem.least_tensor_cycles,
+        },
+        "modelled_critical_path": expected.critical_path,
+        "modelled_utilisation": expected.utilisation,
+        "launches": [_launch(*each) for each in zip(run.launches, expected.ends_us, expected.stalls, strict=True)],
+    }
+
+
+def _peer(case: Case, sample_sms: int) -> dict[str, float]:
+    times = {}
+    for name, workload in case.modelled_peers.items():
+        with ptxcheck.modelling(sample_sms=sample_sms) as run:
+            workload(run)
+        times[name] = run.estimate().microseconds
+    return times
+
+
+def _launch(launch: ptxcheck.LaunchRecord, end_us: float, stalls: dict[str, dict[str, float]]) -> Result:
+    assert launch.binary is not None
+    return {
+        "kernel": launch.kernel,
+        "ctas": launch.geometry.ctas,
+        "registers": launch.registers,
+        "spilled_bytes": cubin.resources(launch.binary.cubin).stack_bytes,
+        "counted": dict(launch.counts),
+        "modelled_end_us": end_us,
+        "roles": {role: {"counted": dict(counts), "modelled": stalls[role]} for role, counts in launch.roles.items()},
+    }
+
+
+def table(results: list[Result]) -> str:
+    lines = [
+        "| Case | Shape | Modelled µs (range) | Floor | Target | Peer, modelled | Binds | Counted over the minimum: "
+        "distinct bytes, all bytes, tensor cycles |",
+        "|---" * 8 + "|",
+    ]
+    for result in results:
+        cells = (
+            result["case"],
+            result["shape"],
+            "{:.1f} ({:.1f} to {:.1f})".format(result["modelled_us"], *result["modelled_range_us"]),
+            f"{result['floor_us']:g}",
+            f"{result['target_us']:g}",
+            ", ".join(f"{name} {time:.1f}" for name, time in result["peer_modelled_us"].items()) or "none runs",
+            result["binds"],
+            ", ".join(f"{ratio:.2f}" for ratio in result["counted_over_minimum"].values()),
+        )
+        lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines)
+
+
+def details(result: Result) -> str:
+    lines = [
+        f"Critical path, modelled at {result['modelled_ghz']:.2f} GHz:",
+        *_shares(result["modelled_critical_path"]),
+    ]
+    lines += ["Units in use, modelled:", *_shares(result["modelled_utilisation"])]
+    for launch in result["launches"]:
+        lines += [
+            "",
+            "{kernel}: {ctas} CTAs, {registers} registers, {spilled_bytes} bytes spilled; "
+            "ends at {modelled_end_us:.1f} µs, modelled".format(**launch),
+            *(f"  {count:>15,}  {name}, counted" for name, count in sorted(launch["counted"].items())),
+        ]
+        for role, figures in launch["roles"].items():
+            slots, mufu = (figures["counted"].get(name, 0) for name in ("issue slots", "MUFU cycles"))
+            lines.append(f"  {role}: {slots:,} issue slots and {mufu:,} MUFU cycles, counted. Its time, modelled:")
+            lines += _shares(figures["modelled"])
+    return "\n".join(lines)
+
+
+def _shares(shares: dict[str, float]) -> list[str]:
+    return [f"    {share:4.0%}  {name}" for name, share in shares.items() if share >= _LEAST_SHARE]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", metavar="case", help=f"default: all of {', '.join(CASES)}")
+    parser.add_argument("--json", action="store_true", help="print every figure, as a list of objects")
+    parser.add_argument("--chart", type=Path, metavar="SVG", help="draw the times beside their floors and targets")
+    parser.add_argument("--timeline", type=Path, metavar="JSON", help="write one case's timeline, for ui.perfetto.dev")
+    parser.add_argument("--sms", type=int, default=4, help="how many of the 148 SMs to simulate (default: 4)")
+    parser.add_argument("--quick", action="store_true", help="leave out the two ends of the range")
+    options = parser.parse_args()
+    if unknown := [name for name in options.cases if name not in CASES]:
+        parser.error(f"there is no case {unknown[0]}; choose from {', '.join(CASES)}")
+    if options.timeline and len(options.cases) != 1:
+        parser.error("--timeline needs exactly one case")
+    if not 4 <= options.sms <= 148 or options.sms % 4:
+        parser.error("--sms must be a multiple of 4, up to 148, so that whole clusters fit")
+
+    results = [model(CASES[name], options.sms, options.timeline, not options.quick) for name in options.cases or CASES]
+    print(json.dumps(results, indent=1) if options.json else table(results))
+    if len(results) == 1 and not options.json:
+        print("\n" + details(results[0]))
+    if options.chart:
+        from scripts.chart import draw
+
+        draw(results, options.chart)
+
+
+if __name__ == "__main__":
+    main()
