@@ -6,11 +6,13 @@ import pytest
 import torch
 
 from scripts.cases import CASES, WrongResult
+from scripts.cases.attention import Attention
 from scripts.cases.mla_decode import MlaDecode
 from scripts.cases.mla_output import MlaOutput
 from scripts.cases.mla_prolog import MlaProlog
 
 DECODE = partial(MlaDecode.random, batch=2, heads=8, keys=150)
+GQA = partial(Attention.random, batch=2, keys=150, heads=4, kv_heads=2)
 TINY = {
     "prolog": partial(MlaProlog.random, tokens=70, heads=2, hidden=256, rank=128),
     "output": partial(MlaOutput.random, tokens=5, heads=2, hidden=256),
@@ -18,6 +20,10 @@ TINY = {
     "decode of three tokens": partial(DECODE, tokens=3, keys=9),
     "decode in fp16": partial(DECODE, format="auto", dtype=torch.float16),
     "decode in e4m3": partial(DECODE, format="fp8", dtype=torch.float8_e4m3fn, page_size=32),
+    "gqa decode": partial(GQA, group=128),
+    "gqa prefill": partial(GQA, tokens=20),
+    "gqa prefill in int8": partial(GQA, tokens=20, dim=256, kv_dtype=torch.int8, group=128),
+    "gqa prefill, dense in bf16": partial(GQA, tokens=20, kv_dtype=torch.bfloat16, page_size=None),
 }
 OURS = [name for name in TINY if name != "decode in e4m3"]
 
