@@ -4,7 +4,7 @@ INSTALLED := .venv/installed
 # Each test process keeps one core busy by itself.
 PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-full mutate verify lint
+.PHONY: benchmark demo test test-full mutate verify lint
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/deepseek_decode.py
@@ -15,6 +15,9 @@ test: $(INSTALLED)
 test-full: $(INSTALLED)
 	$(PYTEST)
 	$(PYTEST) -m "not full" --arch sm_103a tests/kernels
+
+benchmark: $(INSTALLED)
+	$(BIN)/python -m scripts.benchmark
 
 mutate: $(INSTALLED)
 	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m scripts.mutate

@@ -1,0 +1,214 @@
+"""Other libraries' kernels, given our problems. docs/profiling.md names the versions that these were read against.
+
+An adapter only prepares arguments, outside the timed call, so it runs without the library and without a GPU. Where a
+kernel cannot read the case's cache, it gets the same sizes in a format that it can, and is checked on those inputs.
+"""
+
+import importlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn.functional import pad
+
+from cute_kernels.reference.cache import LATENT, ROPE
+from scripts.cases.attention import Attention
+from scripts.cases.mla_decode import SOFTMAX_SCALE, MlaDecode
+from scripts.cases.problem import Outputs, Problem
+
+BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn
+WORKSPACE_BYTES = 128 << 20
+
+
+@dataclass(frozen=True)
+class Call:
+    problem: Problem  # what the kernel is really given
+    function: str  # "module:name"
+    arguments: dict[str, Any]
+    note: str = ""  # how the problem differs from the case
+    output: Callable[[Any], torch.Tensor] = lambda result: result  # a view, so that it launches nothing
+    state: Callable[[Any], dict[str, Any]] = lambda module: {}  # arguments that only the library can make
+
+    def bind(self) -> Callable[[], Outputs]:
+        module_name, name = self.function.split(":")
+        module = importlib.import_module(module_name)
+        function = partial(getattr(module, name), **self.arguments, **self.state(module))
+        return lambda: (self.output(function()),)
+
+
+@dataclass(frozen=True)
+class Peer:
+    name: str
+    distribution: str
+    operator: type[Problem]
+    prepare: Callable[[Any], Call]
+
+
+def _workspace(device: torch.device) -> torch.Tensor:
+    """FlashInfer's semaphores must start at zero. TokenSpeed asserts int8, though its docstring says uint8."""
+    return torch.zeros(WORKSPACE_BYTES, dtype=torch.int8, device=device)
+
+
+def _uniform_mla(case: MlaDecode, bits: int) -> tuple[MlaDecode, str]:
+    """The problem with Q and the cache in one type, as the dense MLA kernels need."""
+    format, dtype = ("fp8", E4M3) if bits == 8 else ("auto", case.out_dtype)
+    if (case.cache.format, case.q_nope.dtype) == (format, dtype):
+        return case, ""
+    return case.in_format(format, dtype), f"other format: {bits}-bit Q and {72 * bits}-byte cache rows"
+
+
+def _joined_mla_arguments(problem: MlaDecode) -> dict[str, Any]:
+    return {
+        "query": torch.cat((problem.q_nope, problem.q_rope), -1),
+        "kv_cache": problem.pool,
+        "workspace_buffer": _workspace(problem.pool.device),
+        "kv_lora_rank": LATENT,
+        "qk_rope_head_dim": ROPE,
+        "block_tables": problem.block_table,
+        "seq_lens": problem.seq_lens,
+        "max_seq_len": problem.keys,
+        "enable_pdl": True,
+    }
+
+
+def flashinfer_mla(case: MlaDecode, bits: int, backend: str) -> Call:
+    problem, note = _uniform_mla(case, bits)
+    arguments = _joined_mla_arguments(problem) | {
+        "qk_nope_head_dim": 128,
+        "bmm1_scale": SOFTMAX_SCALE,
+        "backend": backend,
+    }
+    return Call(problem, "flashinfer.mla:trtllm_batch_decode_with_kv_cache_mla", arguments, note)
+
+
+def tokenspeed_mla(case: MlaDecode, bits: int) -> Call:
+    problem, note = _uniform_mla(case, bits)
+    arguments = _joined_mla_arguments(problem) | {"softmax_scale": SOFTMAX_SCALE}
+    return Call(problem, "tokenspeed_mla:tokenspeed_mla_decode", arguments, note)
+
+
+def fa4_mla(case: MlaDecode, bits: int) -> Call:
+    """FlashAttention computes softmax(q · kᵀ + qv · vᵀ) · v, so its q and k are our rotary parts."""
+    problem, note = _uniform_mla(case, bits)
+    arguments = {
+        "q": problem.q_rope,
+        "k": problem.cache.rope[:, :, None],
+        "v": problem.cache.latent[:, :, None],
+        "qv": problem.q_nope,
+        "page_table": problem.block_table,
+        "seqused_k": problem.seq_lens,
+        "max_seqlen_k": problem.keys,
+        "softmax_scale": SOFTMAX_SCALE,
+        "causal": problem.q_nope.shape[1] > 1,
+        "num_splits": 0,  # its own heuristic; the default never splits
+    }
+    return Call(problem, "flash_attn.cute:flash_attn_varlen_func", arguments, note, lambda result: result[0])
+
+
+def flash_mla(case: MlaDecode) -> Call:
+    """FlashMLA's dense decode is for Hopper only. Its sparse decode reads 656-byte rows, so it is given every key."""
+    problem, notes = case, ["sparse kernel, with every key selected"]
+    if (case.cache.format, case.q_nope.dtype) != ("fp8_ds_mla", BF16):
+        problem = case.in_format("fp8_ds_mla", BF16)
+        notes.append("other format: bf16 Q and 656-byte cache rows")
+    (_, tokens, heads, _), page, device = problem.q_nope.shape, problem.cache.page_size, problem.pool.device
+    if heads % 64:
+        notes.append(f"{heads} heads padded to {heads + -heads % 64}")
+    positions = torch.arange(problem.keys, device=device)
+    slots = problem.block_table[:, positions // page] * page + positions % page
+    seen = positions <= torch.arange(problem.keys - tokens, problem.keys, device=device)[:, None]
+    arguments = {
+        "q": pad(torch.cat((problem.q_nope, problem.q_rope), -1), (0, 0, 0, -heads % 64)),
+        "k_cache": problem.pool[:, :, None],
+        "block_table": None,
+        "cache_seqlens": None,
+        "head_dim_v": LATENT,
+        "softmax_scale": SOFTMAX_SCALE,
+        "is_fp8_kvcache": True,
+        "indices": pad(torch.where(seen, slots[:, None], -1), (0, -problem.keys % 64), value=-1).int(),
+    }
+    return Call(
+        problem,
+        "flash_mla:flash_mla_with_kvcache",
+        arguments,
+        "; ".join(notes),
+        output=lambda result: result[0][:, :, :heads],
+        state=lambda module: {"tile_scheduler_metadata": module.get_mla_metadata()[0]},
+    )
+
+
+def _describe(problem: Attention) -> str:
+    q, kv = ("e4m3" if part.dtype is E4M3 else "bf16" for part in (problem.q, problem.k))
+    layout = "unpaged" if problem.block_table is None else "paged"
+    return f"{q} Q, {layout} {kv} KV" + ("" if problem.k_scale is None else " with one scale a tensor")
+
+
+def _scale(scale: torch.Tensor | None) -> float:
+    return 1.0 if scale is None else scale.item()
+
+
+def flashinfer_gqa(case: Attention, bits: int) -> Call:
+    """trtllm-gen. Its decode takes bf16 Q on an e4m3 cache; its prefill gets Q in the cache's type."""
+    batch, tokens, _, dim = case.q.shape
+    kv_dtype, keys = E4M3 if bits == 8 else BF16, case.sizes["keys"]
+    problem = case.in_format(BF16 if tokens == 1 else kv_dtype, kv_dtype, page_size=64)
+    arguments = {
+        "query": problem.q.flatten(0, 1),
+        "kv_cache": torch.stack((problem.k, problem.v), 1).transpose(2, 3).contiguous(),  # "HND", its default
+        "workspace_buffer": _workspace(case.q.device),
+        "block_tables": problem.block_table,
+        "seq_lens": problem.seq_lens,
+        "bmm1_scale": dim**-0.5 * _scale(problem.k_scale),
+        "bmm2_scale": _scale(problem.v_scale),
+        "out_dtype": BF16,
+        "backend": "trtllm-gen",
+    }
+    if tokens == 1:
+        function = "flashinfer.decode:trtllm_batch_decode_with_kv_cache"
+        arguments["max_seq_len"] = keys
+    else:
+        function = "flashinfer.prefill:trtllm_batch_context_with_kv_cache"
+        requests = torch.arange(batch + 1, dtype=torch.int32, device=case.q.device)
+        arguments |= {"cum_seq_lens_q": requests * tokens, "cum_seq_lens_kv": requests * keys}
+        arguments |= {"max_q_len": tokens, "max_kv_len": keys, "batch_size": batch, "causal": False}
+    return Call(problem, function, arguments, _describe(problem), lambda out: out.unflatten(0, (batch, tokens)))
+
+
+def fa4_gqa(case: Attention, bits: int) -> Call:
+    """Q, K and V share one type. So that TMA loads them, prefill is unpaged and decode's pages are whole tiles."""
+    dtype, (batch, tokens, _, _) = E4M3 if bits == 8 else BF16, case.q.shape
+    problem = case.in_format(dtype, dtype, page_size=128 if tokens == 1 else None)
+    function = "flash_attn.cute:flash_attn_func"
+    arguments = {"q": problem.q, "k": problem.k, "v": problem.v, "num_splits": 0}
+    if problem.block_table is not None:
+        function = "flash_attn.cute:flash_attn_varlen_func"
+        arguments |= {"page_table": problem.block_table, "seqused_k": problem.seq_lens}
+
+    def scales(module: Any) -> dict[str, Any]:
+        if problem.k_scale is None or problem.v_scale is None:
+            return {}
+        k, v = (scale.repeat(batch, problem.k.shape[2]) for scale in (problem.k_scale, problem.v_scale))
+        return {"scales": module.TensorwiseScales(k=k, v=v)}
+
+    return Call(problem, function, arguments, _describe(problem), lambda result: result[0], scales)
+
+
+def _both_widths(name: str, distribution: str, operator: type[Problem], prepare: Callable[..., Call]) -> list[Peer]:
+    return [Peer(f"{name}-{bits}bit", distribution, operator, partial(prepare, bits=bits)) for bits in (8, 16)]
+
+
+PEERS = (
+    *_both_widths("flashinfer-trtllm", "flashinfer-python", MlaDecode, partial(flashinfer_mla, backend="trtllm-gen")),
+    *_both_widths("flashinfer-cute", "flashinfer-python", MlaDecode, partial(flashinfer_mla, backend="cute-dsl")),
+    *_both_widths("tokenspeed", "tokenspeed-mla", MlaDecode, tokenspeed_mla),
+    *_both_widths("fa4", "flash-attn-4", MlaDecode, fa4_mla),
+    Peer("flashmla", "flash-mla", MlaDecode, flash_mla),
+    *_both_widths("flashinfer-trtllm", "flashinfer-python", Attention, flashinfer_gqa),
+    *_both_widths("fa4", "flash-attn-4", Attention, fa4_gqa),
+)
+
+
+def peers_of(problem: Problem) -> dict[str, Peer]:
+    return {peer.name: peer for peer in PEERS if isinstance(problem, peer.operator)}
