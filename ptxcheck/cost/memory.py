@@ -39,14 +39,14 @@ class Memory:
         self._under_way: list[tuple[float, float]] = []  # (arrival, bytes)
         self._in_flight = 0.0
 
-    def read(self, now: Moment, traffic: Traffic, client: Client) -> tuple[Moment, float]:
+    def read(self, now: Moment, traffic: Traffic, client: Client, leaves_l2: bool) -> tuple[Moment, float]:
         """When the data could reach an SM with a link of its own to spare, and the latency that is part of that."""
         hardware, fetches = self._hardware, client.fetches(traffic.region)
         known = fetches[traffic.sectors]
         missing = traffic.sectors[known < self._oldest_kept]
         share = client.from_hbm[traffic.region] if len(missing) else 0
         latency = hardware.hbm_ns * hardware.ghz if share else hardware.l2_latency
-        arrival = after(self._through_l2(now, traffic, client), latency, "memory latency")
+        arrival = after(self._through_l2(now, traffic, client) if leaves_l2 else now, latency, "memory latency")
         if len(missing) < len(known):
             arrival = latest(arrival, self._arrivals[known.max()])
         if share:

@@ -127,7 +127,7 @@ class TimedWarp:
         self._delivers(functools.reduce(latest, map(cached.__getitem__, sectors), hit), "global load")
 
     def _load(self, moment: Moment, traffic: trace.Traffic, size: int, receivers: list["TimedCta"]) -> Moment:
-        arrival, latency = self.gpu.memory.read(moment, traffic, self.cta.cluster.client)
+        arrival, latency = self.gpu.memory.read(moment, traffic, self.cta.cluster.client, bool(receivers))
         for cta in receivers:
             carried = cta.sm.inward.serve(moment, size / self.hardware.sm_link_rate)
             arrival = latest(arrival, after(carried, latency, "memory latency"))
