@@ -82,6 +82,10 @@ class GlobalTensor:
         """Round a scalar or a vector to this tensor's type and write it."""
         _store(self._at(index), value.to(self.dtype), loc)
 
+    def prefetch(self, index: Sequence[Int32]) -> None:
+        """Ask for an element's 32 bytes in L2. This may run before the PDL wait."""
+        primitives.prefetch_l2(self._at(index))
+
     def _at(self, index: Sequence[Int32]) -> Any:
         offset = sum(Int64(i) * stride for i, stride in zip(index, self.strides, strict=True))
         return cutlass.inttoptr(self.address, AddressSpace.gmem, self.dtype) + offset

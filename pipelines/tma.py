@@ -19,6 +19,11 @@ class TmaMap:
         primitives.prefetch_tensormap(self.descriptor.get_ptr())
 
     @dsl_user_op
+    def prefetch_box(self, corner: Sequence[Int32], *, loc: Any = None, ip: Any = None) -> None:
+        """Ask for one box in L2, from each calling thread. L2 is coherent, so this too may run before the PDL wait."""
+        primitives.cp_async_bulk_tensor_prefetch(self.descriptor.get_ptr(), list(corner)[::-1], [], loc=loc)
+
+    @dsl_user_op
     def load(self, corner: Sequence[Int32], tile: Int32, barrier: Int32, *, loc: Any = None, ip: Any = None) -> None:
         """Start one box from each calling thread. `corner` is in the tensor's order.
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from ptxcheck.cost.hardware import EXPECTED, SMS
 from ptxcheck.limits import Geometry, Residency
-from ptxcheck.machine.trace import SECTOR, ClusterTrace, GlobalAccess, TmaLoad, TmaStore, Traffic
+from ptxcheck.machine.trace import SECTOR, ClusterTrace, GlobalAccess, Prefetch, TmaLoad, TmaStore, Traffic
 
 if TYPE_CHECKING:
     from ptxcheck.machine.global_memory import Region
@@ -71,7 +71,7 @@ def traffic_of(trace: ClusterTrace) -> Iterator[tuple[Traffic, bool]]:
     """With whether it writes."""
     stretches = (stretch for cta in trace for warp in cta.warps for stretch in warp)
     for event in (event for stretch in stretches for events in stretch.events.values() for event in events):
-        if isinstance(event, GlobalAccess | TmaLoad | TmaStore):
+        if isinstance(event, GlobalAccess | Prefetch | TmaLoad | TmaStore):
             yield event.traffic, event.writes if isinstance(event, GlobalAccess) else isinstance(event, TmaStore)
 
 

@@ -139,6 +139,9 @@ class TimedWarp:
         self.launch.last_store = latest(self.launch.last_store, latest(sent, written))
         return latest(sent, written)
 
+    def prefetch(self, event: trace.Prefetch) -> None:
+        self._load(self.now, event.traffic, 0, [])
+
     def map_prefetch(self, event: trace.MapPrefetch | trace.TmaLoad | trace.TmaStore) -> None:
         fetched = after(self.now, self.hardware.tensor_map_fetch, "tensor-map fetch")
         self.sm.maps.setdefault((self.launch, event.map), fetched)
@@ -240,6 +243,7 @@ _HANDLERS: dict[type, Callable[[TimedWarp, Any], Countdown | None]] = {
     trace.Shuffle: TimedWarp.shuffle,
     trace.RemoteStore: TimedWarp.remote_store,
     trace.GlobalAccess: TimedWarp.global_access,
+    trace.Prefetch: TimedWarp.prefetch,
     trace.MapPrefetch: TimedWarp.map_prefetch,
     trace.TmaLoad: TimedWarp.tma_load,
     trace.TmaStore: TimedWarp.tma_store,

@@ -10,7 +10,7 @@ from ptxcheck.instructions.decoding import Decoding, address_reader, elements, h
 from ptxcheck.instructions.spaces import PARAM_WINDOW, SHARED_SPACES, SHARED_WINDOW, WINDOW_SHIFT, shared_address_reader
 from ptxcheck.machine.banks import port_cycles
 from ptxcheck.machine.cta import OFFSET_MASK, RANK_SHIFT, Cta
-from ptxcheck.machine.trace import SECTOR, GlobalAccess, MapPrefetch, RemoteStore, SharedAccess, Traffic
+from ptxcheck.machine.trace import SECTOR, GlobalAccess, MapPrefetch, Prefetch, RemoteStore, SharedAccess, Traffic
 from ptxcheck.machine.warp import ALL_LANES, Step, Warp
 from ptxcheck.numerics import SCALARS, U8, U16, U32, U64
 from ptxcheck.ordering.shadow import Access, Footprint, footprint
@@ -253,13 +253,18 @@ def store_matrix(op: Decoding) -> Step:
 
 @handles("prefetch")
 def prefetch(op: Decoding) -> Step:
-    """Only a tensor map's prefetch is traced."""
+    """A hint, so it may run past its tensor. Both levels are traced as a prefetch into L2."""
     of_map, space = op.flag("tensormap"), op.choose(("global", "param", "const"))
     op.choose(("L1", "L2"))
     read, window = address_reader(op.operands(1)[0], U64), 0 if space else PARAM_WINDOW
 
-    def run(warp: Warp) -> None:
-        if of_map:
-            warp.note(MapPrefetch(read(warp).item(warp.first) - window))
+    def data(warp: Warp) -> None:
+        addresses = warp.active(read(warp))
+        region, base = warp.cta.launch.memory.locate(addresses.item(0))
+        sectors = np.unique((addresses.view(np.int64) - base) // SECTOR)
+        warp.note(Prefetch(Traffic(region, sectors[(sectors >= 0) & (sectors < region.sectors)], 0)))
 
-    return run
+    def tensor_map(warp: Warp) -> None:
+        warp.note(MapPrefetch(read(warp).item(warp.first) - window))
+
+    return tensor_map if of_map else data

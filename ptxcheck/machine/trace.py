@@ -85,6 +85,11 @@ class TmaStore(Sender):
 
 
 @dataclass(slots=True)
+class Prefetch:
+    traffic: Traffic
+
+
+@dataclass(slots=True)
 class MapPrefetch:
     map: int
 

@@ -12,6 +12,7 @@ MANUAL = Path(__file__).parents[2] / "docs" / "witnesses.md"
 _GATED = re.compile(
     r"(cp|st\.async|tcgen05|mbarrier|bar|barrier|fence|griddepcontrol|setmaxnreg|elect|ldmatrix|stmatrix|shfl|redux|vote)\b"
 )
+_PREFETCH = "cp.async.bulk.prefetch.tensor"
 # Spellings that the ISA defines as one instruction.
 _SYNONYMS = [
     (r"\.shared(?=\.|$)", ".shared::cta"),
@@ -36,6 +37,8 @@ _DEFAULTS = {
 @functools.cache
 def normalise(form: str) -> str:
     opcode, space, mode = form.partition(" ")
+    if opcode.startswith(_PREFETCH):  # it moves no data that a rank or a swizzle could misplace
+        return _PREFETCH
     for pattern, replacement in _SYNONYMS:
         opcode = re.sub(pattern, replacement, opcode)
     defaults = next((words for name, words in _DEFAULTS.items() if opcode.startswith(name)), ())

@@ -16,6 +16,7 @@ MAX_TOKENS = 64  # in one token tile
 ACTIVATION_BYTES = 24 * 1024
 MAX_ACTIVATION_STAGES = 8
 ACCUMULATOR_STAGES = 4
+PREFETCH_BATCH = 4  # boxes
 CHAIN_DEPTH = 128
 CHAIN_SLAB_BYTES = MAX_TOKENS * mma.SWIZZLE
 
@@ -46,6 +47,11 @@ class StreamConfig:
     def weight_stages(self) -> int:
         """64 KB in flight on every SM saturates HBM."""
         return (64 if self.chained else 80) * 1024 // self.weight_stage_bytes
+
+    @property
+    def boxes_ahead(self) -> int:
+        """How far L2 prefetches lead the loads. They keep HBM busy through the hand-off from the previous kernel."""
+        return 192 * 1024 // self.weight_stage_bytes
 
     @property
     def shared(self) -> SharedLayout:
@@ -85,3 +91,6 @@ class Product:
     first_row: int | Int32 = 0
     tiles: int = 1
     feeds_chain: bool = False  # `finish` then returns the 16-bit values that make up the chained tile
+
+    def corner(self, tile: Int32, slab: Int32) -> tuple[Int32, Int32, Int32]:
+        return self.head, self.first_row + tile * self.rows, slab * mma.DEPTH

@@ -21,11 +21,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Int32, const_expr
+from cutlass import Int32, const_expr, select_
 
 from cute_kernels.kernels.stream import config as budget
 from cute_kernels.kernels.stream.config import Piece, Product, StreamConfig
@@ -36,9 +37,10 @@ from pipelines.barriers import BarrierPool, NamedBarrier
 from pipelines.cluster import ClusterReducer
 from pipelines.integers import ceil_divide, divide
 from pipelines.loops import nonempty_range
-from pipelines.memory import element_type, store_shared, swizzled
+from pipelines.memory import Registers, element_type, store_shared, swizzled
 from pipelines.ring import Mma, Ring, Stage, Tma, Warps
 from pipelines.roles import GROUP_THREADS, GROUP_WARPS, Warpgroup, dispatch
+from pipelines.tma import TmaMap
 
 _NO_STAGE: Any = nullcontext()
 
@@ -58,6 +60,9 @@ class Operator(ABC):
 
     @abstractmethod
     def products(self, unit: Int32) -> list[Product]: ...
+
+    def prefetch(self, item: Item) -> None:  # noqa: B027
+        """Ask for what the first item's epilogues will load, which would otherwise queue behind the weights."""
 
     def side_job(self) -> None:  # noqa: B027
         """Work for the epilogue warps while they wait for their first accumulator. It makes its own PDL wait."""
@@ -87,9 +92,11 @@ class StreamKernel(ABC):
 
     def run(self, params: Mapping[str, Any]) -> None:
         at = self.config.shared.addresses()
+        for param in params.values():
+            if isinstance(param, TmaMap):
+                param.prefetch()
         with tmem.allocated(budget.TMEM_COLUMNS, at["mailbox"], self.config.split) as columns:
             cta = _Cta.set_up(self.config, self.bind(params), at, columns)
-            pdl.let_next_kernel_start()
             groups = (
                 Warpgroup(budget.EPILOGUE_REGISTERS, [cta.finish]),
                 Warpgroup(budget.ISSUE_REGISTERS, [cta.load_weights, cta.load_activations, cta.multiply]),
@@ -124,6 +131,10 @@ class _Cta:
         pool.publish(config.split)
         return cls(config, operator, schedule, weights, activations, chain, accumulators, reducer)
 
+    @property
+    def first_item(self) -> Item:
+        return self.schedule.item(self.schedule.first_item(self.config.split))
+
     def _for_each_product(self, step: Callable[[Item, Product], None]) -> None:
         """Every role walks the same products in the same order, which is what keeps the rings in step."""
         schedule = self.schedule
@@ -139,18 +150,44 @@ class _Cta:
         return divide(slabs * rank, split)[0], divide(slabs * (rank + 1), split)[0]
 
     def load_weights(self) -> None:
-        self._for_each_product(self._load_weights)
+        loaded = Registers.holding(Int32(0))
+        self._for_each_product(partial(self._load_weights, loaded))
+        # Any sooner, and the next kernel's weights would compete with these.
+        pdl.let_next_kernel_start()
 
     @cute.jit
-    def _load_weights(self, item: cutlass.Constexpr, product: cutlass.Constexpr) -> None:
+    def _load_weights(self, loaded: cutlass.Constexpr, item: cutlass.Constexpr, product: cutlass.Constexpr) -> None:
         first, end = self._slabs(product)
         for tile in cutlass.range(product.tiles, unroll=1):
             for slab in nonempty_range(first, end):
                 with self.weights.acquire(product.rows * mma.SWIZZLE) as stage, cute.arch.elect_one():
-                    corner = (product.head, product.first_row + tile * product.rows, slab * mma.DEPTH)
-                    product.weights.load(corner, stage.address, stage.barrier)
+                    product.weights.load(product.corner(tile, slab), stage.address, stage.barrier)
+                count = loaded.get()[0] + 1
+                loaded.set(count)
+                past_ring = count - self.config.weight_stages
+                if (past_ring >= 0) & (past_ring & (budget.PREFETCH_BATCH - 1) == 0):
+                    self._prefetch(count)
+
+    @cute.jit
+    def _prefetch(self, loaded: Int32) -> None:
+        """Keep the first item's boxes coming into L2, well ahead of the ring. A lane asks for one."""
+        lane, ahead = cute.arch.lane_idx(), self.config.boxes_ahead
+        is_new = (lane >= ahead - budget.PREFETCH_BATCH) | (loaded == self.config.weight_stages)
+        box = Int32(select_(is_new & (lane < ahead), loaded + lane, -1))
+        for product in self.operator.products(self.first_item.unit):
+            first, end = self._slabs(product)
+            if (box >= 0) & (box < product.tiles * (end - first)):
+                tile, slab = divide(box, end - first) if const_expr(product.tiles > 1) else (0, box)
+                product.weights.prefetch_box(product.corner(tile, first + slab))
+            box -= product.tiles * (end - first)
 
     def load_activations(self) -> None:
+        item = self.first_item
+        product = self.operator.products(item.unit)[0]
+        assert product.activations is not None
+        first, end = self._slabs(product)
+        slab = cutlass.min(first + cute.arch.lane_idx(), end - 1)
+        product.activations.prefetch_box((*item.corner, product.activation_head, slab * mma.DEPTH))
         pdl.wait_for_inputs()
         self._for_each_product(self._load_activations)
 
@@ -192,6 +229,7 @@ class _Cta:
 
     def finish(self) -> None:
         # An accumulator fills only after the activation loader's PDL wait, so the epilogue needs none of its own.
+        self.operator.prefetch(self.first_item)
         self.operator.side_job()
         self._for_each_product(self._finish)
         if self.chain:

@@ -16,14 +16,14 @@ from cutlass import Float32, Int32, Vector, select_
 from cute_kernels.kernels.cache_writer import MlaCacheWriter
 from cute_kernels.kernels.stream.config import CHAIN_DEPTH, Piece, Product
 from cute_kernels.kernels.stream.kernel import Operator, StreamKernel, activation_map, weight_map
-from cute_kernels.kernels.stream.schedule import Schedule
+from cute_kernels.kernels.stream.schedule import Item, Schedule
 from cute_kernels.reference.cache import LATENT, ROPE
 from cute_kernels.runtime.launch import TensorMap
 from pipelines import pdl
 from pipelines.integers import ceil_divide, divide
 from pipelines.memory import GlobalTensor
 from pipelines.reduce import warp_sum
-from pipelines.roles import GROUP_WARPS, warp_in_group
+from pipelines.roles import GROUP_WARPS, thread_in_group, warp_in_group
 from pipelines.tma import TmaMap
 
 DOWN_ROWS = 64  # DeepSeek's 2112 rows then make 33 tiles, and a split of four fills the GPU
@@ -65,6 +65,10 @@ class _Down(Operator):
                 self.weights, self.x, self.hidden, DOWN_ROWS, partial(self._store, unit), first_row=unit * DOWN_ROWS
             )
         ]
+
+    def prefetch(self, item: Item) -> None:
+        feature = item.unit * DOWN_ROWS + (thread_in_group() & (DOWN_ROWS - 1))
+        self.column_scale.prefetch((cutlass.min(feature, self.rank + LATENT + ROPE - 1),))
 
     @cute.jit
     def _store(self, tile: Int32, piece: cutlass.Constexpr) -> None:
@@ -122,6 +126,11 @@ class _Up(Operator):
             Product(self.w_rope, self.query, self.rank, ROPE, partial(self._store_rope, unit), unit),
             Product(self.w_uk, None, NOPE, 128, partial(self._store_nope, unit), unit, tiles=LATENT // 128),
         ]
+
+    def prefetch(self, item: Item) -> None:
+        column, channel = divide(thread_in_group(), 8)
+        for table in (self.cos, self.sin):
+            table.prefetch((*self.schedule.token(item, cutlass.min(column, item.tokens - 1)), channel * 8))
 
     def _normalised(self, piece: Piece) -> Vector:
         return (piece.values * self._query_factor(piece.token)).to(self.q_nope.dtype)
