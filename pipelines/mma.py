@@ -70,16 +70,18 @@ def multiply(
 ) -> None:
     """Start accumulator[m, n] (+)= a[m, DEPTH] · b[n, DEPTH]ᵀ. A whole warp calls this, and one thread issues.
 
-    Row i lands in lane i when m is 128. When m is 64, each warp's first 16 lanes hold 16 rows.
+    Row i lands in lane i when m is 128. When m is 64, each warp's first 16 lanes hold 16 rows. When m is 256,
+    the leader of a CTA pair issues for both: each CTA has half the rows of a, of b and of the accumulator.
     """
     shape = primitives.Tcgen05InstrDesc.build(
         c_dtype=Float32, a_dtype=dtype, b_dtype=dtype, b_major=int(isinstance(b, NMajor)), m_dim=m
     )
     shape = shape | (Int32(n) >> 3 << 17)  # the builder takes only a constant N
+    group = "cta_2" if m == 256 else "cta_1"
     tmem.fence_after_sync(loc=loc)  # orders the MMAs after the waits that gave this warp their operands
     with cute.arch.elect_one():
         for step in range(DEPTH // _STEP):
             operands = a.operand(dtype, step), b.operand(dtype, step)
             primitives.tcgen05_mma(
-                "f16", "cta_1", tmem.pointer(accumulator), *operands, shape, True if step else accumulate, loc=loc
+                "f16", group, tmem.pointer(accumulator), *operands, shape, True if step else accumulate, loc=loc
             )

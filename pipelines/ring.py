@@ -4,12 +4,15 @@
     with ring.wait() as stage:       # consumer: the stage is full, and is handed back at the end of the block
 
 Each side is a `Party`, which knows how it signals and which fences the ISA asks of it. Whole warps call these.
+
+A CTA pair has one ring at the same address in both CTAs. Its MMAs are issued by the leader, the CTA of rank 0, so warps
+of both signal the leader's barriers, and the MMAs signal both CTAs'.
 """
 
 import contextlib
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import cutlass.cute as cute
@@ -48,22 +51,26 @@ class Tma(Party):
 class Mma(Party):
     """An MMA issuer. It signals when all that it has issued so far has finished. `mma.multiply` has its fence."""
 
+    pair: bool = False
+
     def leave(self, stage: Stage, loc: Any) -> None:
+        ranks, group = (0b11, tcgen05.CtaGroup.TWO) if self.pair else (None, tcgen05.CtaGroup.ONE)
         with cute.arch.elect_one():
-            tcgen05.commit(mbarrier(stage.barrier), loc=loc)
+            tcgen05.commit(mbarrier(stage.barrier), ranks, group, loc=loc)
 
 
 @dataclass(frozen=True)
 class Warps(Party):
     """Ordinary warps, which touch shared memory that TMA or the MMA also uses, or TMEM, or both."""
 
-    count: int
+    count: int  # in one CTA
     shared: bool = False
     tmem: bool = False
+    pair: bool = False
 
     @property
     def arrivals(self) -> int:
-        return self.count
+        return self.count * (2 if self.pair else 1)
 
     def enter(self, loc: Any) -> None:
         if self.tmem:
@@ -76,7 +83,7 @@ class Warps(Party):
             cute.arch.fence_view_async_shared(loc=loc)  # the other side works in the async proxy
         cute.arch.sync_warp(loc=loc)
         with cute.arch.elect_one():
-            cute.arch.mbarrier_arrive(mbarrier(stage.barrier), loc=loc)
+            cute.arch.mbarrier_arrive(mbarrier(stage.barrier), 0 if self.pair else None, loc=loc)
 
 
 @dataclass(frozen=True)
@@ -109,6 +116,16 @@ class Ring:
         return self._hold(self.consumer, self.cursors[1], self.full, self.empty, None, loc)
 
     @dsl_user_op
+    def peek(self, ahead: bool = False, *, loc: Any = None, ip: Any = None) -> Stage:
+        """As the consumer, wait for the stage that `wait` has or will have next, or the one after, and keep it."""
+        index, phase = self.cursors[1].get()
+        if ahead:
+            index, phase = self._next(index, phase)
+        cute.arch.mbarrier_wait(mbarrier(self.full + index * MBARRIER_BYTES), phase, loc=loc)
+        self.consumer.enter(loc)
+        return Stage(self.base + index * self.stride, self.empty + index * MBARRIER_BYTES)
+
+    @dsl_user_op
     def drain(self, *, loc: Any = None, ip: Any = None) -> None:
         """As the producer, wait until the consumer has handed back the stage that was filled last."""
         index, phase = self.cursors[0].get()
@@ -129,8 +146,28 @@ class Ring:
                 cute.arch.mbarrier_arrive_and_expect_tx(mbarrier(stage.barrier), size, loc=loc)
         yield stage
         party.leave(stage, loc)
+        cursor.set(*self._next(index, phase))
+
+    def _next(self, index: Int32, phase: Int32) -> tuple[Int32, Int32]:
         if isinstance(self.stages, int) and self.stages == 1:
-            cursor.set(index, phase ^ 1)
-        else:
-            wraps = index + 1 == self.stages
-            cursor.set(Int32(select_(wraps, 0, index + 1)), phase ^ Int32(wraps))
+            return index, phase ^ 1
+        wraps = index + 1 == self.stages
+        return Int32(select_(wraps, 0, index + 1)), phase ^ Int32(wraps)
+
+
+@dataclass(frozen=True)
+class Relay:
+    """A ring of three parties: each stage goes from the producer to the middle one, and on to the consumer."""
+
+    to_fill: Ring  # `acquire` on this
+    to_pass: Ring  # `wait` on these two
+    to_use: Ring
+
+    @classmethod
+    def create(
+        cls, pool: BarrierPool, base: Int32, stride: int, stages: int, producer: Party, middle: Party, consumer: Party
+    ) -> "Relay":
+        ring = Ring.create(pool, base, stride, stages, producer, consumer)
+        passed = pool.take(stages, middle.arrivals)
+        cursors = ring.cursors[0], Registers.holding(Int32(0), Int32(0))
+        return cls(ring, replace(ring, consumer=middle, empty=passed, cursors=cursors), replace(ring, full=passed))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import cutlass
 import cutlass.cute as cute
 from cutlass import Int32, if_generate
 
@@ -17,6 +18,8 @@ class Warpgroup:
 
     registers: int
     roles: Sequence[Callable[[], None]]
+    copies: int = 1  # warpgroups in a row that run this one code
+    role_warps: int = 1  # or 2, for two roles that take half of the group each
 
 
 def thread_in_group() -> Int32:
@@ -29,9 +32,10 @@ def warp_in_group() -> Int32:
 
 def dispatch(groups: Sequence[Warpgroup], blocks_per_sm: int) -> None:
     """Run each role on its warps. The CTA has exactly these warpgroups, in this order."""
-    at_launch = REGISTERS_PER_SM // (blocks_per_sm * len(groups) * GROUP_THREADS) // 8 * 8
+    budgets = [group.registers for group in groups for _ in range(group.copies)]
+    at_launch = REGISTERS_PER_SM // (blocks_per_sm * len(budgets) * GROUP_THREADS) // 8 * 8
     # The compiler accepts budgets that overdraw the CTA's pool, and `setmaxnreg.inc` then blocks for ever.
-    assert sum(group.registers for group in groups) <= at_launch * len(groups), "register budgets exceed the pool"
+    assert sum(budgets) <= at_launch * len(budgets), "register budgets exceed the pool"
 
     def enter(group: Warpgroup) -> Callable[[], None]:
         def run() -> None:
@@ -42,11 +46,15 @@ def dispatch(groups: Sequence[Warpgroup], blocks_per_sm: int) -> None:
             if len(group.roles) == 1:
                 group.roles[0]()
             else:
-                _switch(warp_in_group(), group.roles)
+                _switch(warp_in_group() >> (group.role_warps - 1), group.roles, exhaustive=group.role_warps == 2)
 
         return run
 
-    _switch(cute.arch.warp_idx() >> 2, [enter(group) for group in groups], exhaustive=True)
+    assert all(group.copies == 1 for group in groups[1:]), "only the first warpgroup may have copies"
+    index = cute.arch.warp_idx() >> 2
+    if groups[0].copies > 1:
+        index = cutlass.max(index - (groups[0].copies - 1), 0)
+    _switch(index, [enter(group) for group in groups], exhaustive=True)
 
 
 def _switch(index: Int32, cases: Sequence[Callable[[], None]], exhaustive: bool = False, first: int = 0) -> None:

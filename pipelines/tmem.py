@@ -16,25 +16,28 @@ LANE = 1 << 16  # an address is lane · LANE + column
 
 
 @contextlib.contextmanager
-def allocated(columns: int, mailbox: Int32, cluster: int = 1) -> Iterator[Int32]:
+def allocated(columns: int, mailbox: Int32, cluster: int = 1, pair: bool = False) -> Iterator[Int32]:
     """Hold `columns` for the block, which every thread enters and leaves. `mailbox` is 4 bytes of shared memory.
 
     Leaving waits for the whole cluster, so no CTA exits while a peer may still write to it. A warp's last access
-    must be followed by `fence_before_sync`, as it is when the warp hands back a ring's stage.
+    must be followed by `fence_before_sync`, as it is when the warp hands back a ring's stage. A `pair`, whose
+    MMAs span both CTAs, gets the same columns in each.
     """
-    first_warp = cute.arch.warp_idx() == 0
+    first_warp, group = cute.arch.warp_idx() == 0, "cta_2" if pair else "cta_1"
 
     def allocate() -> None:
-        primitives.tcgen05_alloc(shared_pointer(mailbox, Int32), columns, group="cta_1")
-        primitives.tcgen05_relinquish_alloc_permit(group="cta_1")
+        primitives.tcgen05_alloc(shared_pointer(mailbox, Int32), columns, group=group)
+        primitives.tcgen05_relinquish_alloc_permit(group=group)
 
+    if pair:
+        sync_all(cluster)  # the peer must be running before the two allocate together
     if_generate(first_warp, allocate)
     sync_all()
     base = load_shared(mailbox, Int32)
     yield base
     sync_all(cluster)
     fence_after_sync()
-    if_generate(first_warp, lambda: primitives.tcgen05_dealloc(pointer(base), columns, group="cta_1"))
+    if_generate(first_warp, lambda: primitives.tcgen05_dealloc(pointer(base), columns, group=group))
 
 
 @dsl_user_op
@@ -73,10 +76,14 @@ def load(columns: list[Int32], count: int, *, loc: Any = None, ip: Any = None) -
 
 
 @dsl_user_op
-def store(column: Int32, words: Vector, *, loc: Any = None, ip: Any = None) -> None:
-    """Write 32-bit values from `column` on. Thread t of the warpgroup writes lane t."""
+def store(column: Int32, words: Vector, wait: bool = True, *, loc: Any = None, ip: Any = None) -> None:
+    """Write 32-bit values from `column` on. Thread t of the warpgroup writes lane t.
+
+    A store that waits also waits for all earlier ones, so only the last of a series needs to.
+    """
     primitives.tcgen05_st("32x32b", pointer(_own_lanes(column)), words, loc=loc)
-    cute.arch.fence_view_async_tmem_store(loc=loc)
+    if wait:
+        cute.arch.fence_view_async_tmem_store(loc=loc)
 
 
 @dsl_user_op

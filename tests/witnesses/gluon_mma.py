@@ -104,8 +104,8 @@ CASES = [
     (torch.float8_e5m2, 1, 128, "K64", "MN64"),
     (torch.float32, 1, 128, "K128", "K128"),
     (BF16, 2, 128, "K128", "K128"),
-    (BF16, 2, 256, "K128", "K128"),
-    (BF16, 2, 256, "TMEM", "MN128"),
+    *[(dtype, 2, 256, "K128", "K128") for dtype in (BF16, F16)],
+    *[(dtype, 2, 256, "TMEM", b) for dtype in (BF16, F16) for b in ("MN64", "MN128")],
     (E4M3, 2, 128, "K128", "MN128"),
 ]
 
