@@ -10,7 +10,7 @@ of both signal the leader's barriers, and the MMAs signal both CTAs'.
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -106,6 +106,15 @@ class Ring:
         cursors = Registers.holding(Int32(0), Int32(1)), Registers.holding(Int32(0), Int32(0))
         return cls(base, stride, stages, producer, consumer, full, empty, cursors)
 
+    @staticmethod
+    def select(rings: Sequence["Ring"], index: Int32) -> "Ring":
+        """One of several like rings, for warps that share their code. A thread must always pick the same."""
+        ring, *others = rings
+        for i, other in enumerate(others, 1):
+            names = ("base", "full", "empty")
+            ring = replace(ring, **{n: Int32(select_(index == i, getattr(other, n), getattr(ring, n))) for n in names})
+        return ring
+
     @dsl_user_op
     def acquire(self, size: Int32 | None = None, *, loc: Any = None, ip: Any = None) -> AbstractContextManager[Stage]:
         assert (size is not None) == isinstance(self.producer, Tma)
@@ -116,14 +125,27 @@ class Ring:
         return self._hold(self.consumer, self.cursors[1], self.full, self.empty, None, loc)
 
     @dsl_user_op
+    def skip(self, *, loc: Any = None, ip: Any = None) -> None:
+        """As the consumer, wait for a stage and hand it straight back."""
+        with self.wait(loc=loc):
+            pass
+
+    @dsl_user_op
     def peek(self, ahead: bool = False, *, loc: Any = None, ip: Any = None) -> Stage:
-        """As the consumer, wait for the stage that `wait` has or will have next, or the one after, and keep it."""
+        """As the consumer, wait for the oldest stage that is not handed back, or the one after, and keep it."""
         index, phase = self.cursors[1].get()
         if ahead:
             index, phase = self._next(index, phase)
         cute.arch.mbarrier_wait(mbarrier(self.full + index * MBARRIER_BYTES), phase, loc=loc)
         self.consumer.enter(loc)
         return Stage(self.base + index * self.stride, self.empty + index * MBARRIER_BYTES)
+
+    @dsl_user_op
+    def release(self, *, loc: Any = None, ip: Any = None) -> None:
+        """Hand back the stage that `peek` gave."""
+        index, phase = self.cursors[1].get()
+        self.consumer.leave(Stage(self.base + index * self.stride, self.empty + index * MBARRIER_BYTES), loc)
+        self.cursors[1].set(*self._next(index, phase))
 
     @dsl_user_op
     def drain(self, *, loc: Any = None, ip: Any = None) -> None:

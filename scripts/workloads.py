@@ -6,6 +6,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -63,6 +64,30 @@ def _merge_states() -> object:
     return ck.merge_states(_random(5, 3, 72), lse[0], -_random(5, 3, 72), lse[1])
 
 
+def _prefill(dim: int, stored: torch.dtype, tokens: list[int], lengths: list[int], **options: Any) -> object:
+    """Ragged queries on pages of 16."""
+    growth = torch.logspace(0, 1.5, 40)[:, None, None, None]  # later keys score higher, so that the softmax rescales
+    k, v = (_random(40, 16, 1, dim) * growth).to(stored), _random(40, 16, 1, dim, std=9.0).to(stored)
+    if stored is torch.int8:
+        options |= {"k_scale": _random(40, 16, 1, 2), "v_scale": _random(40, 16, 1, 2)}
+    return ck.attention(
+        _random(sum(tokens), 2, dim),
+        k,
+        v,
+        block_table=torch.arange(40, dtype=torch.int32).expand(len(tokens), 40),
+        seq_lens=torch.tensor(lengths, dtype=torch.int32),
+        cu_seqlens_q=torch.tensor([0, *tokens]).cumsum(0).int(),
+        kernel="prefill",
+        **options,
+    )
+
+
+_PREFILLS: dict[str, tuple[int, dict[str, Any]]] = {
+    "on one pair": (2, {"tokens": [260, 1, 2], "lengths": [520, 0, 30], "causal": True, "window": 200}),
+    "of 33 requests": (4, {"tokens": [1, 1, *[0] * 30, 2], "lengths": [500, *[9] * 32], "softcap": 30.0}),
+    "with a negative scale": (2, {"tokens": [2], "lengths": [9], "softmax_scale": -0.1}),
+}
+
 WORKLOADS = (
     Workload("merge two states", 1, _merge_states),
     Workload("append to an e4m3 cache", 1, partial(_append, torch.float8_e4m3fn, 128)),
@@ -74,6 +99,11 @@ WORKLOADS = (
     Workload("prolog on clusters", 48, partial(_prolog, hidden=1024, rank=168, tiles=5, format="fp8_ds_mla")),
     Workload("decode on one SM", 1, partial(_decode, 8, [450, 0, 130, 1], torch.bfloat16)),
     Workload("decode in splits", 34, partial(_decode, 8, [130], torch.bfloat16)),
+    *(
+        Workload(f"{kind} prefill {name}", sms, partial(_prefill, dim, stored, **options))
+        for kind, dim, stored in (("16-bit", 64, torch.bfloat16), ("int8", 256, torch.int8))
+        for name, (sms, options) in _PREFILLS.items()
+    ),
     Workload("32-row decode on one SM", 1, partial(_decode, 24, [450, 0, 130, 1], torch.float16)),
     Workload("32-row decode in splits", 34, partial(_decode, 24, [130], torch.float16)),
 )

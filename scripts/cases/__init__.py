@@ -7,6 +7,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
+
+from scripts.cases.attention import Attention
 from scripts.cases.mla_decode import MlaDecode
 from scripts.cases.mla_output import MlaOutput
 from scripts.cases.mla_prolog import MlaProlog
@@ -29,3 +32,9 @@ _add("output-bf16", "32 tokens, 128 heads", 35.6, 42, MlaOutput.random, tokens=3
 _add("output-tp8", "32 tokens, 16 heads", 4.5, 9.5, MlaOutput.random, tokens=32, heads=16)
 _add("decode-656", "batch 32, 128 heads, 4096 keys", 24.3, 32, MlaDecode.random, batch=32, heads=128, keys=4096)
 _add("decode-656-tp8", "batch 64, 16 heads, 8192 keys", 48, 55, MlaDecode.random, batch=64, heads=16, keys=8192)
+
+_prefill = partial(Attention.random, tokens=8192)
+_int8 = partial(_prefill, kv_dtype=torch.int8, group=128)
+_add("prefill-128", "e4m3, 8192², 32 heads on 8, D 128", 733, 820, _prefill)
+_add("prefill-256", "int8 in groups of 128, 8192², 32 heads on 8, D 256", 1466, 1650, _int8, dim=256)
+_add("prefill-512", "int8 in groups of 128, 8192², 32 heads on 8, D 512", 2932, 3700, _int8, dim=512)

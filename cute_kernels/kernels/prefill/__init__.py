@@ -1,0 +1,1 @@
+"""Attention for many query rows, on CTA pairs."""

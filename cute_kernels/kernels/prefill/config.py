@@ -1,0 +1,147 @@
+"""The prefill kernel's compile-time shape, and the budgets that follow from it."""
+
+from dataclasses import dataclass
+
+import torch
+
+from pipelines import mma, tmem
+from pipelines.barriers import BarrierPool
+from pipelines.memory import SharedLayout
+
+PAIR = 2
+ROWS = 128  # of one Q tile in one CTA: one for each TMEM lane and each softmax thread
+KEYS = 128  # in a key tile
+BLOCK_KEYS = 64  # in a block: one for each thread of a converter
+CONVERTER_WARPS = BLOCK_KEYS // 32
+QUERY_SLAB_BYTES = ROWS * mma.SWIZZLE
+SCORE_SLOTS = 2
+ITEM_STAGES, ITEM_WORDS = 2, 12
+
+# (D, Dv) → converted and raw stages of K, then of V. They fill the shared memory that Q leaves.
+STAGES = {
+    (64, 64): (4, 6, 4, 6),
+    (128, 128): (3, 4, 3, 4),
+    (192, 128): (2, 2, 2, 3),
+    (256, 256): (3, 4, 3, 4),
+    (512, 512): (2, 3, 2, 1),
+}
+
+
+@dataclass(frozen=True)
+class Step:
+    keys: int = 0
+    channels: int = 0
+
+
+@dataclass(frozen=True)
+class Cut:
+    """How one CTA's half of a tile of K or V is cut up.
+
+    A block is 64 keys by `width` channels, which is this CTA's B operand for one product. A panel is the blocks that
+    share a ring's stage.
+    """
+
+    width: int
+    blocks: int  # in a panel
+    panels: int  # in a tile, which follow each other along the channels
+    to_next_block: Step
+    to_peer: Step
+    stages: int
+    raw_stages: int  # none for a 16-bit cache, which TMA writes where the MMA reads it
+
+    @property
+    def panel_channels(self) -> int:
+        return self.blocks * self.to_next_block.channels + PAIR * self.to_peer.channels
+
+    @property
+    def key_blocks(self) -> int:
+        """How many of a panel's blocks have different keys."""
+        return self.blocks if self.to_next_block.keys else 1
+
+    @property
+    def block_bytes(self) -> int:
+        """In 16 bits."""
+        return BLOCK_KEYS * self.width * 2
+
+    @property
+    def panel_bytes(self) -> int:
+        return self.blocks * self.block_bytes
+
+
+@dataclass(frozen=True)
+class PrefillConfig:
+    dtype: torch.dtype  # of Q, and of both products
+    stored: torch.dtype  # of K and V
+    head_dim: int
+    value_dim: int
+
+    def __post_init__(self) -> None:
+        assert SCORE_SLOTS * KEYS + self.query_tiles * self.pass_channels <= tmem.COLUMNS and self.shared.fits(1)
+        assert not self.shares_panels or self.keys.panels == self.values.panels == 1
+
+    @property
+    def pass_channels(self) -> int:
+        """Of the output at a time. 512 would leave no TMEM for the scores, so they take two passes."""
+        return min(self.value_dim, 256)
+
+    @property
+    def passes(self) -> int:
+        return self.value_dim // self.pass_channels
+
+    @property
+    def query_tiles(self) -> int:
+        return 2 if self.pass_channels <= 128 else 1
+
+    @property
+    def shares_panels(self) -> bool:
+        """Whether a panel of K or V serves several Q tiles, and so is held until the last has used it."""
+        return self.query_tiles > 1
+
+    @property
+    def lag(self) -> int:
+        """The score slots of one Q tile, and so by how many key tiles its PV follows its QK."""
+        return SCORE_SLOTS // self.query_tiles
+
+    @property
+    def query_tile_bytes(self) -> int:
+        return self.head_dim // mma.DEPTH * QUERY_SLAB_BYTES
+
+    @property
+    def keys(self) -> Cut:
+        """The CTAs take 64 keys each, with all their channels."""
+        panels, stages = max(self.head_dim // 128, 1), self._stages(*STAGES[self.head_dim, self.value_dim][:2])
+        blocks = self.head_dim // panels // mma.DEPTH
+        return Cut(mma.DEPTH, blocks, panels, Step(channels=mma.DEPTH), Step(keys=BLOCK_KEYS), *stages)
+
+    @property
+    def values(self) -> Cut:
+        """The CTAs take half of a panel's channels each, of all 128 keys."""
+        width, stages = min(self.value_dim // PAIR, 64), self._stages(*STAGES[self.head_dim, self.value_dim][2:])
+        panels = self.pass_channels // (PAIR * width)
+        return Cut(width, KEYS // BLOCK_KEYS, panels, Step(keys=BLOCK_KEYS), Step(channels=width), *stages)
+
+    def _stages(self, converted: int, raw: int) -> tuple[int, int]:
+        return (converted, raw) if self.stored.itemsize == 1 else (converted + raw // 2, 0)
+
+    @property
+    def warps(self) -> int:
+        return 4 * (self.query_tiles + 2)
+
+    @property
+    def registers(self) -> tuple[int, int, int]:
+        """For a softmax thread, a converter's, and the rest."""
+        return (192, 72, 56) if self.query_tiles == 2 else (256, 160, 88)
+
+    @property
+    def shared(self) -> SharedLayout:
+        cuts = {"keys": self.keys, "values": self.values}
+        return SharedLayout(
+            {
+                "query": self.query_tiles * self.query_tile_bytes,
+                **{name: cut.stages * cut.panel_bytes for name, cut in cuts.items()},
+                **{f"raw {name}": cut.raw_stages * cut.panel_bytes // 2 for name, cut in cuts.items()},
+                "items": ITEM_STAGES * ITEM_WORDS * 4,
+                "barriers": BarrierPool.BYTES,
+                "mailbox": 16,
+            }
+        )

@@ -1,0 +1,178 @@
+"""The way of K, or of V, from the cache to the MMA: one warp loads this CTA's half, and two convert it.
+
+A converter's thread takes one key of each block. Scales that vary with the token or the channel are multiplied in
+here, once for all the rows of the pair.
+"""
+
+from dataclasses import dataclass
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Float16, Float32, Int32, Vector, const_expr
+
+from cute_kernels.kernels.paging import Keys, Place
+from cute_kernels.kernels.prefill.config import BLOCK_KEYS, CONVERTER_WARPS, KEYS, Cut, PrefillConfig
+from cute_kernels.kernels.prefill.schedule import Item
+from cute_kernels.runtime.launch import TensorMap
+from pipelines.barriers import BarrierPool
+from pipelines.convert import scale_pairs, widen
+from pipelines.integers import clamp, divide
+from pipelines.memory import TensorArgument, element_type, load_shared, store_shared, swizzled, vector
+from pipelines.ring import Mma, Relay, Ring, Tma, Warps
+from pipelines.roles import thread_in_group
+
+SCALE_CHANNELS = 32  # a group is a multiple of this
+_BOXES_PER_BLOCK = 4  # at most, with pages of 16
+
+
+@dataclass(frozen=True)
+class ElementScales:
+    values: TensorArgument  # [page, row, head, group]
+    group_channels: Int32
+
+
+@dataclass(frozen=True)
+class Source:
+    cache: TensorArgument  # [page, row, head, channel], and a TmaMap on the device
+    scales: ElementScales | None
+
+    def mapped(self, cut: Cut, box_rows: Int32) -> "Source":
+        swizzle = cut.width * self.cache.dtype.itemsize
+        return Source(TensorMap.of(self.cache, (1, box_rows, 1, cut.width), swizzle), self.scales)
+
+
+@dataclass(frozen=True)
+class Feed:
+    config: PrefillConfig
+    cut: Cut
+    source: Source
+    keys: Keys
+    is_values: bool
+    to_load: Ring
+    to_convert: Ring
+    panels: Ring  # what the MMA waits for
+
+    @classmethod
+    def create(
+        cls,
+        pool: BarrierPool,
+        config: PrefillConfig,
+        source: Source,
+        keys: Keys,
+        is_values: bool,
+        raw: Int32,
+        at: Int32,
+    ) -> "Feed":
+        cut = config.values if is_values else config.keys
+        converters, issuer = Warps(CONVERTER_WARPS, shared=True, pair=True), Mma(pair=True)
+        if cut.raw_stages:
+            loads = Ring.create(pool, raw, cut.panel_bytes // 2, cut.raw_stages, Tma(), Warps(CONVERTER_WARPS, True))
+            rings = loads, loads, Ring.create(pool, at, cut.panel_bytes, cut.stages, converters, issuer)
+        else:
+            relay = Relay.create(pool, at, cut.panel_bytes, cut.stages, Tma(), converters, issuer)
+            rings = relay.to_fill, relay.to_pass, relay.to_use
+        return cls(config, cut, source, keys, is_values, *rings)
+
+    def _corner(self, item: Item, tile: Int32, block: int | Int32) -> tuple[Int32, Int32]:
+        """The first key and channel of one of this CTA's blocks, in a tile's first panel."""
+        rank, cut = cute.arch.block_idx_in_cluster(), self.cut
+        key = tile * KEYS + rank * cut.to_peer.keys + block * cut.to_next_block.keys
+        channel = rank * cut.to_peer.channels + block * cut.to_next_block.channels
+        return key, channel + (item.first_channel if self.is_values and self.config.passes > 1 else 0)
+
+    @cute.jit
+    def load(self, item: cutlass.Constexpr) -> None:
+        """One lane a box."""
+        cut, box_rows, row_bytes = self.cut, self.keys.box_rows, self.cut.width * self.config.stored.itemsize
+        block, box = divide(cute.arch.lane_idx(), _BOXES_PER_BLOCK)
+        row = box * box_rows
+        for tile in cutlass.range(item.first_tile, item.end_tile, unroll=1):
+            key, channel = self._corner(item, tile, block)
+            place = self.keys.place(item.keys, key + row, box_rows)
+            for panel in cutlass.range(cut.panels, unroll=1):
+                with self.to_load.acquire(cut.blocks * BLOCK_KEYS * row_bytes) as stage:
+                    if (block < cut.blocks) & (row < BLOCK_KEYS):
+                        corner = (place.page, place.row, item.kv_head, channel + panel * cut.panel_channels)
+                        rows = stage.address + (block * BLOCK_KEYS + row) * row_bytes
+                        self.source.cache.load(corner, rows, stage.barrier)
+
+    @cute.jit
+    def convert(self, item: cutlass.Constexpr) -> None:
+        cut = self.cut
+        for tile in cutlass.range(item.first_tile, item.end_tile, unroll=1):
+            places, scales = self._look_up(item, tile)
+            for panel in cutlass.range_constexpr(cut.panels):
+                with self.to_convert.wait() as landed:
+                    if const_expr(cut.raw_stages):
+                        with self.panels.acquire() as stage:
+                            self._widen(landed.address, stage.address, scales[panel])
+                            self._clear_absent(stage.address, places)
+                    else:
+                        self._clear_absent(landed.address, places)
+
+    # The issuer's last commit must land before the CTA exits, so whoever fills the panels waits for it.
+    def finish_loading(self) -> None:
+        if not self.cut.raw_stages:
+            self.to_load.drain()
+
+    def finish_converting(self) -> None:
+        if self.cut.raw_stages:
+            self.panels.drain()
+
+    def _look_up(self, item: Item, tile: Int32) -> tuple[list[Place], list[list[Float32]]]:
+        """This thread's key in each block, and for each panel the scales of its runs of 32 channels."""
+        cut, scales = self.cut, self.source.scales
+        corners = [self._corner(item, tile, block) for block in range(cut.blocks)]
+        places = [self.keys.place(item.keys, key + _own_row()) for key, _ in corners[: cut.key_blocks]]
+        places *= cut.blocks // cut.key_blocks
+        if scales is None:
+            return places, [[]] * cut.panels
+
+        def load(place: Place, channel: Int32) -> Float32:
+            group = divide(channel, scales.group_channels)[0]
+            return scales.values.load_if(place.exists, (place.page, place.row, item.kv_head, group))
+
+        return places, [
+            [
+                load(place, channel + panel * cut.panel_channels + run)
+                for place, (_, channel) in zip(places, corners, strict=True)
+                for run in range(0, cut.width, SCALE_CHANNELS)
+            ]
+            for panel in range(cut.panels)
+        ]
+
+    def _widen(self, raw: Int32, panel: Int32, scales: list[Float32]) -> None:
+        width, dtype = self.cut.width, element_type(self.config.dtype)
+        for block in range(self.cut.blocks):
+            row = block * BLOCK_KEYS + _own_row()
+            pieces = [load_shared(swizzled(raw, row, channel, width), Int32, 4) for channel in range(0, width, 16)]
+            for i, piece in enumerate(pieces):
+                words = widen(piece, self.config.stored, dtype)
+                if scales:
+                    words = _scaled(words, Float32(scales[(block * width + 16 * i) // SCALE_CHANNELS]), dtype)
+                for half in range(2):
+                    address = swizzled(panel, row, 32 * i + 16 * half, 2 * width)
+                    store_shared(address, vector(words.to_elements()[4 * half : 4 * half + 4]))
+
+    @cute.jit
+    def _clear_absent(self, panel: Int32, places: cutlass.Constexpr) -> None:
+        """A row that is not a key may be NaN. The mask replaces K's scores, but a P of zero would not stop V's."""
+        row_bytes = 2 * self.cut.width
+        for block in cutlass.range_constexpr(self.cut.blocks if self.is_values else 0):
+            if ~places[block].exists:
+                for byte in cutlass.range_constexpr(0, row_bytes, 16):
+                    address = swizzled(panel, block * BLOCK_KEYS + _own_row(), byte, row_bytes)
+                    store_shared(address, vector([Int32(0)] * 4))
+
+
+def _own_row() -> Int32:
+    return thread_in_group() & (BLOCK_KEYS - 1)
+
+
+def _scaled(words: Vector, scale: Float32, dtype: type) -> Vector:
+    """Many a scale is subnormal in fp16, so there its digits and its power of two are multiplied in one by one."""
+    if dtype is not Float16:
+        return scale_pairs(words, scale, dtype)
+    exponent = clamp(((scale.bitcast(Int32) >> 23) & 0xFF) - 126, -24, 15)  # fp16 holds these powers exactly
+    power, inverse = (((127 + sign * exponent) << 23).bitcast(Float32) for sign in (1, -1))
+    return scale_pairs(scale_pairs(words, scale * inverse, dtype), power, dtype)

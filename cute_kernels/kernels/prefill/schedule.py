@@ -1,0 +1,215 @@
+"""How prefill is cut into items, and which CTA pair gets which.
+
+An item is some tokens of one request, by some query heads of one KV head. Its cost is the key tiles that its mask
+leaves, which only the device knows. So one warp in every CTA deals out all the items, each to the pair that has the
+least work so far, and keeps its own pair's. All reach the same deal, with no atomics and no scratch memory.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial, reduce
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Boolean, Int32, select_
+
+from cute_kernels.kernels.paging import Keys, Queries, Sequence
+from cute_kernels.kernels.prefill.config import ITEM_WORDS, KEYS, PAIR, ROWS, PrefillConfig
+from cute_kernels.kernels.softmax import Mask
+from pipelines.integers import ceil_divide, divide
+from pipelines.loops import nonempty_range
+from pipelines.memory import Registers, load_shared, store_shared, vector
+
+_PAIRS_PER_LANE = 3
+_PAIR_BITS = 7
+_ITEM_COST = 2  # what starting and finishing an item takes, in key tiles
+_MIN_ROWS = ROWS * 15 // 16  # that a box of Q should fill
+
+
+@dataclass(frozen=True)
+class Item:
+    keys: Sequence  # cut down to what its tokens see
+    batch: Int32
+    first_token: Int32
+    tokens: Int32  # zero ends the pair's work
+    position: Int32  # of the first token among the keys
+    first_head: Int32
+    kv_head: Int32
+    first_channel: Int32  # of V and of the output
+
+    @property
+    def first_tile(self) -> Int32:
+        return divide(self.keys.begin, KEYS)[0]
+
+    @property
+    def end_tile(self) -> Int32:
+        return ceil_divide(self.keys.end, KEYS)
+
+    @classmethod
+    def none(cls) -> "Item":
+        return cls._of([Int32(0)] * ITEM_WORDS)
+
+    def store(self, address: Int32) -> None:
+        keys, *rest = vars(self).values()
+        store_shared(address, vector([*vars(keys).values(), *rest, Int32(0)]))
+
+    @classmethod
+    def load(cls, address: Int32) -> "Item":
+        return cls._of(list(load_shared(address, Int32, ITEM_WORDS).to_elements()))
+
+    @classmethod
+    def _of(cls, words: list[Int32]) -> "Item":
+        return cls(Sequence(*words[:4]), *words[4:-1])
+
+
+@dataclass(frozen=True)
+class Row:
+    """One of a CTA's query rows."""
+
+    index: tuple[Int32, Int32, Int32]  # (batch, token, head)
+    exists: Boolean
+    first_key: Int32
+    end_key: Int32
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A CTA's rows of one Q tile are one TMA box: `box_heads` heads of one group, by as many tokens as fit."""
+
+    queries: Queries
+    keys: Keys
+    mask: Mask
+    group: Int32
+    box_heads: Int32
+    box_tokens: Int32
+    item_tokens: Int32
+    parts: Int32  # the items that have the same tokens: head tiles times passes
+    pairs: Int32
+
+    @classmethod
+    def plan(
+        cls, config: PrefillConfig, queries: Queries, keys: Keys, mask: Mask, heads: int, group: int, sms: int
+    ) -> "Schedule":
+        box_heads = max(n for n in range(1, ROWS + 1) if group % n == 0 and ROWS // n * n >= _MIN_ROWS)
+        box_tokens, parts = ROWS // box_heads, heads // box_heads * config.passes
+        item_tokens = config.query_tiles * PAIR * box_tokens
+        token_tiles = -(-queries.tokens // item_tokens)
+        most_items = parts * (
+            token_tiles + queries.requests if queries.starts.given else token_tiles * queries.requests
+        )
+        pairs = max(min(sms // PAIR, most_items, 32 * _PAIRS_PER_LANE), 1)
+        return cls(queries, keys, mask, group, box_heads, box_tokens, item_tokens, parts, pairs)
+
+    def first_token(self, query_tile: int | Int32, rank: int | Int32) -> Int32:
+        """Of one CTA's box, counted from its item's first."""
+        return (query_tile * PAIR + rank) * self.box_tokens
+
+    def tiles(self, item: Item, query_tile: int | Int32) -> tuple[Int32, Int32]:
+        """The range of key tiles that a Q tile sees. It lies within the item's even when it is empty."""
+        token = self.first_token(query_tile, 0)
+        last = cutlass.min(self.first_token(query_tile + 1, 0), item.tokens) - 1
+        first = divide(self.mask.first_key(item.position + cutlass.min(token, last)), KEYS)[0]
+        end = ceil_divide(self.mask.end_key(item.position + last, item.keys.end), KEYS)
+        return first, Int32(select_(token < item.tokens, end, first))
+
+    def row(self, item: Item, query_tile: Int32, row: Int32) -> Row:
+        """A row that does not exist sees what the last token does, so that it makes no more tiles need a mask."""
+        in_box, head = divide(row, self.box_heads)
+        token = self.first_token(query_tile, cute.arch.block_idx_in_cluster()) + in_box
+        position = item.position + cutlass.min(token, item.tokens - 1)
+        return Row(
+            index=(item.batch, item.first_token + token, item.first_head + head),
+            exists=(in_box < self.box_tokens) & (token < item.tokens),
+            first_key=self.mask.first_key(position),
+            end_key=self.mask.end_key(position, item.keys.end),
+        )
+
+    @cute.jit
+    def for_own_items(self, config: cutlass.Constexpr, work: cutlass.Constexpr) -> None:
+        """A whole warp calls this. It reads 32 requests at a time, and passes over those with no tokens."""
+        lane, dealer = cute.arch.lane_idx(), _Dealer.start(self.pairs)
+        for first in nonempty_range(0, self.queries.spans, 32):
+            span = self.queries.span(first + lane)
+            keys = self.keys.sequence(first + lane, first + lane < self.queries.requests)
+            owner = _next_lane(span.count > 0)
+            while owner < 32:
+                batch, token, tokens, base, length = _from_lane(owner, *vars(span).values(), keys.base, keys.end)
+                sequence = Sequence(first + owner, base, Int32(0), length)
+                self._deal_request(config, dealer, sequence, batch, token, tokens, work)
+                owner = _next_lane((span.count > 0) & (lane > owner))
+
+    def _deal_request(
+        self,
+        config: PrefillConfig,
+        dealer: "_Dealer",
+        keys: Sequence,
+        batch: Int32,
+        first_token: Int32,
+        tokens: Int32,
+        work: Callable[[Item], None],
+    ) -> None:
+        """The last tokens go first: a causal mask makes them the dearest, and cheap items are best kept for the end."""
+        token_tiles = ceil_divide(tokens, self.item_tokens)
+        for turn in nonempty_range(0, token_tiles):
+            skipped = (token_tiles - 1 - turn) * self.item_tokens
+            count, position = cutlass.min(tokens - skipped, self.item_tokens), keys.end - tokens + skipped
+            begin, end = self.mask.first_key(position), self.mask.end_key(position + count - 1, keys.end)
+            seen = Sequence(keys.request, keys.base, begin, end)
+
+            item = partial(Item, seen, batch, first_token + skipped, count, position)
+            keep = partial(self._take_part, config, item, work)
+            dealer.deal(self.parts, ceil_divide(end - begin, KEYS) + _ITEM_COST, keep)
+
+    def _take_part(
+        self, config: PrefillConfig, item: Callable[..., Item], work: Callable[[Item], None], part: Int32
+    ) -> None:
+        head_tile, turn = divide(part, config.passes)
+        head = head_tile * self.box_heads
+        work(item(head, divide(head, self.group)[0], turn * config.pass_channels))
+
+
+@dataclass(frozen=True)
+class _Dealer:
+    """Each lane follows the work of three pairs. A pair's number is in the low bits, so one minimum finds both."""
+
+    loads: Registers  # counted from the least, so that they cannot overflow
+    ahead: Registers  # the pairs before this one that have no item yet
+
+    @classmethod
+    def start(cls, pairs: Int32) -> "_Dealer":
+        numbers = (cute.arch.lane_idx() + 32 * i for i in range(_PAIRS_PER_LANE))
+        loads = (Int32(select_(number < pairs, number, 0)) for number in numbers)  # spare places repeat pair 0
+        return cls(Registers.holding(*loads), Registers.holding(_own_pair()))
+
+    @cute.jit
+    def deal(self, count: Int32, cost: Int32, keep: cutlass.Constexpr) -> None:
+        """Deal `count` items of one cost, and call `keep` with the number of each that falls to this pair."""
+        cost = cost << _PAIR_BITS
+        for number in cutlass.range(self._deal_to_idle_pairs(count, cost), count, unroll=1):
+            loads = self.loads.get()
+            least = cute.arch.warp_redux_sync(reduce(cutlass.min, loads), "min")
+            pair = least & (2**_PAIR_BITS - 1)
+            self.loads.set(*[Int32(select_(load == least, load + cost, load)) - (least - pair) for load in loads])
+            if pair == _own_pair():
+                keep(number)
+
+    def _deal_to_idle_pairs(self, count: Int32, cost: Int32) -> Int32:
+        """The first round goes in order, so take it in one step: a pair cannot start before it is over."""
+        (ahead,) = self.ahead.get()
+        first, dealt = _own_pair() - ahead, cutlass.min(ahead, count)
+        self.loads.set(*(Int32(select_((x >= first) & (x < first + dealt), x + cost, x)) for x in self.loads.get()))
+        self.ahead.set(ahead - dealt)
+        return dealt
+
+
+def _own_pair() -> Int32:
+    return cute.arch.block_idx()[0] >> 1
+
+
+def _next_lane(wanted: Boolean) -> Int32:
+    """The first lane that is wanted, or 32."""
+    return cute.arch.warp_redux_sync(Int32(select_(wanted, cute.arch.lane_idx(), 32)), "min")
+
+
+def _from_lane(lane: Int32, *values: Int32) -> list[Int32]:
+    return [cute.arch.shuffle_sync(value, lane) for value in values]

@@ -1,0 +1,307 @@
+import dataclasses
+import math
+from random import Random
+
+import pytest
+import torch
+
+import ptxcheck
+from tests.accuracy import BOUND, assert_rows_within, same_bits
+from tests.kernels.attention_cases import E4M3, E5M2, INT8, Attention
+from tests.kernels.cases import BF16, DEVICE, FP16, indices, poisoned
+
+# Each of these is a compilation, so the default tests keep to them. All other options are run-time values.
+FORMATS = {
+    "64": {"dim": 64, "dtype": FP16, "kv": INT8, "scales": "token"},
+    "128": {"dim": 128, "dtype": BF16, "kv": E4M3, "scales": "head"},
+    "192": {"dim": 192, "value_dim": 128, "dtype": BF16, "kv": None},
+    "256": {"dim": 256, "dtype": BF16, "kv": INT8, "scales": 128, "scale_dtype": BF16},
+    "512": {"dim": 512, "dtype": FP16, "kv": E5M2, "scales": 32},
+}
+EVERY_FORMAT = pytest.mark.parametrize("format", FORMATS)
+ONE_AND_TWO_QUERY_TILES = pytest.mark.parametrize("format", ["128", "256"])
+
+
+def problem(format, lengths, tokens, **options):
+    """One KV head with four query heads, unless `options` says otherwise."""
+    options = {"heads": 4, "kv_heads": 1, **FORMATS.get(format, {}), **options}
+    case = Attention.random(lengths, tokens, **options)
+    kinds = options.get("scales") if isinstance(options.get("scales"), tuple) else (options.get("scales"),)
+    # This kernel multiplies per-token scales into K and V, as it does those of channel groups.
+    by_token = options["kv"] is not None and "token" in kinds and not options.get("pow2")
+    return dataclasses.replace(case, rounds_scales=case.rounds_scales or by_token)
+
+
+@pytest.fixture
+def run(kernels):
+    """One pair by default, which then takes every item and wraps every ring."""
+
+    def run(case, seed=0, sms=2, **extra):
+        with kernels(seed, sms):
+            return case.run(kernel="prefill", **extra)
+
+    return run
+
+
+@EVERY_FORMAT
+def test_batch_that_mixes_a_chunk_over_a_prefix_with_decode_and_empty_sequences(run, format):
+    case = problem(format, [450, 0, 130, 9, 70], [140, 2, 1, 0, 70], causal=True, padding=3)
+    case.check(*run(case))
+
+
+@ONE_AND_TWO_QUERY_TILES
+def test_every_schedule_and_grid_gives_the_same_bits(run, format):
+    case = problem(format, [270, 40], [135, 40], causal=True)
+    first, *others = (run(case, seed, sms) for seed, sms in enumerate((2, 4, 148)))
+    case.check(*first)
+    assert all(all(map(same_bits, first, other)) for other in others)
+
+
+@pytest.mark.parametrize("heads, kv_heads, tokens", [(2, 2, 400), (6, 2, 90), (12, 1, 45), (13, 1, 40), (96, 1, 6)])
+def test_any_ratio_of_heads(run, heads, kv_heads, tokens):
+    case = problem("128", [100], tokens, heads=heads, kv_heads=kv_heads, causal=True)
+    case.check(*run(case, sms=4))
+
+
+@pytest.mark.parametrize("layout, page", [("dense", 0), ("ragged", 0), ("paged", 32), ("paged", 64), ("paged", 1024)])
+@pytest.mark.parametrize("format", ["64", "192"])
+def test_any_layout_of_the_keys(run, format, layout, page):
+    case = problem(format, [15, 200], 20, layout=layout, page=page)
+    case.check(*run(case))
+
+
+MASKS = {
+    "more queries than keys": ([70], 200, {"causal": True}),
+    "window of one": ([300], 70, {"causal": True, "window": 1}),
+    "window that leaves each Q tile other keys": ([600], 140, {"causal": True, "window": 100, "sinks": True}),
+    "softcap": ([140], 70, {"softcap": 0.7, "causal": True}),
+    "wide softcap": ([140], 30, {"softcap": 50.0}),
+    "negative scale": ([140], 30, {"softmax_scale": -0.05, "causal": True}),
+    "zero scale": ([140], 30, {"softmax_scale": 0.0, "causal": True}),
+    "sinks without keys": ([5, 0], 9, {"sinks": True, "causal": True}),
+}
+
+
+@ONE_AND_TWO_QUERY_TILES
+@pytest.mark.parametrize("lengths, tokens, options", MASKS.values(), ids=MASKS)
+def test_masks_and_logits(run, format, lengths, tokens, options):
+    case = problem(format, lengths, tokens, pow2=True, **options)
+    case.check(*run(case))
+
+
+@pytest.mark.parametrize("format", ["64", "256"])
+def test_zero_query_gives_the_log_of_the_key_count(run, format):
+    case = problem(format, [260], 260, heads=1, causal=True)
+    case.q.zero_()
+    _, lse = run(case)
+    expected = torch.arange(1, 261, device=DEVICE).double().log()
+    torch.testing.assert_close(lse[0, :, 0].double(), expected, atol=1e-5, rtol=0)
+
+
+def real_rows(case, name, positions):
+    """The first request's keys or values, dequantised."""
+    index = tuple(part[positions] for part in case.rows[0])
+    rows, scale = getattr(case, name)[index].float(), case.options[f"{name}_scale"]
+    if scale is None:
+        return rows
+    scale = scale.expand(*case.k.shape[:-1], -1)[index].float()
+    return rows * scale.repeat_interleave(rows.shape[-1] // scale.shape[-1], -1)
+
+
+@EVERY_FORMAT
+def test_query_aimed_at_one_key_returns_its_value(run, format):
+    # The ends of the sequence, of pages of 16, of each CTA's 64 keys, and of tiles of 128.
+    targets = indices([0, 1, 15, 16, 63, 64, 127, 128, 191, 192, 255, 256, 271, 272, 274]).long()
+    case = problem(format, [275], len(targets), heads=1, pow2=True)
+    if isinstance(scale := case.options["k_scale"], torch.Tensor):
+        scale.fill_(2**-5)  # or a longer key could score higher than the one aimed at
+    keys = real_rows(case, "k", targets)[:, 0]
+    aims = keys / keys.norm(dim=1, keepdim=True)
+    out, _ = run(case.replace(q=aims[None, :, None].to(case.q.dtype), softmax_scale=40.0))
+    assert_rows_within(out[0], real_rows(case, "v", targets), BOUND[case.q.dtype])
+
+
+@pytest.mark.parametrize("format, direction", [("64", 1), ("64", -1), ("192", 1), ("256", 1)])
+def test_scores_that_keep_rising_or_falling(run, seed, format, direction):
+    case = problem(format, [520], 140, heads=2, layout="dense", pow2=True)
+    if case.k.dtype is INT8:
+        case.options["k_scale"].fill_(2**-5)
+    ramp = torch.linspace(-120, 120, 520, device=DEVICE) * direction
+    case.k[0, :, 0, 0] = (ramp if case.k.dtype is INT8 else ramp / 32).to(case.k.dtype)
+    # From rows that never rescale to rows that always do.
+    case.q[0, :, :, 0] = torch.linspace(0, 6, 140, device=DEVICE)[:, None] * case.q.shape[-1] ** 0.5
+    case.check(*run(case, seed))
+
+
+def test_one_dominant_key_does_not_erase_4095_others(run):
+    case = problem("64", [4096], 2, layout="dense", pow2=True, softmax_scale=math.log(2))
+    case.k.zero_(), case.q.zero_(), case.v.abs_(), case.options["k_scale"].fill_(1)
+    case.k[0, 0, 0, 0], case.q[..., 0] = 11, 1
+    case.check(*run(case))
+
+
+@pytest.mark.parametrize("format, size", [("64", 2.0**-9), ("64", -(2.0**12)), ("512", 2.0**-9)])
+def test_fp16_takes_scales_that_it_could_not_hold_itself(run, format, size):
+    case = problem(format, [100], 8)
+    case.options["k_scale"] *= size
+    case.options["v_scale"] *= size
+    case = case.replace(softmax_scale=case.q.shape[-1] ** -0.5 / size)
+    case.check(*run(case))
+
+
+@pytest.mark.parametrize("format, layout", [("128", "paged"), ("192", "ragged"), ("256", "dense")])
+def test_rows_and_scales_outside_a_sequence_or_its_window_never_matter(run, format, layout):
+    dirty = problem(format, [333, 5], 5, layout=layout, causal=True, window=150)
+    tensors = {"k": dirty.k, "v": dirty.v} | {name: dirty.options[name] for name in ("k_scale", "v_scale")}
+    clean = {
+        name: tensor.view(torch.uint8)
+        .masked_fill((tensor.view(torch.uint8) == 0xFF).all(-1, True), 0)
+        .view(tensor.dtype)
+        for name, tensor in tensors.items()
+        if tensor is not None
+    }
+    results = run(dirty)
+    dirty.check(*results)
+    assert not same_bits(clean["v"], dirty.v)
+    assert all(map(same_bits, results, run(dirty.replace(**clean))))
+
+
+def test_nan_in_one_ragged_sequence_stays_there(run):
+    case = problem("192", [10, 20, 10], [10, 20, 10], layout="ragged")
+    expected, _ = run(case)
+    for tensor in (case.q, case.k, case.v):
+        tensor[:10], tensor[30:] = torch.nan, torch.nan
+    assert same_bits(run(case)[0][10:30], expected[10:30])
+
+
+@pytest.mark.parametrize(
+    "dtype, far", [(torch.int32, 2**31 - 1), pytest.param(torch.int64, 2**32 + 1, marks=pytest.mark.full)]
+)
+def test_pages_outside_the_pool_are_skipped_and_lengths_are_clamped(run, dtype, far):
+    case = problem("128", [416, 416, 30], 20, index_dtype=dtype)
+    table = case.options["block_table"]
+    table[0, 0], table[0, 3], table[0, 8:16], table[0, 21], table[0, 25] = far, -far, -1, len(case.k), -1
+    table[1] = -1
+    case = case.replace(seq_lens=indices([far, 416, -3], dtype))
+    out, lse = run(case)
+    case.check(out, lse)
+    assert (out[1:] == 0).all() and (lse[1:] == -math.inf).all()
+
+
+def test_more_requests_than_a_warp_has_lanes(run):
+    tokens = [3 if request in (0, 31, 32, 69) else 0 for request in range(70)]
+    case = problem("128", [20] * 70, tokens, causal=True)
+    case.check(*run(case, sms=6))
+
+
+def test_strided_views_give_the_same_bits(run):
+    clean = problem("128", [140, 30], 9, kv_heads=2)
+    pool = poisoned(len(clean.k), 3, 2, 16, 256, dtype=E4M3)[:, 1].transpose(1, 2)  # K and V as halves of a row
+    qkv, padded = poisoned(2, 9, 8, 128, dtype=BF16), poisoned(2, 9, 7, 144, dtype=BF16)
+    strided = clean.replace(
+        q=qkv[:, :, :4].copy_(clean.q),
+        k=pool[..., :128].copy_(clean.k),
+        v=pool[..., 128:].copy_(clean.v),
+        block_table=clean.options["block_table"].T.contiguous().T,
+        seq_lens=clean.options["seq_lens"].repeat_interleave(2)[::2],
+    )
+    results = run(strided, out=padded[:, :, 1:5, 8:136])
+    assert all(map(same_bits, results, run(clean)))
+    assert padded.isnan().sum() == padded.numel() - results[0].numel()
+
+
+def test_pool_beyond_4_gib(run):
+    small = problem("128", [32], 5)
+    pool = torch.empty(2**32 // (16 * 256) + 8, 16, 1, 256, dtype=E4M3, device=DEVICE)
+    pages = [len(pool) - 1, len(pool) // 2]
+    for page, old in zip(pages, small.options["block_table"][0], strict=True):
+        pool[page, ..., :128], pool[page, ..., 128:] = small.k[old], small.v[old]
+    small.check(*run(small.replace(k=pool[..., :128], v=pool[..., 128:], block_table=indices([pages]))))
+
+
+REFUSALS = {
+    "k and v have 96 and 96 channels; the kernel needs one of 64 and 64": {"dim": 96},
+    "k has pages of 8 rows; the kernel needs a power of two": {"page": 8},
+    "v_scale has groups of 16 channels; the kernel needs a multiple of 32": {"scales": (32, 16)},
+}
+
+
+@pytest.mark.parametrize("message", REFUSALS)
+def test_refusal_says_what_would_do_and_writes_nothing(run, message):
+    case = problem("128", [20], 5, **REFUSALS[message])
+    out = poisoned(*case.q.shape, dtype=BF16)
+    with pytest.raises(ValueError, match=message):
+        run(case, out=out)
+    assert out.isnan().all()
+
+
+def counted(case, sms=2):
+    with ptxcheck.checking(sms=sms) as report:
+        case.run(kernel="prefill")
+    return report.launches[0]
+
+
+@pytest.mark.skipif(DEVICE.type != "cpu", reason="ptxcheck does the counting")
+@pytest.mark.parametrize("window, tiles", [(None, 3 + 4), (1, 1 + 1)])
+def test_fully_masked_tiles_cost_nothing(window, tiles):
+    """Two Q tiles, of 128 tokens by two heads, at the end of four key tiles."""
+    launch = counted(problem("128", [512], 256, heads=2, causal=True, window=window))
+    assert launch.counts["MMA multiply-adds"] == tiles * 2 * 256 * 128 * 128
+
+
+def sweep(seed):
+    """A format and a call, drawn from everything that the kernel takes."""
+    random = Random(seed)
+    dim, value_dim = [(64, 64), (128, 128), (192, 128), (256, 256), (512, 512)][seed % 5]
+    kinds = [None, "number", "tensor", "head", "token", 32, 64]
+    return {
+        "dim": dim,
+        "value_dim": value_dim,
+        "kv": [E4M3, E5M2, INT8, None][seed % 4],
+        "dtype": random.choice([FP16, BF16]),
+        "scales": (random.choice(kinds[1:]), random.choice(kinds)),
+        "scale_dtype": random.choice([torch.float32, FP16, BF16]),
+        "index_dtype": random.choice([torch.int32, torch.int64]),
+    }
+
+
+def random_call(seed, format):
+    random = Random(seed)
+    lengths = [random.choice([0, 1, random.randrange(130), random.randrange(420)]) for _ in range(2)]
+    lengths.append(random.randrange(100, 300))
+    tokens = random.choice([random.randrange(1, 30), [random.randrange(70) for _ in lengths]])
+    causal, kv_heads = random.random() < 0.7, random.choice([1, 1, 2])
+    options = {
+        "heads": kv_heads * random.choice([1, 2, 3, 5, 8]),
+        "kv_heads": kv_heads,
+        "layout": random.choice(["dense", "ragged", "paged"]),
+        "page": random.choice([16, 32, 128, 512]),
+        "padding": 0 if isinstance(tokens, int) else random.choice([0, 4]),
+        "causal": causal,
+        "window": random.choice([None, random.randrange(1, 200)]) if causal else None,
+        "softcap": random.choice([None, None, 5.0]),
+        "sinks": random.random() < 0.4,
+        "pow2": random.random() < 0.5,
+    }
+    return problem(None, lengths, tokens, seed=seed, **format, **options), random.choice([2, 4, 148])
+
+
+@pytest.mark.parametrize("draw", range(10))
+def test_random_calls(run, draw):
+    case, sms = random_call(draw, list(FORMATS.values())[draw % len(FORMATS)])
+    case.check(*run(case, draw, sms))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("draw", range(100, 120))
+def test_random_calls_in_every_head_size_and_cache_type(run, draw):
+    case, sms = random_call(draw, sweep(draw))
+    case.check(*run(case, draw, sms))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("dim, group", [(256, 128), (256, 256), (512, 128), (512, 256), (512, 512)])
+def test_mixed_prefill_reference_case(run, dim, group, causal):
+    case = problem("256", [1024], 1024, heads=8, kv_heads=2, dim=dim, scales=group, layout="dense", causal=causal)
+    case.check(*run(case, sms=148))
