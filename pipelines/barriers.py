@@ -20,14 +20,14 @@ class BarrierPool:
 
     BYTES = 512
 
-    def __init__(self, address: Int32) -> None:
-        self._address = address
+    def __init__(self, address: Int32, size: int = BYTES) -> None:
+        self._address, self._size = address, size
         self._used = 0
 
     def take(self, count: int, arrivals: int) -> Int32:
         first = self._address + self._used
         self._used += count * MBARRIER_BYTES
-        assert self._used <= self.BYTES, "the kernel's rings need a larger barrier pool"
+        assert self._used <= self._size, "the kernel's rings need a larger barrier pool"
         thread = cute.arch.thread_idx()[0]
         if_generate(
             thread < count, lambda: cute.arch.mbarrier_init(mbarrier(first + thread * MBARRIER_BYTES), arrivals)

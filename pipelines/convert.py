@@ -2,11 +2,10 @@
 
 import cutlass.cute as cute
 import torch
-from cutlass import BFloat16, Float16, Float32, Int16, Int32, Numeric, Uint8, Vector
+from cutlass import BFloat16, Float16, Float32, Int32, Numeric, Vector
 
 from pipelines.memory import element_type, vector
 
-E4M3_MAX = 448.0
 _PAIRS = {Float16: "f16x2", BFloat16: "bf16x2"}
 _FLOAT8_PAIRS = {torch.float8_e4m3fn: "e4m3x2", torch.float8_e5m2: "e5m2x2"}
 
@@ -47,11 +46,6 @@ def scale_pairs(words: Vector, factor: Float32, dtype: type[Numeric]) -> Vector:
     return vector(
         [cute.arch.inline_ptx(code, write_only_types=[Int32], read_only_args=[w, pair]) for w in words.to_elements()]
     )
-
-
-def narrow_to_e4m3(values: Vector) -> Vector:
-    """Round fp32 values to e4m3, saturating, and return their bytes."""
-    return _narrow(values, "e4m3x2", Int16).bitcast(Uint8)
 
 
 def _narrow(values: Vector, to: str, packed: type[Numeric]) -> Vector:

@@ -112,11 +112,14 @@ def store_shared(address: Int32, value: Any, *, loc: Any = None, ip: Any = None)
 
 
 @dsl_user_op
-def load_shared_transposed(row: Int32, *, loc: Any = None, ip: Any = None) -> Vector:
+def load_shared_transposed(row: Int32, itemsize: int = 1, *, loc: Any = None, ip: Any = None) -> Vector:
     """Transpose two 16×16 byte matrices, whose 32 rows the lanes name, into four words a lane.
 
     Words 2m and 2m + 1 hold columns `lane // 4` and `lane // 4 + 8` of matrix m, for four rows from `4 · (lane % 4)`.
+    With 16-bit items they are four 8×8 matrices, and word m holds that column for two rows from `2 · (lane % 4)`.
     """
+    if itemsize == 2:
+        return primitives.ldmatrix(shared_pointer(row), 4, primitives.MMALayout.COL, loc=loc)
     return primitives.ldmatrix(
         shared_pointer(row), 4, primitives.MMALayout.COL, shape="m16n16", src_format="b8", loc=loc
     )

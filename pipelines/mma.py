@@ -65,6 +65,7 @@ def multiply(
     n: int | Int32,
     accumulate: bool | Boolean,
     *,
+    depth: range = range(DEPTH),
     loc: Any = None,
     ip: Any = None,
 ) -> None:
@@ -72,6 +73,7 @@ def multiply(
 
     Row i lands in lane i when m is 128. When m is 64, each warp's first 16 lanes hold 16 rows. When m is 256,
     the leader of a CTA pair issues for both: each CTA has half the rows of a, of b and of the accumulator.
+    `depth` picks a part of the depth, in whole steps of 16.
     """
     shape = primitives.Tcgen05InstrDesc.build(
         c_dtype=Float32, a_dtype=dtype, b_dtype=dtype, b_major=int(isinstance(b, NMajor)), m_dim=m
@@ -80,8 +82,8 @@ def multiply(
     group = "cta_2" if m == 256 else "cta_1"
     tmem.fence_after_sync(loc=loc)  # orders the MMAs after the waits that gave this warp their operands
     with cute.arch.elect_one():
-        for step in range(DEPTH // _STEP):
+        for i, step in enumerate(range(depth.start // _STEP, depth.stop // _STEP)):
             operands = a.operand(dtype, step), b.operand(dtype, step)
             primitives.tcgen05_mma(
-                "f16", group, tmem.pointer(accumulator), *operands, shape, True if step else accumulate, loc=loc
+                "f16", group, tmem.pointer(accumulator), *operands, shape, True if i else accumulate, loc=loc
             )

@@ -68,14 +68,13 @@ def cut_down(case: Case, items: int, tokens: int, keys: int) -> Case:
     """Keep a persistent launch's first cluster, and lower the run-time scalars that say how much work it does."""
     launch = case.launch
     params = dict(named_leaves(launch.params))
-    if "schedule.items" not in params:
+    clusters = launch.grid[0] // launch.cluster
+    if "schedule.items" in params:  # the clusters take them in turn
+        limits = {"schedule.items": items * clusters, "schedule.inner": tokens}
+    elif "schedule.teams" in params:  # they share the keys evenly
+        limits = {"schedule.queries.requests": items, "schedule.keys.max_length": keys * params["schedule.teams"]}
+    else:
         return case
-    clusters = launch.grid[0] // launch.cluster  # they take the items in turn
-    limits = {
-        "schedule.items": items * clusters,
-        "schedule.inner": tokens,
-        "keys.max_length": keys * params.get("schedule.splits", 1),
-    }
     lowered = {name: limit for name, limit in limits.items() if params.get(name, 0) > limit}
     values = iter((params | lowered).values())
     launch = dataclasses.replace(

@@ -41,6 +41,9 @@ def _prolog(hidden: int, rank: int, tiles: int, format: str) -> object:
     return ck.mla_prolog(_ragged(tiles, hidden), weights, rotary, rotary, slots, ck.MlaCache.allocate(16, 16, format))
 
 
+_SHORT, _LONG = [900, 0, 130, 1, 0, 0, 0], [2100, 1]  # more items than their ring holds; more than eight splits
+
+
 def _decode(heads: int, lengths: list[int], dtype: torch.dtype) -> object:
     cache = ck.MlaCache.allocate(12, 64, "fp8_ds_mla")
     growth = torch.logspace(0, 1.5, 768)[:, None]  # later keys score higher, so that the softmax rescales
@@ -48,6 +51,24 @@ def _decode(heads: int, lengths: list[int], dtype: torch.dtype) -> object:
     table = torch.arange(80, dtype=torch.int32).expand(len(lengths), 80)
     q_nope, q_rope = (_random(len(lengths), 1, heads, width, dtype=dtype) for width in (512, 64))
     return ck.mla_decode(q_nope, q_rope, cache, table, torch.tensor(lengths, dtype=torch.int32), softmax_scale=0.1)
+
+
+def _gqa_decode(heads: int, lengths: list[int], tokens: list[int], **options: Any) -> object:
+    growth = torch.logspace(0, 1.5, 768).view(48, 16, 1, 1)
+    k, v = (_random(48, 16, 2, 128, std=std).to(torch.float8_e4m3fn) for std in (1, 2))
+    return ck.attention(
+        _random(sum(tokens), heads, 128),
+        k,
+        v,
+        k_scale=growth,
+        v_scale=growth.flip(0),
+        block_table=(torch.arange(160, dtype=torch.int32) % 48).expand(len(lengths), 160),
+        seq_lens=torch.tensor(lengths, dtype=torch.int32),
+        cu_seqlens_q=torch.tensor([0, *tokens], dtype=torch.int32).cumsum(0, dtype=torch.int32),
+        max_seqlen_q=2,
+        causal=True,
+        **options,
+    )
 
 
 def _append(stored: torch.dtype, width: int) -> object:
@@ -97,13 +118,15 @@ WORKLOADS = (
     Workload("prolog on one SM", 1, partial(_prolog, hidden=192, rank=168, tiles=3, format="fp8_ds_mla")),
     Workload("prolog with a 16-bit cache", 1, partial(_prolog, hidden=64, rank=168, tiles=3, format="auto")),
     Workload("prolog on clusters", 48, partial(_prolog, hidden=1024, rank=168, tiles=5, format="fp8_ds_mla")),
-    Workload("decode on one SM", 1, partial(_decode, 8, [450, 0, 130, 1], torch.bfloat16)),
-    Workload("decode in splits", 34, partial(_decode, 8, [130], torch.bfloat16)),
+    Workload("decode on one SM", 1, partial(_decode, 8, _SHORT, torch.bfloat16)),
+    Workload("decode in splits", 10, partial(_decode, 8, _LONG, torch.bfloat16)),
+    Workload("32-row decode on one SM", 1, partial(_decode, 24, _SHORT, torch.float16)),
+    Workload("32-row decode in splits", 10, partial(_decode, 24, _LONG, torch.float16)),
+    Workload("GQA decode on one SM", 1, partial(_gqa_decode, 6, _SHORT, [2, 1, 3, 0, 4, 4, 0], softcap=30.0)),
+    Workload("GQA decode in splits", 20, partial(_gqa_decode, 16, [0] * 130 + _LONG, [0] * 130 + [1, 1])),
     *(
         Workload(f"{kind} prefill {name}", sms, partial(_prefill, dim, stored, **options))
         for kind, dim, stored in (("16-bit", 64, torch.bfloat16), ("int8", 256, torch.int8))
         for name, (sms, options) in _PREFILLS.items()
     ),
-    Workload("32-row decode on one SM", 1, partial(_decode, 24, [450, 0, 130, 1], torch.float16)),
-    Workload("32-row decode in splits", 34, partial(_decode, 24, [130], torch.float16)),
 )

@@ -10,7 +10,7 @@ import torch
 
 import cute_kernels as ck
 import ptxcheck
-from cute_kernels.kernels.merge import MergeSplits
+from cute_kernels.kernels.merge import MergeSplits, Splits
 from cute_kernels.runtime import cache, compiler
 from cute_kernels.runtime.executor import host_arguments
 from cute_kernels.runtime.signature import signature_of
@@ -21,8 +21,8 @@ from tests.kernels.audit import audit_binary
 
 
 def merge_arguments(dtype=torch.bfloat16):
-    partial, out = torch.zeros(2, 1, 1, 3, 512), torch.zeros(1, 1, 3, 512, dtype=dtype)
-    return {"partial": partial, "partial_lse": partial[..., 0], "out": out, "lse": torch.zeros(1, 1, 3)}
+    splits = Splits(torch.zeros(2, 1, 3, 512), torch.zeros(2, 1, 3), torch.zeros(1, 3, 4, dtype=torch.int32), 1)
+    return {"splits": splits, "rows": 3, "out": torch.zeros(1, 1, 3, 512, dtype=dtype), "lse": torch.zeros(1, 1, 3)}
 
 
 def build_merge(kernel=None, dtype=torch.bfloat16, arch="sm_100a"):
@@ -97,7 +97,8 @@ def test_more_than_65535_requests_launch_with_bounded_scratch():
     table = torch.zeros(1, dtype=torch.int32).expand(batch, 4096)
     with ptxcheck.checking(execute=False) as report:
         ck.mla_decode(q_nope, q_rope, pool, table, table[:, 0], softmax_scale=1.0)
-    assert [(launch.kernel, launch.geometry.grid) for launch in report.launches] == [("mla_decode", (148, 1, 1))]
+    grids = {launch.kernel: launch.geometry.grid for launch in report.launches}
+    assert grids == {"mla_decode": (148, 1, 1), "merge_splits": (148, 1, 1)}
 
 
 def test_sizes_beyond_32_bits_are_refused():

@@ -91,7 +91,7 @@ def test_fault_names_the_kernel_the_warps_and_both_source_lines():
     assert headline.startswith("mla_decode: race")
     assert len(accesses) == 2
     for access in accesses:
-        assert re.search(r"CTA .* warp \d+ at PTX line \d+ \(tcgen05.*narrow/kernel.py:\d+$", access)
+        assert re.search(r"CTA .* warp \d+ at PTX line \d+ \(tcgen05.*narrow/\w+.py:\d+$", access)
 
 
 @pytest.mark.parametrize("name", ["output on one SM", "prolog on one SM", "decode on one SM"])

@@ -1,69 +1,98 @@
-"""Merges the splits of split-KV attention in a fixed order: one CTA a query row, four channels a thread."""
+"""Merges attention states in a fixed order. A state is an LSE, and values that are normalised by their own sum."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32, select_
+import torch
+from cutlass import Float32, Int32, Vector, select_
 
+from cute_kernels.kernels.softmax import LOG2_E, NO_KEY_YET, exp2, log2
+from cute_kernels.runtime.executor import Executor
 from cute_kernels.runtime.launch import Launch
 from pipelines import pdl
-from pipelines.integers import divide
 from pipelines.loops import nonempty_range
-from pipelines.memory import GlobalTensor, Registers, vector
-from pipelines.reduce import warp_max
+from pipelines.memory import GlobalTensor, Registers, TensorArgument, vector
+
+State = tuple[Float32, Vector]
+_CHANNELS_A_THREAD = 4
+_PARTS_AT_ONCE = 8  # whose loads are in flight together
+
+
+def merge(states: Sequence[State]) -> State:
+    """An empty state, whose LSE is -inf, may have any values."""
+    top = reduce(cute.arch.fmax, (lse for lse, _ in states), Float32(NO_KEY_YET))
+    weights = [exp2((lse - top) * LOG2_E) for lse, _ in states]
+    total = sum(weights[1:], weights[0])
+    inverse = Float32(select_(total == 0, 0.0, cute.arch.rcp_approx(total)))
+    first, *others = (
+        vector([Float32(select_(weight == 0, 0.0, value)) for value in values.to_elements()]) * weight
+        for weight, (_, values) in zip(weights, states, strict=True)
+    )
+    return top + log2(total) * math.log(2), sum(others, first) * inverse
+
+
+@dataclass(frozen=True)
+class Splits:
+    """The partial results of split-KV attention. Each CTA may open one split row tile and continue another."""
+
+    values: TensorArgument  # [opens, CTA, row, channel]
+    lse: TensorArgument
+    records: TensorArgument  # [CTA, row, 4]: how many parts follow the one that it opened, and the output's index
+    step: Int32  # from the CTA with one part to the CTA with the next
+
+    @classmethod
+    def allocate(cls, executor: Executor, teams: int, team_size: int, rows: int, channels: int) -> "Splits":
+        shape = (teams * team_size, rows)
+        values, lse = executor.empty((2, *shape, channels), torch.float32), executor.empty((2, *shape), torch.float32)
+        return cls(values, lse, executor.empty((*shape, 4), torch.int32), team_size)
 
 
 @dataclass(frozen=True)
 class MergeSplits:
+    """One CTA for each record."""
+
     channels: int
     name: str = "merge_splits"
 
     def describe(self, arguments: Mapping[str, Any]) -> Launch:
-        splits, batch, tokens, heads = arguments["partial_lse"].shape
-        params = {**arguments, "splits": splits, "tokens": tokens, "heads": heads}
-        return Launch((batch * tokens * heads, 1, 1), self.channels // 4, params)
+        params = {name: arguments[name] for name in ("splits", "out", "lse")}
+        grid = (arguments["splits"].records.shape[0], arguments["rows"], 1)
+        return Launch(grid, self.channels // _CHANNELS_A_THREAD, params)
 
     def run(self, params: Mapping[str, Any]) -> None:
         pdl.let_next_kernel_start()
         pdl.wait_for_inputs()
-        _Merge(**params).merge_row()
+        _merge_row(params["splits"], params["out"], params["lse"])
 
 
-@dataclass(frozen=True)
-class _Merge:
-    partial: GlobalTensor  # [split, batch, token, head, channel], each normalised by its own sum
-    partial_lse: GlobalTensor
-    out: GlobalTensor
-    lse: GlobalTensor
-    splits: Int32
-    tokens: Int32
-    heads: Int32
-
-    @cute.jit
-    def merge_row(self) -> None:
-        row, channel = cute.arch.block_idx()[0], cute.arch.thread_idx()[0] * 4
-        token, head = divide(row, self.heads)
-        index = (*divide(token, self.tokens), head)
-
-        lane_top = Registers.holding(Float32(-Float32.inf))
-        for first in nonempty_range(0, self.splits, 32):
-            own_split = cutlass.min(first + cute.arch.lane_idx(), self.splits - 1)
-            lane_top.set(cute.arch.fmax(*lane_top.get(), self.partial_lse.load((own_split, *index))))
-        top = warp_max(*lane_top.get())
-
-        sums = Registers.holding(*[Float32(0)] * 5)  # of the weights, then of the four weighted channels
-        for split in nonempty_range(0, self.splits):
-            lse = self.partial_lse.load((split, *index))
-            if lse != -Float32.inf:  # a split without keys has no partial result
-                weight = cute.math.exp2((lse - top) * math.log2(math.e), fastmath=True)
-                terms = (1.0, *self.partial.load((split, *index, channel), 4).to_elements())
-                sums.set(*[so_far + weight * term for so_far, term in zip(sums.get(), terms, strict=True)])
-
-        total, *merged = sums.get()
-        self.out.store((*index, channel), vector(merged) * Float32(select_(total == 0, 0.0, 1 / total)))
+@cute.jit
+def _merge_row(splits: cutlass.Constexpr, out: cutlass.Constexpr[GlobalTensor], lse: cutlass.Constexpr) -> None:
+    cta, row, _ = cute.arch.block_idx()
+    channel = cute.arch.thread_idx()[0] * _CHANNELS_A_THREAD
+    followers, *index = splits.records.load((cta, row, 0), 4).to_elements()
+    if followers > 0:
+        merged_lse, values = _merge_parts(splits, cta, row, channel, followers + 1)
+        out.store((*index, channel), values)
         if channel == 0:
-            self.lse.store(index, top + cute.math.log2(total, fastmath=True) * math.log(2))
+            lse.store(index, merged_lse)
+
+
+def _merge_parts(splits: Splits, cta: Int32, row: Int32, channel: Int32, parts: Int32) -> State:
+    def load(part: Int32) -> State:
+        index, exists = (Int32(part == 0), cta + part * splits.step, row), part < parts
+        return splits.lse.load_if(exists, index), splits.values.load_if(exists, (*index, channel), _CHANNELS_A_THREAD)
+
+    so_far = Registers.holding(Float32(-Float32.inf), *[Float32(0)] * _CHANNELS_A_THREAD)
+    for first in nonempty_range(0, parts, _PARTS_AT_ONCE):
+        loaded = [load(first + i) for i in range(_PARTS_AT_ONCE)]
+        states = [(Float32(select_(first + i < parts, lse, -Float32.inf)), v) for i, (lse, v) in enumerate(loaded)]
+        lse, *values = so_far.get()
+        lse, merged = merge([(lse, vector(values)), *states])
+        so_far.set(lse, *merged.to_elements())
+    lse, *values = so_far.get()
+    return lse, vector(values)

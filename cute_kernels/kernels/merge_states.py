@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import cutlass.cute as cute
-from cutlass import Float32, Int32, select_
+from cutlass import Float32, Int32, Vector, select_
 
-from cute_kernels.kernels.softmax import LOG2_E, NO_KEY_YET, exp2, finish
+from cute_kernels.kernels.merge import merge
 from cute_kernels.runtime.launch import Launch
 from pipelines import pdl
 from pipelines.integers import divide
-from pipelines.memory import TensorArgument, vector
+from pipelines.memory import TensorArgument
 
 THREADS = 128
 CHANNELS = 8
@@ -36,7 +36,7 @@ class MergeStates:
     def run(self, params: Mapping[str, Any]) -> None:
         pdl.let_next_kernel_start()
         pdl.wait_for_inputs()
-        _Merge(**params).merge()
+        _Merge(**params).merge_row()
 
 
 @dataclass(frozen=True)
@@ -50,26 +50,20 @@ class _Merge:
     heads: Int32
 
     @cute.jit
-    def merge(self) -> None:
+    def merge_row(self) -> None:
         thread = cute.arch.block_idx()[0] * THREADS + cute.arch.thread_idx()[0]
         if thread < self.threads:
             row, place = divide(thread, self.threads_per_row)
             token, head = divide(row, self.heads)
             index = (*divide(token, self.inner), head)
-            values, lse = self._blend(index, place * CHANNELS)
+            lse, values = self._blend(index, place * CHANNELS)
             self.merged.out.store((*index, place * CHANNELS), values)
             if place == 0:
                 self.merged.lse.store(index, lse)
 
-    def _blend(self, index: tuple[Int32, ...], channel: Int32) -> tuple[Any, Float32]:
-        states = (self.a, self.b)
-        lses = [state.lse.load(index) for state in states]
-        lses = [Float32(select_(lse == Float32.inf, -Float32.inf, lse * LOG2_E)) for lse in lses]
-        top = cute.arch.fmax(cute.arch.fmax(*lses), Float32(NO_KEY_YET))
-        total, sums = Float32(0), [Float32(0)] * CHANNELS
-        for state, lse in zip(states, lses, strict=True):
-            weight, values = exp2(lse - top), state.out.load((*index, channel), CHANNELS).to(Float32).to_elements()
-            values = [Float32(select_(lse == -Float32.inf, 0.0, value)) for value in values]  # it may be unwritten
-            total, sums = total + weight, [so_far + weight * value for so_far, value in zip(sums, values, strict=True)]
-        factor, lse = finish(top, total, Float32(-Float32.inf))
-        return vector(sums) * factor, lse
+    def _blend(self, index: tuple[Int32, ...], channel: Int32) -> tuple[Float32, Vector]:
+        def load(state: State) -> tuple[Float32, Vector]:
+            lse, values = state.lse.load(index), state.out.load((*index, channel), CHANNELS).to(Float32)
+            return Float32(select_(lse == Float32.inf, -Float32.inf, lse)), values  # FlashMLA's mark of an empty row
+
+        return merge([load(self.a), load(self.b)])

@@ -36,7 +36,7 @@ class Logits:
     """A score times `scale` is its logit. With a softcap, that product then goes through `capped`."""
 
     scale: Float32
-    cap: Float32  # zero for none
+    cap: Float32  # zero for none. None, for an operator that never has one, leaves the code out
 
     @classmethod
     def of(cls, softmax_scale: float, softcap: float | None = None) -> "Logits":

@@ -8,14 +8,14 @@ from types import ModuleType
 import torch
 
 from cute_kernels import reference
-from cute_kernels.ops import attention_prefill, checks, kv
+from cute_kernels.ops import attention_decode, attention_prefill, checks, kv
 from cute_kernels.ops.attention_call import MAX_LENGTH, AttentionCall, Scale
 from cute_kernels.ops.checks import FLOATS, INDICES, check_tensor
 from cute_kernels.ops.nvtx import nvtx_range
 from cute_kernels.runtime.executor import Executor, executor_for
 
 # Each has `refusal(call) -> str | None` and `run(executor, call)`.
-KERNELS: dict[str, ModuleType] = {"prefill": attention_prefill}
+KERNELS: dict[str, ModuleType] = {"decode": attention_decode, "prefill": attention_prefill}
 DECODE_ROWS = 64  # query rows to a KV head, tokens times group, up to which the decode kernel is chosen
 
 

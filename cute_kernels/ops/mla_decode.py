@@ -13,9 +13,6 @@ from cute_kernels.ops.nvtx import nvtx_range
 from cute_kernels.reference.cache import LATENT, ROPE
 from cute_kernels.runtime.executor import Executor, executor_for
 
-MIN_PAGE_SIZE = 16
-MAX_LENGTH = 2**30  # keeps positions, with a tile's padding, in 32 bits
-
 
 @nvtx_range
 @torch.no_grad()
@@ -72,46 +69,33 @@ def _run_kernels(
     softmax_scale: float,
     out: torch.Tensor,
 ) -> torch.Tensor:
-    from cute_kernels.kernels.merge import MergeSplits
-    from cute_kernels.kernels.narrow.config import FP8_DS_MLA, KEYS, NarrowConfig
-    from cute_kernels.kernels.narrow.kernel import NarrowAttention
-    from cute_kernels.kernels.narrow.results import Results
-    from cute_kernels.kernels.narrow.schedule import Schedule
-    from cute_kernels.kernels.narrow.sliding import PagedKeys
+    from cute_kernels.kernels.narrow.config import BOX_ROWS, FP8_DS_MLA
+    from cute_kernels.kernels.narrow.launcher import Decode
+    from cute_kernels.kernels.paging import Keys, Queries
+    from cute_kernels.kernels.softmax import Logits, Mask
 
     checks.check_kernel_dtype("q_nope", q_nope.dtype)
     check_kernel_cache(cache, "mla_decode", ("fp8_ds_mla",))
-    page_size, (batch, tokens, heads, _) = cache.page_size, q_nope.shape
-    if page_size < MIN_PAGE_SIZE or page_size.bit_count() != 1:
-        raise ValueError(
-            f"cache has pages of {page_size} rows; the kernel needs a power of two, {MIN_PAGE_SIZE} or more"
-        )
+    if refusal := Keys.refusal("cache", cache.page_size):
+        raise ValueError(refusal)
 
-    lse = executor.empty((batch, tokens, heads), torch.float32)
-    max_length = min(block_table.shape[1] * page_size, MAX_LENGTH)
-    if out.numel() == 0 or max_length == 0 or cache.pages == 0:  # a tensor map cannot describe an empty tensor
+    lse = executor.empty(out.shape[:-1], torch.float32)
+    if out.numel() == 0 or block_table.numel() == 0 or cache.pages == 0:  # a tensor map cannot describe an empty tensor
         out.zero_()
         return lse.fill_(-math.inf)
 
-    schedule = Schedule.plan(batch, tokens, heads, max_length, executor.target.sms)
-    is_split = schedule.splits > 1
-    partial = executor.empty((schedule.splits, *out.shape) if is_split else (1,) * 5, torch.float32)
-    partial_lse = executor.empty((schedule.splits, *lse.shape), torch.float32) if is_split else lse[None]
-    attend = executor.prepare(
-        NarrowAttention("mla_decode", NarrowConfig(out.dtype, Schedule.rows_for(tokens, heads), FP8_DS_MLA)),
-        queries={"q_nope": q_nope, "q_rope": q_rope},
-        cache={"latent": cache.latent.view(torch.uint8), "rope": cache.rope},
-        scales=cache.scale,
-        keys=PagedKeys(
-            block_table, seq_lens, cache.pages, page_size.bit_length() - 1, min(page_size, KEYS), max_length
-        ),
-        schedule=schedule,
-        results=Results(out, partial, partial_lse),
-        logit_scale=softmax_scale * math.log2(math.e),
+    assert cache.scale is not None
+    decode = Decode(
+        "mla_decode",
+        FP8_DS_MLA,
+        q={"q_nope": q_nope, "q_rope": q_rope},
+        cache={"latent": cache.latent.unsqueeze(2), "rope": cache.rope.unsqueeze(2)},  # one KV head
+        scales={"latent": cache.scale.unsqueeze(2)},
+        queries=Queries.of(executor, q_nope),
+        keys=Keys.of(executor, cache.latent, block_table, seq_lens, None, BOX_ROWS),
+        mask=Mask.of(causal=True),
+        logits=Logits(Logits.of(softmax_scale).scale, cap=None),
+        max_tokens=q_nope.shape[1],
     )
-    # Prepared even when this call has no use for it, so that a warm-up at one batch size covers them all.
-    merge = executor.prepare(MergeSplits(LATENT), partial=partial, partial_lse=partial_lse, out=out, lse=lse)
-    attend()
-    if is_split:
-        merge()
+    decode.run(executor, out, lse)
     return lse

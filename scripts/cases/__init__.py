@@ -33,6 +33,9 @@ _add("output-tp8", "32 tokens, 16 heads", 4.5, 9.5, MlaOutput.random, tokens=32,
 _add("decode-656", "batch 32, 128 heads, 4096 keys", 24.3, 32, MlaDecode.random, batch=32, heads=128, keys=4096)
 _add("decode-656-tp8", "batch 64, 16 heads, 8192 keys", 48, 55, MlaDecode.random, batch=64, heads=16, keys=8192)
 
+_gqa = partial(Attention.random, batch=64, heads=64, group=128)  # a scale for each token and head
+_add("gqa-decode", "e4m3, batch 64, 8192 keys, 64 heads on 8, D 128", 151, 160, _gqa)
+
 _prefill = partial(Attention.random, tokens=8192)
 _int8 = partial(_prefill, kv_dtype=torch.int8, group=128)
 _add("prefill-128", "e4m3, 8192², 32 heads on 8, D 128", 733, 820, _prefill)

@@ -1,68 +1,71 @@
 """The narrow attention kernel's compile-time shape, and the budgets that follow from it."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
-from cutlass import Float32
 
 from pipelines import mma, tmem
-from pipelines.barriers import BarrierPool
 from pipelines.memory import RESERVED_BYTES_PER_CTA, SHARED_BYTES_PER_SM, SharedLayout
 from pipelines.reduce import GroupReducer
 
 KEYS = 128  # in a tile: one for each TMEM lane and each softmax thread
-CHUNK_BYTES = 128  # of one key in one raw stage
-RAW_STAGE_BYTES = KEYS * CHUNK_BYTES
-KEY_STAGES = 3
+BOX_ROWS = 32  # at most. A sequence's last box is read whole, and each box costs the loader an instruction
+BOX_BYTES = 128  # of one key
+CHUNK_CHANNELS = 128
+CHUNK_COLUMNS = 64  # of TMEM, for 128 × 128 converted values
+KEY_STAGES = 2
+ITEM_STAGES, ITEM_BYTES = 4, 64
+SCALE_ROW_BYTES = KEYS * 4
+SCALES_AHEAD = 128 * 1024  # bytes of K and V that stream in while one batch of scales makes its two round trips
+BARRIER_BYTES = 1024
 
 THREADS = 512
-SOFTMAX_REGISTERS, CONVERT_REGISTERS, ISSUE_REGISTERS = 256, 96, 64
+CONVERT_REGISTERS = 96
 
 
 @dataclass(frozen=True)
 class Chunk:
-    """128 bytes of a cache row. A cache format is a list of these, which the budgets and the roles' loops follow."""
+    """Up to 128 channels of a cache row, which are loaded and converted together."""
 
     source: str  # the cache tensor, by its argument name
-    first: int  # element of that tensor's row
-    stored: torch.dtype  # e4m3 or bf16
-    scale: int | None  # which of the row's scales applies
-    query: tuple[str, int] | None  # the query tensor and the first channel that meet it, if it is part of the key
-    value: bool  # whether it is the next 128 channels of the value
-
-    def __post_init__(self) -> None:
-        """What `dequant` can convert."""
-        assert self.stored is torch.float8_e4m3fn or (self.stored is torch.bfloat16 and not self.value)
+    first: int  # channel, of that tensor and of the query
+    channels: int  # 64 or 128
+    stored: torch.dtype
+    query: str | None  # the query tensor that meets it, if it is part of the key
+    value: bool
 
     @property
-    def slabs(self) -> int:
-        """How many 64-deep products it makes as a key."""
-        return CHUNK_BYTES // self.stored.itemsize // mma.DEPTH if self.query else 0
+    def boxes(self) -> int:
+        """TMA fills the rest of a box with zeros when 64 bytes end the row."""
+        return -(-self.channels * self.stored.itemsize // BOX_BYTES)
 
     @property
-    def value_slabs(self) -> int:
-        return KEYS // mma.DEPTH if self.value else 0
-
-    def scale_from(self, scales: Sequence[Float32]) -> Float32:
-        return Float32(1) if self.scale is None else scales[self.scale]
-
-
-FP8_DS_MLA = (
-    Chunk("rope", 0, torch.bfloat16, None, ("q_rope", 0), value=False),
-    *(Chunk("latent", 128 * i, torch.float8_e4m3fn, i, ("q_nope", 128 * i), value=True) for i in range(4)),
-)
+    def raw_bytes(self) -> int:
+        return self.boxes * KEYS * BOX_BYTES
 
 
 @dataclass(frozen=True)
-class NarrowConfig:
-    dtype: torch.dtype  # of Q, and of both products
-    rows: int  # query rows in a tile: 16 or 32
-    chunks: tuple[Chunk, ...]
+class Format:
+    """What a key's row of the cache holds. The budgets and the roles' loops follow from this."""
 
-    def __post_init__(self) -> None:
-        assert self.rows in (16, 32) and self.scales in (1, 2, 4)  # a key's scales are one vector load
-        assert self.value_stages >= 2 and self.raw_stages > len(self.chunks) and self.shared.fits(1)
+    chunks: tuple[Chunk, ...]
+    key_group: int  # channels that share a scale
+    value_group: int
+    scales: tuple[tuple[str, int], ...]  # each scale tensor and its groups: the key's is first, the value's last
+    vector_scales: bool = False  # whether a row's scales are side by side and aligned
+
+    @classmethod
+    def separate(cls, stored: torch.dtype, dims: tuple[int, int], groups: tuple[int, int]) -> "Format":
+        """K and V in tensors of their own. A scale for a tensor or a head is one for each token, with stride 0."""
+        chunks = tuple(
+            Chunk(source, first, min(dim - first, CHUNK_CHANNELS), stored, query, value=query is None)
+            for source, query, dim in zip("kv", ("q", None), dims, strict=True)
+            for first in range(0, dim, CHUNK_CHANNELS)
+        )
+        scales = tuple(zip("kv", groups, strict=True)) if stored.itemsize == 1 else ()
+        return cls(chunks, dims[0] // groups[0], dims[1] // groups[1], scales)
 
     @property
     def keys(self) -> list[Chunk]:
@@ -73,56 +76,121 @@ class NarrowConfig:
         return [chunk for chunk in self.chunks if chunk.value]
 
     @property
-    def scales(self) -> int:
-        return len({chunk.scale for chunk in self.chunks} - {None})
+    def key_channels(self) -> int:
+        return sum(chunk.channels for chunk in self.keys)
+
+    @property
+    def value_channels(self) -> int:
+        return sum(chunk.channels for chunk in self.values)
+
+    @property
+    def scale_count(self) -> int:
+        return sum(groups for _, groups in self.scales)
+
+    @property
+    def copies(self) -> int:
+        """Groups in one chunk of the value. Their copies of P stand side by side, and make one wide product."""
+        return max(self.values[0].channels // self.value_group, 1)
+
+    @property
+    def max_rows(self) -> int:
+        """Fine groups leave neither TMEM nor registers for 32."""
+        return 32 if self.copies == 1 and self.scale_count <= 8 else 16
+
+    @property
+    def runs(self) -> list[range]:
+        """The key's channels, cut wherever a group or a 64-deep tile of Q ends."""
+        cuts = {cut for step in (mma.DEPTH, self.key_group) for cut in range(0, self.key_channels, step)}
+        return list(itertools.starmap(range, itertools.pairwise([*sorted(cuts), self.key_channels])))
+
+
+FP8_DS_MLA = Format(
+    (
+        *(Chunk("latent", 128 * i, 128, torch.float8_e4m3fn, "q_nope", value=True) for i in range(4)),
+        Chunk("rope", 0, 64, torch.bfloat16, "q_rope", value=False),  # a fifth group, which has no scale
+    ),
+    key_group=128,
+    value_group=128,
+    scales=(("latent", 4),),
+    vector_scales=True,
+)
+
+
+@dataclass(frozen=True)
+class NarrowConfig:
+    dtype: torch.dtype  # of Q, and of both products
+    rows: int  # query rows in a tile: 16 or 32
+    format: Format
+
+    def __post_init__(self) -> None:
+        assert self.rows in (16, self.format.max_rows) and self.shared.fits(1)
+        assert min(self.stages.values()) >= 1
+        # A chunk that is both key and value stays until its tile's scores are done.
+        assert self.stages["raw_values"] >= sum(chunk.value for chunk in self.format.keys)
+
+    @property
+    def registers(self) -> tuple[int, int]:
+        """For the softmax's warpgroup, and for that of the loaders and issuers."""
+        return (152, 168) if self.rows == 16 else (224, 96)
 
     @property
     def query_slabs(self) -> list[tuple[str, int]]:
         """The tensor and the first channel of each 64-deep tile of Q, in the order that the keys come."""
-        queries = ((chunk.query, chunk.slabs) for chunk in self.chunks if chunk.query)
-        return [(name, first + slab * mma.DEPTH) for (name, first), slabs in queries for slab in range(slabs)]
+        parts = ((chunk.query, chunk.first, chunk.channels) for chunk in self.format.chunks if chunk.query)
+        return [(name, first + offset) for name, first, channels in parts for offset in range(0, channels, mma.DEPTH)]
 
     @property
-    def query_slab_bytes(self) -> int:
-        return self.rows * mma.SWIZZLE
+    def width(self) -> int:
+        """The N of a PV product."""
+        return self.format.copies * self.rows
 
     @property
-    def query_bytes(self) -> int:
-        return len(self.query_slabs) * self.query_slab_bytes
+    def scale_batch(self) -> int:
+        """Tiles whose scales are in flight at once, in the registers of one warp."""
+        by_registers = self.registers[1] // 2 // (4 * max(self.format.scale_count, 1))
+        return max(min(-(-SCALES_AHEAD // sum(chunk.raw_bytes for chunk in self.format.chunks)), by_registers), 1)
 
     @property
-    def weight_tile_bytes(self) -> int:
-        return KEYS * self.rows * 2
-
-    @property
-    def raw_stages(self) -> int:
-        """All the shared memory that is left, in whole stages."""
-        used = RESERVED_BYTES_PER_CTA + sum(self._fixed_buffers.values())
-        return (SHARED_BYTES_PER_SM - used) // RAW_STAGE_BYTES
-
-    @property
-    def shared(self) -> SharedLayout:
-        return SharedLayout({"raw": self.raw_stages * RAW_STAGE_BYTES, **self._fixed_buffers})
-
-    @property
-    def _fixed_buffers(self) -> dict[str, int]:
+    def stage_bytes(self) -> dict[str, int]:
+        """The rings in shared memory, with the swizzled ones first."""
+        raw = max(chunk.raw_bytes for chunk in self.format.chunks)
         return {
-            "query": self.query_bytes,
-            "weights": len(self.values) * self.weight_tile_bytes,
-            "reducer": GroupReducer.BYTES,
-            "barriers": BarrierPool.BYTES,
-            "mailbox": 16,
+            "raw_keys": raw,
+            "raw_values": raw,
+            "query": len(self.query_slabs) * self.rows * mma.SWIZZLE,
+            "weights": self.format.value_channels // self.format.value_group * KEYS * self.rows * 2,
+            "scales": (1 + self.format.scale_count) * SCALE_ROW_BYTES,
+            "items": ITEM_BYTES,
         }
 
     @property
-    def columns(self) -> dict[str, int]:
-        """Where each TMEM buffer starts. The value ring has the rest."""
-        keys = 0
-        output = keys + KEY_STAGES * mma.TMEM_COLUMNS
-        scores = output + len(self.values) * self.rows
-        values = -(-(scores + len(self.keys) * self.rows) // mma.TMEM_COLUMNS) * mma.TMEM_COLUMNS
-        return {"keys": keys, "output": output, "scores": scores, "values": values}
+    def stages(self) -> dict[str, int]:
+        """A large query or P has one stage: its tile is long enough to hide the wait. Raw bytes get what is left."""
+        size, chunks = self.stage_bytes, self.format.chunks
+        stages = {
+            "query": 2 if size["query"] <= 20 * 1024 else 1,
+            "weights": 2 if size["weights"] <= 8 * 1024 else 1,
+            "scales": self.scale_batch + 1,
+            "items": ITEM_STAGES,
+        }
+        used = RESERVED_BYTES_PER_CTA + sum(_SMALL.values()) + sum(size[name] * n for name, n in stages.items())
+        raw = (SHARED_BYTES_PER_SM - used) // size["raw_keys"]
+        raw_keys = max(raw * sum(not chunk.value for chunk in chunks) // len(chunks), 2)
+        values = min((tmem.COLUMNS - self.columns["values"]) // CHUNK_COLUMNS, 4)
+        in_tmem = {"keys": KEY_STAGES, "scores": CHUNK_COLUMNS // self.rows, "values": values}
+        return {"raw_keys": raw_keys, "raw_values": raw - raw_keys, **stages, **in_tmem}
 
     @property
-    def value_stages(self) -> int:
-        return (tmem.COLUMNS - self.columns["values"]) // mma.TMEM_COLUMNS
+    def shared(self) -> SharedLayout:
+        return SharedLayout({name: size * self.stages[name] for name, size in self.stage_bytes.items()} | dict(_SMALL))
+
+    @property
+    def columns(self) -> dict[str, int]:
+        """Where each TMEM buffer starts."""
+        scores = KEY_STAGES * CHUNK_COLUMNS
+        output = scores + CHUNK_COLUMNS
+        values = output + -(-len(self.format.values) * self.width // CHUNK_COLUMNS) * CHUNK_COLUMNS
+        return {"keys": 0, "scores": scores, "output": output, "values": values}
+
+
+_SMALL: Mapping[str, int] = {"reducer": GroupReducer.BYTES, "barriers": BARRIER_BYTES, "zeros": 16, "mailbox": 16}

@@ -1,63 +1,88 @@
-"""The narrow kernel's epilogue: the output accumulator goes to the caller's tensor, or to a split's partial result."""
+"""The narrow kernel's epilogue: the output accumulator goes to the caller's tensor, or to a partial result."""
 
 from dataclasses import dataclass
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32, select_
+from cutlass import Boolean, Float32, Int32, Int64, select_
 
+from cute_kernels.kernels.merge import Splits
+from cute_kernels.kernels.narrow.config import CHUNK_CHANNELS, NarrowConfig
+from cute_kernels.kernels.narrow.schedule import Item, Schedule
 from pipelines import tmem
-from pipelines.memory import TensorArgument
-from pipelines.roles import thread_in_group
+from pipelines.memory import GlobalTensor, TensorArgument, vector
+from pipelines.roles import thread_in_group, warp_in_group
 
 _ROWS_AT_ONCE = 8
 
 
+def output_column(config: NarrowConfig, output: Int32, chunk: int | Int32) -> Int32:
+    """A product gives every channel against every copy of P. A warp's 32 channels want their own group's."""
+    copy = (warp_in_group() * config.format.copies * 32 // config.format.values[0].channels) % config.format.copies
+    return output + chunk * config.width + copy * config.rows
+
+
 @dataclass(frozen=True)
 class Results:
-    out: TensorArgument  # [batch, token, head, channel], written when there is one split
-    partial: TensorArgument  # [split, batch, token, head, channel] in fp32, written otherwise
-    lse: TensorArgument  # [split, batch, token, head]
+    out: TensorArgument  # [batch, token, head, channel]
+    lse: TensorArgument
+    out_scale: Float32
+    splits: Splits
+
+    def announce_no_split(self, config: NarrowConfig) -> None:
+        self._announce(cute.arch.lane_idx() < config.rows, [Int32(0)] * 4)
+
+    def announce_split(self, config: NarrowConfig, schedule: Schedule, item: Item) -> None:
+        """Tell the merge if this item opens a split unit. Lane r speaks for row r."""
+        index, exists = schedule.row(item, cute.arch.lane_idx())
+        self._announce(exists & (item.opens != 0) & (item.followers > 0), [item.followers, *index])
+
+    @cute.jit
+    def _announce(self, wanted: Boolean, record: cutlass.Constexpr) -> None:
+        if wanted:
+            self.splits.records.store((cute.arch.block_idx()[0], cute.arch.lane_idx(), 0), vector(record))
 
     @cute.jit
     def store(
         self,
         config: cutlass.Constexpr,
-        schedule: cutlass.Constexpr,
         item: cutlass.Constexpr,
-        accumulator: Int32,
-        inverse: Float32,
+        output: Int32,
+        index: cutlass.Constexpr,
+        exists: Boolean,
+        factor: Float32,
         lse: Float32,
     ) -> None:
-        """Lane r of every warp brings row r's `inverse` and `lse`. Thread t holds channel t of each 128."""
-        thread = thread_in_group()
-        index, exists = schedule.row(item, thread)
-        if (thread < config.rows) & exists:
-            self.lse.store((item.split, *index), lse)
-
-        if schedule.splits == 1:
-            _store_rows(self.out, (), config, schedule, item, accumulator, inverse)
-        elif item.first_tile < item.end_tile:  # the merge never reads the partial result of a split without keys
-            _store_rows(self.partial, (item.split,), config, schedule, item, accumulator, inverse)
+        """Lane r of every warp brings row r's index in Q, whether it exists, its factor and its LSE."""
+        row = (config, output, exists, factor * self.out_scale, lse)
+        if (item.opens != 0) & (item.followers == 0):
+            _store_rows(self.out.part(index), self.lse.part(index), *row)
+        else:
+            part = (item.opens, cute.arch.block_idx()[0], cute.arch.lane_idx())
+            _store_rows(self.splits.values.part(part), self.splits.lse.part(part), *row)
 
 
 @cute.jit
 def _store_rows(
-    tensor: cutlass.Constexpr,
-    prefix: cutlass.Constexpr,
+    values: cutlass.Constexpr,
+    own_lse: cutlass.Constexpr,
     config: cutlass.Constexpr,
-    schedule: cutlass.Constexpr,
-    item: cutlass.Constexpr,
-    accumulator: Int32,
-    inverse: Float32,
+    output: Int32,
+    exists: Boolean,
+    factor: Float32,
+    lse: Float32,
 ) -> None:
+    """Thread t holds channel t of each chunk."""
+    thread, chunks = thread_in_group(), config.format.values
+    if exists & (thread < config.rows):
+        own_lse.store((), lse)
+    address = Int64(select_(exists, values.address, Int64(0)))
     for first in cutlass.range(0, config.rows, _ROWS_AT_ONCE, unroll=1):
-        groups = tmem.load([accumulator + i * config.rows + first for i in range(len(config.values))], _ROWS_AT_ONCE)
-        for row in cutlass.range_constexpr(_ROWS_AT_ONCE):
-            factor = cute.arch.shuffle_sync(inverse, first + row)
-            index, exists = schedule.row(item, first + row)
-            if exists:
-                for i, group in enumerate(groups):
+        parts = tmem.load([output_column(config, output, i) + first for i in range(len(chunks))], _ROWS_AT_ONCE)
+        for i in cutlass.range_constexpr(_ROWS_AT_ONCE):
+            row = GlobalTensor(values.dtype, cute.arch.shuffle_sync(address, first + i), (Int64(1),))
+            scale = cute.arch.shuffle_sync(factor, first + i)
+            if (row.address != 0) & (thread < chunks[0].channels):
+                for chunk, part in enumerate(parts):
                     # An item without keys never wrote its accumulator, so a product with zero would not do.
-                    value = Float32(select_(factor == 0, 0.0, group[row] * factor))
-                    tensor.store((*prefix, *index, i * 128 + thread_in_group()), value)
+                    row.store((chunk * CHUNK_CHANNELS + thread,), Float32(select_(scale == 0, 0.0, part[i] * scale)))

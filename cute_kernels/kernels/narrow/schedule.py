@@ -1,83 +1,178 @@
-"""How decode attention is cut up. An item is a tile of one request's query rows against a range of its key tiles."""
+"""How decode attention is shared out, on the device and by the real lengths.
 
+A *unit* is one tile of a request's query rows for one KV head. CTAs work in teams: the members take neighbouring units
+over the same positions, so what they share meets in L2. A request takes one *turn* for each teamful of units, and a
+turn has one *slot* for each key tile and one for its epilogue. Every team takes an equal run of all requests' slots.
+
+So only a CTA's first and last items can be parts of a split unit, and that bounds the partial results.
+"""
+
+import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import cutlass
-from cutlass import Boolean, Int32
+import cutlass.cute as cute
+from cutlass import Boolean, Int32, select_
 
-from cute_kernels.kernels.narrow.config import KEYS
-from cute_kernels.kernels.narrow.sliding import PagedKeys
+from cute_kernels.kernels.narrow.config import ITEM_BYTES, KEYS
+from cute_kernels.kernels.paging import Keys, Queries, Sequence, Span
+from cute_kernels.kernels.softmax import Mask
 from pipelines.integers import ceil_divide, divide
+from pipelines.loops import nonempty_range
+from pipelines.memory import Registers, load_shared, store_shared, vector
+
+MIN_SHARE = 2  # slots: less is not worth a partial result
+_REQUESTS_AT_ONCE = 4  # whose lengths each lane has in flight
 
 
 @dataclass(frozen=True)
 class Item:
+    """A unit against a range of its keys. An item without tokens ends the CTA's work."""
+
+    tokens: Int32
+    start: Int32  # the position of the first tile. Tiles follow until `end`
+    end: Int32
+    begin: Int32
     request: Int32
-    split: Int32
-    first_token: Int32
-    first_head: Int32
-    length: Int32
-    first_tile: Int32
-    end_tile: Int32
+    base: Int32
+    kv_head: Int32
+    position: Int32  # of the first token
+    batch: Int32  # these three are its first row's index in Q
+    token: Int32
+    head: Int32
+    heads: Int32
+    opens: Int32  # whether it is the unit's first part, or all of it
+    followers: Int32  # the later parts, which the next teams have
+
+    @property
+    def sequence(self) -> Sequence:
+        return Sequence(self.request, self.base, self.begin, self.end)
+
+    def write(self, address: Int32) -> None:
+        words = [*vars(self).values(), Int32(0), Int32(0)]
+        store_shared(address, vector(words))
+
+    @classmethod
+    def read(cls, address: Int32) -> "Item":
+        words = load_shared(address, Int32, ITEM_BYTES // 4).to_elements()[: len(dataclasses.fields(cls))]
+        # The first three steer every role's loops. Known to be uniform, they keep the MMAs on the uniform data path.
+        return cls(*map(cute.arch.make_warp_uniform, words[:3]), *words[3:])
+
+
+@dataclass(frozen=True)
+class _Request:
+    span: Span
+    sequence: Sequence
+    anchor: Int32  # the position of tile 0
+    tiles: Int32
+    row_tiles: Int32
+    slots: Int32
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """A row tile is one TMA box of Q: a power of two of heads, by as many tokens as fill it."""
-
-    tokens: Int32  # new ones in each request
-    heads: Int32
+    queries: Queries
+    keys: Keys
+    mask: Mask
+    kv_heads: Int32
+    group: Int32  # query heads to a KV head
+    box_heads: Int32  # a tile's rows are one TMA box of Q
     box_tokens: Int32
-    box_heads: Int32
-    head_shift: Int32  # log2(box_heads)
     head_tiles: Int32
-    row_tiles: Int32
-    splits: Int32
-    items: Int32
-    ctas: Int32
-
-    @staticmethod
-    def rows_for(tokens: int, heads: int) -> int:
-        return 16 if tokens << (heads - 1).bit_length() <= 16 else 32
-
-    @classmethod
-    def plan(cls, batch: int, tokens: int, heads: int, max_length: int, sms: int) -> "Schedule":
-        rows = cls.rows_for(tokens, heads)
-        head_shift = (min(heads, rows) - 1).bit_length()
-        box_heads, box_tokens = 1 << head_shift, rows >> head_shift
-        head_tiles = -(-heads // box_heads)
-        row_tiles = head_tiles * -(-tokens // box_tokens)
-        # Split only to fill idle SMs, which bounds the partial results at one tile for each SM.
-        splits = max(1, min(sms // (batch * row_tiles), -(-max_length // KEYS)))
-        items = batch * row_tiles * splits
-        return cls(
-            tokens, heads, box_tokens, box_heads, head_shift, head_tiles, row_tiles, splits, items, min(items, sms)
-        )
-
-    def item(self, index: Int32, keys: PagedKeys) -> Item:
-        # Row tiles of the same keys run side by side, and meet in L2.
-        part, row_tile = divide(index, self.row_tiles)
-        request, split = divide(part, self.splits)
-        token_tile, head_tile = divide(row_tile, self.head_tiles)
-        length = keys.length(request)
-        tiles = ceil_divide(length, KEYS)
-        per_split = ceil_divide(tiles, self.splits)
-        return Item(
-            request=request,
-            split=split,
-            first_token=token_tile * self.box_tokens,
-            first_head=head_tile * self.box_heads,
-            length=length,
-            first_tile=split * per_split,
-            end_tile=cutlass.min(tiles, (split + 1) * per_split),
-        )
+    team_size: Int32
+    teams: Int32
 
     def row(self, item: Item, row: Int32) -> tuple[tuple[Int32, Int32, Int32], Boolean]:
-        """A tile row's (request, token, head), and whether Q has such a row."""
-        token, head = item.first_token + (row >> self.head_shift), item.first_head + (row & (self.box_heads - 1))
-        return (item.request, token, head), (token < self.tokens) & (head < self.heads)
+        """A tile row's index in Q, and whether the item has such a row."""
+        token, head = divide(row, self.box_heads)
+        return (item.batch, item.token + token, item.head + head), (token < item.tokens) & (head < item.heads)
 
-    def first_row_seeing(self, item: Item, position: Int32) -> Int32:
-        """The causal mask: the key at `position` is hidden from the rows before this one."""
-        token = position - (item.length - self.tokens) - item.first_token
-        return cutlass.min(cutlass.max(token, 0), self.box_tokens) << self.head_shift
+    def rows_seeing(self, item: Item, key: Int32) -> tuple[Int32, Int32]:
+        first, end = self.mask.queries_seeing(key, item.position, self.box_tokens)
+        return first * self.box_heads, end * self.box_heads
+
+    @cute.jit
+    def for_each_item(self, work: cutlass.Constexpr[Callable[[Item], None]]) -> None:
+        """One warp calls this, for its CTA."""
+        team, member = divide(cute.arch.block_idx()[0], self.team_size)
+        first_request, first_slot, share = self._find_start(team)
+        state = Registers.holding(first_request, first_slot, share)
+        while (state.get()[0] < self.queries.spans) & (state.get()[2] > 0):
+            index, slot, left = state.get()
+            request = self._request(index)
+            turn, tile = divide(slot, request.tiles + 1)
+            unit = turn * self.team_size + member
+            taken = cutlass.min(cutlass.min(request.tiles + 1 - tile, left), request.slots)
+            if (unit < request.row_tiles * self.kv_heads) & (tile < cutlass.max(request.tiles, 1)):
+                work(self._item(request, unit, tile, tile + taken, share))
+            is_done = slot + taken == request.slots
+            state.set(index + Int32(is_done), Int32(select_(is_done, 0, slot + taken)), left - taken)
+
+    @cute.jit
+    def _find_start(self, team: Int32) -> tuple[Int32, Int32, Int32]:
+        """The team's first request, its first slot in that request, and the slots of every team.
+
+        The lanes each add up a run of requests. The run that has the first slot is cut up in turn, until it is one.
+        """
+        state = Registers.holding(Int32(0), cutlass.max(self.queries.spans, 2), Int32(0), Int32(0))
+        while state.get()[1] > 1:
+            first, count, slot, share = state.get()
+            run = ceil_divide(count, 32)
+            ends = _running_sums(self._slots(first + cute.arch.lane_idx() * run, run))
+            even = cutlass.max(ceil_divide(cute.arch.shuffle_sync(ends, 31), self.teams), MIN_SHARE)
+            slot, share = Int32(select_(share == 0, team * even, slot)), Int32(select_(share == 0, even, share))
+            runs_before = cute.arch.warp_redux_sync(Int32(ends <= slot), "add")
+            slots_before = cute.arch.warp_redux_sync(Int32(select_(ends <= slot, ends, 0)), "max")
+            state.set(first + runs_before * run, run, slot - slots_before, share)
+        first, _, slot, share = state.get()
+        return first, slot, share
+
+    def _slots(self, first: Int32, count: Int32) -> Int32:
+        total = Registers.holding(Int32(0))
+        for done in nonempty_range(0, count, _REQUESTS_AT_ONCE):
+            indices = (
+                select_(done + i < count, first + done + i, self.queries.spans) for i in range(_REQUESTS_AT_ONCE)
+            )
+            total.set(sum((self._request(Int32(index)).slots for index in indices), *total.get()))
+        return total.get()[0]
+
+    def _request(self, index: Int32) -> _Request:
+        span, sequence = self.queries.span(index), self.keys.sequence(index, index < self.queries.requests)
+        anchor = self.mask.first_key(sequence.end - span.count) & -self.keys.box_rows
+        tiles = ceil_divide(sequence.end - anchor, KEYS)
+        row_tiles = ceil_divide(span.count, self.box_tokens) * self.head_tiles
+        turns = ceil_divide(row_tiles * self.kv_heads, self.team_size)
+        return _Request(span, sequence, anchor, tiles, row_tiles, turns * (tiles + 1))
+
+    def _item(self, request: _Request, unit: Int32, first_tile: Int32, end_tile: Int32, share: Int32) -> Item:
+        kv_head, row_tile = divide(unit, request.row_tiles)
+        token_tile, head_tile = divide(row_tile, self.head_tiles)
+        token, head = token_tile * self.box_tokens, head_tile * self.box_heads
+        tokens, length = cutlass.min(request.span.count - token, self.box_tokens), request.sequence.end
+        position = length - request.span.count + token
+        begin = self.mask.first_key(position)  # tiles that no row of this unit sees are left out
+        return Item(
+            tokens=tokens,
+            start=request.anchor + cutlass.max(first_tile * KEYS, (begin - request.anchor) & -KEYS),
+            end=cutlass.min(self.mask.end_key(position + tokens - 1, length), request.anchor + end_tile * KEYS),
+            begin=begin,
+            request=request.sequence.request,
+            base=request.sequence.base,
+            kv_head=kv_head,
+            position=position,
+            batch=request.span.batch,
+            token=request.span.first + token,
+            head=kv_head * self.group + head,
+            heads=cutlass.min(self.group - head, self.box_heads),
+            opens=Int32(first_tile == 0),
+            followers=ceil_divide(cutlass.max(request.tiles - end_tile, 0), share),
+        )
+
+
+def _running_sums(value: Int32) -> Int32:
+    for step in (1, 2, 4, 8, 16):
+        value += Int32(
+            select_(cute.arch.lane_idx() >= step, cute.arch.shuffle_sync_up(value, step, mask_and_clamp=0), 0)
+        )
+    return value

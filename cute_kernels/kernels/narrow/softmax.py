@@ -1,75 +1,142 @@
-"""Online softmax for a warpgroup in which each thread has one key and all the tile's query rows. Logits are base 2.
+"""The softmax role, in which each thread has one key and all the tile's query rows.
 
-A row's maximum would have to cross threads, so it is only followed lazily: the threads keep a shared reference for
-each row, and vote to raise it when a logit passes it by more than `SLACK`. Sums stay in their threads until the end.
+A row's maximum would have to cross threads, so the threads only vote on whether any logit has passed its row's
+reference by `SLACK`. Sums stay in their threads until the end.
 """
 
-import math
 import operator
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32, select_
+from cutlass import Boolean, Float32, Int32, select_
 
-from pipelines.memory import Registers
-from pipelines.reduce import GroupReducer, broadcast
+from cute_kernels.kernels.narrow.config import KEYS, SCALE_ROW_BYTES
+from cute_kernels.kernels.narrow.cta import Cta
+from cute_kernels.kernels.narrow.results import output_column
+from cute_kernels.kernels.softmax import HEADROOM, NO_KEY_YET, SLACK, exp2, finish, sink_logit
+from pipelines import tmem
+from pipelines.integers import clamp
+from pipelines.memory import Registers, load_shared, store_shared, swizzled, vector
+from pipelines.reduce import broadcast
+from pipelines.roles import thread_in_group
 
-SLACK = 8
-HEADROOM = 6
-# A weight, which is a probability times a scale, is below 2^(HEADROOM + 1) after a raise and must never leave fp16.
-assert HEADROOM + 1 + SLACK <= 15
 _MAX_SCALE_EXPONENT = 60  # keeps probabilities, which carry the inverse of the scale, well inside fp32
-_NO_KEY_YET = -1e30  # finite, so that a masked logit minus the reference is -inf and not NaN
-
-
-def exp2(x: Float32) -> Float32:
-    return cute.math.exp2(x, fastmath=True)
-
-
-def scale_bias(scales: list[Float32]) -> Float32:
-    """What to add to a key's logits before comparing them, so that its probabilities times its scales fit 16 bits."""
-    exponent = reduce(cutlass.max, ((scale.bitcast(Int32) >> 23) & 0xFF for scale in scales)) - 127
-    return Float32(cutlass.min(cutlass.max(exponent, -_MAX_SCALE_EXPONENT), _MAX_SCALE_EXPONENT) - HEADROOM)
 
 
 @dataclass(frozen=True)
-class OnlineSoftmax:
-    reducer: GroupReducer
-    references: Registers  # one for each row, the same in every thread
+class _Rows:
+    references: Registers  # the same in every thread
     own_reference: Registers  # that of row `lane % rows`, since registers cannot be indexed at run time
     sums: Registers
 
-    @classmethod
-    def start(cls, reducer: GroupReducer, rows: int) -> "OnlineSoftmax":
-        unset = Float32(_NO_KEY_YET)
-        references, sums = Registers.holding(*[unset] * rows), Registers.holding(*[Float32(0)] * rows)
-        return cls(reducer, references, Registers.holding(unset), sums)
 
-    def must_raise(self, logits: list[Float32], bias: Float32) -> cutlass.Boolean:
-        excess = reduce(cute.arch.fmax, map(operator.sub, logits, self.references.get()))
-        return self.reducer.barrier.any(excess + bias > SLACK)
+@cute.jit
+def softmax(cta: cutlass.Constexpr, item: cutlass.Constexpr) -> None:
+    count, schedule = cta.config.rows, cta.p.schedule
+    index, exists = schedule.row(item, cute.arch.lane_idx() & (count - 1))
+    sink = sink_logit(cta.p.sinks, index[2], exists & (item.opens != 0))
+    # A row that the item lacks holds anything. Nothing passes infinity, so it never makes the others rescale.
+    start = Float32(select_(exists, NO_KEY_YET, Float32.inf))
+    references, sums = Registers.holding(*broadcast(start, count)), Registers.holding(*[Float32(0)] * count)
+    rows = _Rows(references, Registers.holding(start), sums)
 
-    def raise_references(self, logits: list[Float32], bias: Float32, rescale: Callable[[list[Float32]], None]) -> None:
-        """`rescale` gets each row's factor for the output that has been accumulated so far."""
-        (old,) = self.own_reference.get()
-        new = cute.arch.fmax(old, self.reducer.reduce([logit + bias for logit in logits], cute.arch.fmax))
-        factors = broadcast(exp2(old - new), len(logits))
-        self.sums.set(*map(operator.mul, self.sums.get(), factors))
-        rescale(factors)  # before the new references take their registers
-        self.own_reference.set(new)
-        self.references.set(*broadcast(new, len(logits)))
+    for tile in cutlass.range(item.start, item.end, KEYS, unroll=1):
+        is_key, key_scales, value_scales = _read_scales(cta)
+        logits = Registers.holding(*_scaled_scores(cta, key_scales))
+        _cap_and_mask(cta, item, tile + thread_in_group(), is_key, logits)
+        bias, excess = _bias(value_scales), Registers.holding(*_excess(logits, rows))
+        if cta.reducer.barrier.any(reduce(cute.arch.fmax, excess.get()) + bias > SLACK):
+            _raise_references(cta, rows, [logit + bias for logit in logits.get()], tile > item.start)
+            excess.set(*_excess(logits, rows))
+        probabilities = [exp2(x) for x in excess.get()]
+        rows.sums.set(*map(operator.add, rows.sums.get(), probabilities))
+        _write_weights(cta, probabilities, value_scales)
 
-    def probabilities(self, logits: list[Float32]) -> list[Float32]:
-        probabilities = [exp2(x) for x in map(operator.sub, logits, self.references.get())]
-        self.sums.set(*map(operator.add, self.sums.get(), probabilities))
-        return probabilities
+    total = cta.reducer.reduce(rows.sums.get(), operator.add)
+    factor, lse = finish(rows.own_reference.get()[0], total, sink)
+    cta.weights.drain()
+    tmem.fence_after_sync()
+    cta.p.results.store(cta.config, item, cta.output, index, exists, factor, lse)
+    tmem.fence_before_sync()
 
-    def finish(self) -> tuple[Float32, Float32]:
-        """For row `lane % rows`: one over its sum, and its natural-log LSE. A row with no keys gives 0 and -inf."""
-        total = self.reducer.reduce(self.sums.get(), operator.add)
-        (reference,) = self.own_reference.get()
-        inverse = Float32(select_(total == 0, 0.0, 1 / total))
-        return inverse, (reference + cute.math.log2(total, fastmath=True)) * math.log(2)
+
+def _read_scales(cta: Cta) -> tuple[Boolean, list[Float32], list[Float32]]:
+    format = cta.config.format
+    with cta.scales.wait() as stage:
+        own = stage.address + thread_in_group() * 4
+        is_key = load_shared(own, Int32) != 0
+        scales = [load_shared(own + (1 + i) * SCALE_ROW_BYTES, Float32) for i in range(format.scale_count)]
+    if not format.scales:
+        return is_key, [], [Float32(1)]
+    return is_key, scales[: format.scales[0][1]], scales[-format.scales[-1][1] :]
+
+
+def _scaled_scores(cta: Cta, scales: list[Float32]) -> list[Float32]:
+    format = cta.config.format
+    total: list[Float32] = []
+    for group in range(-(-format.key_channels // format.key_group)):
+        with cta.scores.wait() as scores:
+            (part,) = tmem.load([scores.address], cta.config.rows)
+        scale = cta.p.logits.scale * (scales[group] if group < len(scales) else 1.0)
+        total = [cute.math.fma(x, scale, total[i]) if group else x * scale for i, x in enumerate(part.to_elements())]
+    return total
+
+
+@cute.jit
+def _cap_and_mask(
+    cta: cutlass.Constexpr, item: cutlass.Constexpr, key: Int32, is_key: Boolean, logits: cutlass.Constexpr
+) -> None:
+    schedule = cta.p.schedule
+    if cutlass.const_expr(cta.p.logits.cap is not None):  # noqa: SIM102
+        if cta.p.logits.has_cap:
+            logits.set(*map(cta.p.logits.capped, logits.get()))
+    first, end = schedule.rows_seeing(item, key)
+    seen = Int32(select_(is_key, end - first, 0))
+    if not cute.arch.vote_all_sync(seen == schedule.box_tokens * schedule.box_heads):
+        logits.set(*[_masked(logit, row - first, seen) for row, logit in enumerate(logits.get())])
+
+
+def _masked(logit: Float32, index: Int32, count: Int32) -> Float32:
+    return Float32(select_(cutlass.Uint32(index) < cutlass.Uint32(count), logit, -Float32.inf))
+
+
+def _bias(scales: list[Float32]) -> Float32:
+    """What to add to a key's logits before comparing them, so that its probabilities times its scales fit 16 bits."""
+    exponent = (reduce(cutlass.max, (scale.bitcast(Int32) & 0x7F800000 for scale in scales)) >> 23) - 127
+    return Float32(clamp(exponent, -_MAX_SCALE_EXPONENT, _MAX_SCALE_EXPONENT) - HEADROOM)
+
+
+def _excess(logits: Registers, rows: _Rows) -> list[Float32]:
+    return list(map(operator.sub, logits.get(), rows.references.get()))
+
+
+@cute.jit
+def _raise_references(
+    cta: cutlass.Constexpr, rows: cutlass.Constexpr, candidates: cutlass.Constexpr, has_output: Boolean
+) -> None:
+    (old,) = rows.own_reference.get()
+    new = cute.arch.fmax(old, cta.reducer.reduce(candidates, cute.arch.fmax))
+    if has_output:
+        factors = vector(broadcast(exp2(old - new), cta.config.rows))
+        rows.sums.set(*(vector(rows.sums.get()) * factors).to_elements())
+        cta.weights.drain()
+        tmem.fence_after_sync()
+        for chunk in cutlass.range(len(cta.config.format.values), unroll=1):
+            column = output_column(cta.config, cta.output, chunk)
+            tmem.store(column, tmem.load([column], cta.config.rows)[0] * factors)
+    rows.own_reference.set(new)
+    rows.references.set(*broadcast(new, cta.config.rows))
+
+
+def _write_weights(cta: Cta, probabilities: list[Float32], scales: list[Float32]) -> None:
+    """One copy of P for each of the value's groups, times that group's scale."""
+    rows, row_bytes = cta.config.rows, cta.config.width * 2
+    with cta.weights.acquire() as weights:
+        for group, scale in enumerate(scales):
+            tile, copy = divmod(group, cta.config.format.copies)
+            for row in range(0, rows, 8):
+                byte = (copy * rows + row) * 2
+                address = swizzled(weights.address + tile * KEYS * row_bytes, thread_in_group(), byte, row_bytes)
+                store_shared(address, vector([p * scale for p in probabilities[row : row + 8]]).to(cta.dtype))

@@ -1,0 +1,97 @@
+"""What the narrow kernel's roles share: its parameters and its rings."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Int32
+
+from cute_kernels.kernels.narrow import config as budget
+from cute_kernels.kernels.narrow.config import Chunk, NarrowConfig
+from cute_kernels.kernels.narrow.results import Results
+from cute_kernels.kernels.narrow.schedule import Item, Schedule
+from cute_kernels.kernels.paging import OptionalTensor
+from cute_kernels.kernels.softmax import Logits
+from pipelines.barriers import BarrierPool, NamedBarrier
+from pipelines.memory import Registers, element_type, store_shared, vector
+from pipelines.reduce import GroupReducer
+from pipelines.ring import Mma, Party, Ring, Tma, Warps
+from pipelines.roles import GROUP_THREADS, GROUP_WARPS
+from pipelines.tma import TmaMap
+
+
+@dataclass(frozen=True)
+class Params:
+    queries: Mapping[str, TmaMap]  # [batch, token, head, channel]
+    cache: Mapping[str, TmaMap]  # [page, row, head, channel]
+    scales: Mapping[str, OptionalTensor]  # [page, row, head, group]
+    sinks: OptionalTensor
+    logits: Logits
+    schedule: Schedule
+    results: Results
+
+
+@dataclass(frozen=True)
+class Cta:
+    config: NarrowConfig
+    p: Params
+    items: Ring
+    query: Ring
+    scales: Ring
+    raw_keys: Ring
+    raw_values: Ring
+    keys: Ring
+    values: Ring
+    scores: Ring
+    weights: Ring  # once it is drained, its producer holds the output accumulator
+    output: Int32
+    zeros: Int32  # 16 bytes of shared memory
+    reducer: GroupReducer
+
+    @classmethod
+    def set_up(cls, config: NarrowConfig, params: Params, at: Mapping[str, Int32], base: Int32) -> "Cta":
+        pool = BarrierPool(at["barriers"], budget.BARRIER_BYTES)
+        at = {**at, **{name: base + offset for name, offset in config.columns.items()}}
+        strides = {"keys": budget.CHUNK_COLUMNS, "values": budget.CHUNK_COLUMNS, "scores": config.rows}
+        strides |= config.stage_bytes
+        in_tmem, value_readers = Warps(GROUP_WARPS, tmem=True), 2 if config.format.values[0].query else 1
+        parties: dict[str, tuple[Party, Party]] = {
+            "items": (Warps(1), Warps(budget.THREADS // 32 - 1)),
+            "query": (Tma(), Mma()),
+            "scales": (Warps(1), Warps(GROUP_WARPS)),
+            "raw_keys": (Tma(), Warps(GROUP_WARPS, shared=True)),
+            "raw_values": (Tma(), Warps(value_readers * GROUP_WARPS, shared=True)),
+            "keys": (in_tmem, Mma()),
+            "values": (in_tmem, Mma()),
+            "scores": (Mma(), in_tmem),
+            "weights": (Warps(GROUP_WARPS, shared=True, tmem=True), Mma()),
+        }
+        rings = {
+            name: Ring.create(pool, at[name], strides[name], config.stages[name], *sides)
+            for name, sides in parties.items()
+        }
+        cutlass.if_generate(cute.arch.thread_idx()[0] == 0, lambda: store_shared(at["zeros"], vector([Int32(0)] * 4)))
+        for tensor_map in (*params.queries.values(), *params.cache.values()):
+            tensor_map.prefetch()
+        pool.publish(cluster=1)
+        reducer = GroupReducer(at["reducer"], NamedBarrier(1, GROUP_THREADS))
+        return cls(config, params, **rings, output=at["output"], zeros=at["zeros"], reducer=reducer)
+
+    @property
+    def dtype(self) -> Any:
+        return element_type(self.config.dtype)
+
+    def raw(self, chunk: Chunk) -> Ring:
+        return self.raw_values if chunk.value else self.raw_keys
+
+    @cute.jit
+    def for_each_item(self, work: cutlass.Constexpr[Callable[["Cta", Item], None]]) -> None:
+        tokens = Registers.holding(Int32(1))
+        while tokens.get()[0] > 0:
+            with self.items.wait() as stage:
+                item = Item.read(stage.address)
+            tokens.set(item.tokens)
+            if item.tokens > 0:
+                work(self, item)

@@ -1,0 +1,112 @@
+"""The two warps that read global memory. Each has several tiles' lookups in flight, so no other role waits for one."""
+
+import dataclasses
+from functools import partial
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Boolean, Float32, Int32
+
+from cute_kernels.kernels.narrow.config import BOX_BYTES, KEYS, SCALE_ROW_BYTES
+from cute_kernels.kernels.narrow.cta import Cta
+from cute_kernels.kernels.narrow.schedule import Item
+from cute_kernels.kernels.paging import Place
+from pipelines import mma
+from pipelines.loops import nonempty_range
+from pipelines.memory import Registers, store_shared, vector
+
+_KEYS_A_LANE = KEYS // 32
+
+
+def load_keys(cta: Cta) -> None:
+    """This warp also finds the CTA's items, and tells the other roles."""
+    cta.p.results.announce_no_split(cta.config)
+    cta.p.schedule.for_each_item(partial(_start_item, cta))
+    _publish(cta, Item(*[Int32(0)] * len(dataclasses.fields(Item))))
+
+
+def _publish(cta: Cta, item: Item) -> None:
+    with cta.items.acquire() as stage, cute.arch.elect_one():
+        item.write(stage.address)
+
+
+@cute.jit
+def _start_item(cta: cutlass.Constexpr, item: cutlass.Constexpr) -> None:
+    """A lane has one box, so the warp looks up several tiles at a time, and one batch ahead."""
+    keys = cta.p.schedule.keys
+    own, batch = cute.arch.lane_idx() * keys.box_rows, 32 * keys.box_rows
+    entry = Registers.holding(keys.entry(item.sequence, item.start + own, keys.box_rows))
+    _publish(cta, item)
+    cta.p.results.announce_split(cta.config, cta.p.schedule, item)
+    for first in cutlass.range(item.start, item.end, batch, unroll=1):
+        box = keys.place(item.sequence, first + own, keys.box_rows, *entry.get())
+        entry.set(keys.entry(item.sequence, first + own + batch, keys.box_rows))
+        _load_tiles(cta, item, box, own, cutlass.min(item.end - first, batch))
+
+
+def _load_tiles(cta: Cta, item: Item, box: Place, own: Int32, count: Int32) -> None:
+    for tile in nonempty_range(0, count, KEYS):
+        for chunk in cta.config.format.chunks:
+            with cta.raw(chunk).acquire(chunk.raw_bytes) as stage:
+                for i in range(chunk.boxes):
+                    corner = (box.page, box.row, item.kv_head, chunk.first + i * BOX_BYTES // chunk.stored.itemsize)
+                    rows = stage.address + (i * KEYS + own - tile) * BOX_BYTES
+                    load = partial(cta.p.cache[chunk.source].load, corner, rows, stage.barrier)
+                    cutlass.if_generate((own & -KEYS) == tile, load)
+
+
+def load_queries_and_scales(cta: Cta) -> None:
+    cta.for_each_item(_load_query_and_scales)
+    cta.query.drain()  # the QK issuer's last commit must land before the CTA exits
+
+
+@cute.jit
+def _load_query_and_scales(cta: cutlass.Constexpr, item: cutlass.Constexpr) -> None:
+    config, schedule = cta.config, cta.p.schedule
+    size = len(config.query_slabs) * schedule.box_tokens * schedule.box_heads * mma.SWIZZLE
+    with cta.query.acquire(size) as stage, cute.arch.elect_one():
+        for i, (name, channel) in enumerate(config.query_slabs):
+            slab = stage.address + i * config.rows * mma.SWIZZLE
+            cta.p.queries[name].load((item.batch, item.token, item.head, channel), slab, stage.barrier)
+
+    for first in cutlass.range(item.start, item.end, config.scale_batch * KEYS, unroll=1):
+        tiles = [first + i * KEYS for i in range(config.scale_batch)]
+        for i, keys in enumerate(_fetch_scales(cta, item, tiles)):
+            if cutlass.const_expr(i == 0) or tiles[i] < item.end:
+                _stage_scales(cta, keys)
+
+
+_Fetched = tuple[Boolean, list[tuple[str, cutlass.Numeric]]]  # whether a key exists, and each scale with its tensor
+
+
+def _fetch_scales(cta: Cta, item: Item, tiles: list[Int32]) -> list[list[_Fetched]]:
+    """For each tile, this lane's four keys. Nothing here uses a scale, so all the loads overlap."""
+    keys, format = cta.p.schedule.keys, cta.config.format
+    firsts = [tile + cute.arch.lane_idx() * _KEYS_A_LANE for tile in tiles]
+    entries = [keys.entry(item.sequence, first, _KEYS_A_LANE) for first in firsts]
+
+    def fetch(first: Int32, place: Place, key: int) -> _Fetched:
+        exists, row, scales = place.exists & item.sequence.holds(first + key), place.row + key, []
+        for name, groups in format.scales:
+            load = partial(cta.p.scales[name].load_if, exists)
+            if format.vector_scales:
+                scales += [(name, scale) for scale in load((place.page, row, item.kv_head, 0), groups).to_elements()]
+            else:
+                scales += [(name, load((place.page, row, item.kv_head, group))) for group in range(groups)]
+        return exists, scales
+
+    places = (
+        (first, keys.place(item.sequence, first, _KEYS_A_LANE, e)) for first, e in zip(firsts, entries, strict=True)
+    )
+    return [[fetch(first, place, key) for key in range(_KEYS_A_LANE)] for first, place in places]
+
+
+def _stage_scales(cta: Cta, keys: list[_Fetched]) -> None:
+    """A stage has one row that says which keys exist, and then one for each scale."""
+    columns = [
+        [Int32(exists), *(cta.p.scales[name].otherwise(Float32(scale), 1.0) for name, scale in scales)]
+        for exists, scales in keys
+    ]
+    with cta.scales.acquire() as stage:
+        for i, row in enumerate(zip(*columns, strict=True)):
+            store_shared(stage.address + i * SCALE_ROW_BYTES + cute.arch.lane_idx() * 16, vector(row))

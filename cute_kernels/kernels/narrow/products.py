@@ -1,0 +1,53 @@
+"""The two warps that issue MMAs."""
+
+from contextlib import ExitStack
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Int32
+
+from cute_kernels.kernels.narrow.config import CHUNK_CHANNELS, KEYS
+from cute_kernels.kernels.narrow.cta import Cta
+from pipelines import mma
+
+
+@cute.jit
+def multiply_keys(cta: cutlass.Constexpr, item: cutlass.Constexpr) -> None:
+    with cta.query.wait() as query:
+        for _ in cutlass.range(item.start, item.end, KEYS, unroll=1):
+            _score_tile(cta, query.address)
+
+
+def _score_tile(cta: Cta, query: Int32) -> None:
+    """Keys come by the chunk and scores go by the group. Either may span several of the other."""
+    rows, group = cta.config.rows, cta.config.format.key_group
+    with ExitStack() as chunk_held, ExitStack() as group_held:
+        for run in cta.config.format.runs:
+            if run.start % CHUNK_CHANNELS == 0:
+                keys = chunk_held.enter_context(cta.keys.wait())
+            if run.start % group == 0:
+                scores = group_held.enter_context(cta.scores.acquire())
+            slab, first = divmod(run.start, mma.DEPTH)
+            k = mma.InTmem(keys.address + slab % 2 * mma.TMEM_COLUMNS)
+            q = mma.KMajor(query + slab * rows * mma.SWIZZLE)
+            depth = range(first, first + len(run))
+            mma.multiply(scores.address, k, q, cta.dtype, KEYS, rows, run.start % group > 0, depth=depth)
+            if run.stop % group == 0:
+                group_held.close()
+            if run.stop % CHUNK_CHANNELS == 0:
+                chunk_held.close()
+
+
+@cute.jit
+def multiply_values(cta: cutlass.Constexpr, item: cutlass.Constexpr) -> None:
+    format, width = cta.config.format, cta.config.width
+    for tile in cutlass.range(item.start, item.end, KEYS, unroll=1):
+        with cta.weights.wait() as weights:
+            for i in cutlass.range_constexpr(len(format.values)):
+                copy = i * CHUNK_CHANNELS // max(format.value_group, CHUNK_CHANNELS)
+                with cta.values.wait() as values:
+                    for slab in cutlass.range_constexpr(KEYS // mma.DEPTH):
+                        v = mma.InTmem(values.address + slab * mma.TMEM_COLUMNS)
+                        p = mma.NMajor(weights.address + (copy * KEYS + slab * mma.DEPTH) * width * 2, width)
+                        accumulate = (tile > item.start) | (slab > 0)
+                        mma.multiply(cta.output + i * width, v, p, cta.dtype, CHUNK_CHANNELS, width, accumulate)

@@ -1,0 +1,46 @@
+"""`attention` for a few query tokens a request, on the narrow kernel."""
+
+from cute_kernels.ops.attention_call import AttentionCall
+from cute_kernels.runtime.executor import Executor
+
+VALUE_DIMS = (64, 128, 256, 512)
+HEAD_DIMS = (64, 128, 192, 256, 512)
+MIN_GROUP = 32  # channels
+
+
+def refusal(call: AttentionCall) -> str | None:
+    from cute_kernels.kernels.paging import Keys
+
+    sides = (("k", call.head_dim, HEAD_DIMS, call.k_scale), ("v", call.value_dim, VALUE_DIMS, call.v_scale))
+    for name, dim, dims, scale in sides:
+        if dim not in dims:
+            return f"{name} has {dim} channels; it takes {', '.join(map(str, dims))}"
+        if scale is not None and dim // scale.groups < MIN_GROUP:
+            return f"{name}_scale has groups of {dim // scale.groups} channels; it takes {MIN_GROUP} or more"
+    return None if call.block_table is None else Keys.refusal("k", call.page_size)
+
+
+def run(executor: Executor, call: AttentionCall) -> None:
+    from cute_kernels.kernels.narrow.config import BOX_ROWS, Format
+    from cute_kernels.kernels.narrow.launcher import Decode
+    from cute_kernels.kernels.paging import Keys, Queries
+    from cute_kernels.kernels.softmax import Logits, Mask
+
+    scales = {"k": call.k_scale, "v": call.v_scale}
+    key_groups, value_groups = (1 if scale is None else scale.groups for scale in scales.values())
+    format = Format.separate(call.k.dtype, (call.head_dim, call.value_dim), (key_groups, value_groups))
+    decode = Decode(
+        "attention_decode",
+        format,
+        q={"q": call.q},
+        cache={"k": call.k, "v": call.v},
+        scales={name: None if scale is None else scale.values for name, scale in scales.items() if format.scales},
+        queries=Queries.of(executor, call.q, call.cu_seqlens_q, call.takes),
+        keys=Keys.of(executor, call.k, call.block_table, call.seq_lens, call.cu_seqlens_k, BOX_ROWS),
+        mask=Mask.of(call.causal, call.window),
+        logits=Logits.of(call.softmax_scale, call.softcap),
+        max_tokens=call.max_seqlen_q,
+        sinks=call.sinks,
+        out_scale=call.out_scale,
+    )
+    decode.run(executor, call.out, call.lse)
