@@ -7,6 +7,7 @@ from cute_kernels.ops.merge_states import merge_states
 from cute_kernels.ops.mla_decode import mla_decode
 from cute_kernels.ops.mla_output import MlaOutputWeights, mla_output
 from cute_kernels.ops.mla_prolog import MlaPrologWeights, mla_prolog
+from cute_kernels.ops.weights import quantise_weight, weight_from_nz
 
 __all__ = [
     "MlaCache",
@@ -18,4 +19,6 @@ __all__ = [
     "mla_decode",
     "mla_output",
     "mla_prolog",
+    "quantise_weight",
+    "weight_from_nz",
 ]

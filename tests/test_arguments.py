@@ -67,7 +67,7 @@ ON_ANY_DEVICE = [
     (ck.mla_prolog, "x", torch.Tensor.tolist, TypeError, "x is a list"),
     (ck.mla_prolog, "w", lambda w: w.down, TypeError, "w is a Tensor; it must be a MlaPrologWeights"),
     (ck.mla_prolog, "w", meta, ValueError, "w is on meta and x is on cpu"),
-    (ck.mla_prolog, "cos", lambda cos: cos[:, :32], ValueError, "cos has shape"),
+    (ck.mla_prolog, "cos", lambda cos: cos[:, :16], ValueError, "cos has shape"),
     (ck.mla_prolog, "sin", lambda sin: sin[:2], ValueError, r"sin has shape \[2, 64\]; it must broadcast to \[3, 64\]"),
     (ck.mla_prolog, "slots", torch.Tensor.float, TypeError, "slots has dtype"),
     (ck.mla_prolog, "slots", lambda slots: slots[:2], ValueError, "slots has shape"),

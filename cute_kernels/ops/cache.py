@@ -4,7 +4,7 @@ from typing import Self
 
 import torch
 
-from cute_kernels.ops.checks import FLOATS, check_bulk, check_choice, check_tensor, common_device
+from cute_kernels.ops.checks import FLOATS, check_bulk, check_choice, check_tensor, check_writable, common_device
 from cute_kernels.reference.cache import GROUP, LATENT, ROPE, CacheViews
 
 Scale = torch.Tensor | float | None
@@ -123,6 +123,14 @@ class MlaCache(CacheViews):
     @property
     def device(self) -> torch.device:
         return self.latent.device
+
+    def check_writable(self, dtype: torch.dtype) -> None:
+        """That rows of `dtype` can be written."""
+        if self.format == "auto":
+            check_tensor("cache.latent", self.latent, (dtype,), (...,))
+        for name, part in (("latent", self.latent), ("rope", self.rope), ("scale", self.token_scales)):
+            if part is not None:
+                check_writable(f"cache.{name}", part)
 
 
 def check_kernel_cache(cache: MlaCache, operator: str, formats: tuple[str, ...]) -> None:

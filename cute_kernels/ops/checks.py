@@ -70,12 +70,6 @@ def check_kernel_dtype(name: str, dtype: torch.dtype) -> None:
         raise TypeError(f"{name} has dtype {dtype}; the kernels need torch.float16 or torch.bfloat16")
 
 
-def reject_quantisation(**arguments: torch.Tensor | None) -> None:
-    for name, value in arguments.items():
-        if value is not None:
-            raise ValueError(f"{name} was given, but 8-bit weights and activations are not supported; it must be None")
-
-
 def common_device(**tensors: torch.Tensor | None) -> torch.device:
     (first, device), *others = ((name, tensor.device) for name, tensor in tensors.items() if tensor is not None)
     for name, other in others:

@@ -1,24 +1,25 @@
 """Attention output in the latent space → hidden state."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
 import torch
 
 from cute_kernels import reference
-from cute_kernels.ops import checks
+from cute_kernels.ops import checks, mla_output_launch, weights
 from cute_kernels.ops.checks import FLOATS, check_tensor
 from cute_kernels.ops.nvtx import nvtx_range
-from cute_kernels.ops.projection import PackedWeights, as_token_grid, check_kernel_sizes, packed, plan
+from cute_kernels.ops.projection import PackedWeights, packed
 from cute_kernels.reference.cache import LATENT
-from cute_kernels.runtime.executor import Executor, executor_for
+from cute_kernels.runtime.executor import executor_for
 
 
 @dataclass(frozen=True, eq=False)
 class MlaOutputWeights(PackedWeights):
     values: torch.Tensor  # [heads, value, 512]
     output: torch.Tensor  # [hidden, heads · value]
+    output_scale: torch.Tensor | None  # of an 8-bit matrix, as `weights.packed_scale` lays it out
+    smooth: torch.Tensor | None  # [heads · value]
 
     @classmethod
     @torch.no_grad()
@@ -30,13 +31,17 @@ class MlaOutputWeights(PackedWeights):
         dequant_scale_w_o: torch.Tensor | None = None,
         smooth_scales: torch.Tensor | None = None,
     ) -> Self:
-        """Prepare w_uv [heads, 512, value] and w_o [heads · value, hidden] once, at load time. Any strides will do."""
-        checks.reject_quantisation(dequant_scale_w_o=dequant_scale_w_o, smooth_scales=smooth_scales)
+        """Prepare w_uv [heads, 512, value] and w_o [heads · value, hidden] once, at load time. Any strides will do.
+
+        w_o may be int8 or e4m3, with fp32 scales: [out] or [1, out], or for e4m3 [in / 128, out / 128], rounded up.
+        """
         check_tensor("w_uv", w_uv, FLOATS, ("heads", LATENT, "value"))
-        check_tensor("w_o", w_o, (w_uv.dtype,), (w_uv.shape[0] * w_uv.shape[2], "hidden"))
+        check_tensor("w_o", w_o, (w_uv.dtype, *weights.BYTES), (w_uv.shape[0] * w_uv.shape[2], "hidden"))
         checks.check_not_empty(w_uv=w_uv, w_o=w_o)
         checks.common_device(w_uv=w_uv, w_o=w_o)
-        return cls(packed(w_uv.mT), packed(w_o.T))
+        scale = weights.packed_scale("w_o", w_o, dequant_scale_w_o)
+        smooth = weights.packed_smooth("smooth_scales", smooth_scales, w_o, scale)
+        return cls(packed(w_uv.mT), packed(w_o.T), scale, smooth)
 
 
 @nvtx_range
@@ -44,41 +49,10 @@ class MlaOutputWeights(PackedWeights):
 def mla_output(out: torch.Tensor, w: MlaOutputWeights) -> torch.Tensor:
     """Project the attention's output [..., heads, 512] to [..., hidden]."""
     checks.check_instance("w", w, MlaOutputWeights)
-    (heads, value, _), hidden = w.values.shape, w.output.shape[0]
-    check_tensor("out", out, (w.dtype,), (..., heads, LATENT))
+    check_tensor("out", out, (w.dtype,), (..., len(w.values), LATENT))
     checks.check_bulk("out", out)
     executor = executor_for(checks.common_device(out=out, w=w.values))
-    if executor is None:
-        return reference.mla_output(out, w.values.mT, w.output.T)
-
-    checks.check_kernel_dtype("w", w.dtype)
-    check_kernel_sizes(value=value, hidden=hidden)
-    leading = out.shape[:-2]
-    result = executor.empty((*leading, hidden), w.dtype)
-    if out.numel() == 0:
-        return result
-    (out,) = as_token_grid(leading, out=out)
-    grid = out.shape[:2]
-    values = executor.empty((*grid, heads, value), w.dtype)
-    first = _linear(executor, out, w.values, values)
-    second = _linear(executor, values.view(*grid, 1, -1), w.output[None], result.view(*grid, 1, hidden))
-    first()
-    second()
-    return result
-
-
-def _linear(executor: Executor, activations: torch.Tensor, weights: torch.Tensor, out: torch.Tensor) -> Callable:
-    from cute_kernels.kernels.stream.config import StreamConfig
-    from cute_kernels.kernels.stream.linear import TILE_ROWS, Linear
-
-    heads, features, depth = weights.shape
-    split, schedule = plan(out.shape[:2], heads * -(-features // TILE_ROWS), depth, executor.target.sms)
-    return executor.prepare(
-        Linear("linear", StreamConfig(weights.dtype, TILE_ROWS, split)),
-        schedule=schedule,
-        weights=weights,
-        activations=activations,
-        out=out,
-        features=features,
-        depth=depth,
-    )
+    if executor is not None:
+        return mla_output_launch.run(executor, out, w)
+    scale = weights.unpacked_scale(w.output_scale)
+    return reference.mla_output(out, w.values.mT, w.output.T, dequant_scale_w_o=scale, smooth_scales=w.smooth)

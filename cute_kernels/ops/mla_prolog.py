@@ -7,22 +7,27 @@ from typing import Self
 import torch
 
 from cute_kernels import reference
-from cute_kernels.ops import checks
-from cute_kernels.ops.cache import MlaCache, check_kernel_cache
+from cute_kernels.ops import checks, kv, mla_prolog_launch, weights
+from cute_kernels.ops.cache import MlaCache
 from cute_kernels.ops.checks import FLOATS, INDICES, check_tensor
 from cute_kernels.ops.nvtx import nvtx_range
-from cute_kernels.ops.projection import PackedWeights, as_token_grid, check_kernel_sizes, packed, plan
+from cute_kernels.ops.projection import PackedWeights, packed
 from cute_kernels.reference.cache import LATENT, ROPE
-from cute_kernels.runtime.executor import Executor, executor_for
+from cute_kernels.runtime.executor import executor_for
 
 Outputs = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
+
+ROPE_ORDERS = ("halves", "pairs")
 
 
 @dataclass(frozen=True, eq=False)
 class MlaPrologWeights(PackedWeights):
+    absorb: torch.Tensor  # [heads, 512, nope], in the activations' type
     down: torch.Tensor  # [rank + 576, hidden]: w_dq, then w_dkv_kr
     up: torch.Tensor  # [heads, nope + 64, rank]
-    absorb: torch.Tensor  # [heads, 512, nope]
+    down_scale: torch.Tensor | None  # of an 8-bit matrix, as `weights.packed_scale` lays it out
+    up_scale: torch.Tensor | None
+    smooth: torch.Tensor | None  # [rank]
     column_scale: torch.Tensor  # [rank + 576]: gamma_cq / gain, then ones
     gamma_ckv: torch.Tensor
     gain: float  # a power of two at least max|gamma_cq|, so that scaling cannot overflow fp16 before the norm
@@ -50,35 +55,67 @@ class MlaPrologWeights(PackedWeights):
         """Prepare weights once, at load time. They are [in, out] with any strides, so `linear.weight.T` works.
 
         w_dq [hidden, rank]; w_uq_qr [rank, heads · (nope + 64)]; w_uk [heads, nope, 512]; w_dkv_kr [hidden, 576].
+        w_uk has the activations' type. The others may be int8 or e4m3, w_dq and w_dkv_kr together, and then have fp32
+        scales: [out] or [1, out], or for e4m3 [in / 128, out / 128], rounded up.
         """
-        checks.reject_quantisation(
-            dequant_scale_w_dq=dequant_scale_w_dq,
-            dequant_scale_w_uq_qr=dequant_scale_w_uq_qr,
-            dequant_scale_w_dkv_kr=dequant_scale_w_dkv_kr,
-            smooth_scales_cq=smooth_scales_cq,
-        )
         check_tensor("w_uk", w_uk, FLOATS, ("heads", "nope", LATENT))
-        check_tensor("w_dq", w_dq, (w_uk.dtype,), ("hidden", "rank"))
+        stored = (w_uk.dtype, *weights.BYTES)
+        check_tensor("w_dq", w_dq, stored, ("hidden", "rank"))
         (heads, nope, _), (hidden, rank) = w_uk.shape, w_dq.shape
-        check_tensor("w_uq_qr", w_uq_qr, (w_uk.dtype,), (rank, heads * (nope + ROPE)))
-        check_tensor("w_dkv_kr", w_dkv_kr, (w_uk.dtype,), (hidden, LATENT + ROPE))
+        check_tensor("w_uq_qr", w_uq_qr, stored, (rank, heads * (nope + ROPE)))
         check_tensor("gamma_cq", gamma_cq, FLOATS, (rank,))
         check_tensor("gamma_ckv", gamma_ckv, FLOATS, (LATENT,))
         checks.check_not_empty(w_dq=w_dq, w_uk=w_uk)
+        dq_scale = weights.packed_scale("w_dq", w_dq, dequant_scale_w_dq)
+        check_tensor("w_dkv_kr", w_dkv_kr, (w_dq.dtype,), (hidden, LATENT + ROPE))
+        dkv_scale = weights.packed_scale("w_dkv_kr", w_dkv_kr, dequant_scale_w_dkv_kr)
+        up_scale = weights.packed_scale("w_uq_qr", w_uq_qr, dequant_scale_w_uq_qr)
         checks.common_device(
             w_dq=w_dq, w_uq_qr=w_uq_qr, w_uk=w_uk, w_dkv_kr=w_dkv_kr, gamma_cq=gamma_cq, gamma_ckv=gamma_ckv
         )
         gain = 2.0 ** math.frexp(gamma_cq.abs().max().item())[1]
         return cls(
+            absorb=packed(w_uk.mT),
             down=packed(torch.cat((w_dq.T, w_dkv_kr.T))),
             up=packed(w_uq_qr.T).view(heads, nope + ROPE, rank),
-            absorb=packed(w_uk.mT),
+            down_scale=_joined(dq_scale, dkv_scale, rank),
+            up_scale=up_scale,
+            smooth=weights.packed_smooth("smooth_scales_cq", smooth_scales_cq, w_uq_qr, up_scale),
             column_scale=packed(torch.nn.functional.pad(gamma_cq.float() / gain, (0, LATENT + ROPE), value=1.0)),
             gamma_ckv=packed(gamma_ckv.float()),
             gain=gain,
             eps_cq=float(eps_cq),
             eps_ckv=float(eps_ckv),
         )
+
+
+def _joined(dq_scale: torch.Tensor | None, dkv_scale: torch.Tensor | None, rank: int) -> torch.Tensor | None:
+    if dq_scale is None or dkv_scale is None:
+        return None
+    if dq_scale.ndim != dkv_scale.ndim:
+        raise ValueError(
+            "dequant_scale_w_dq and dequant_scale_w_dkv_kr are of different kinds; x is quantised once for both, "
+            "so both must be per column or both per block"
+        )
+    if dq_scale.ndim == 2 and rank % weights.SCALE_ROWS:
+        raise ValueError(f"w_dq has block scales and a rank of {rank}; it must be a multiple of {weights.SCALE_ROWS}")
+    return packed(torch.cat((dq_scale, dkv_scale)))
+
+
+@dataclass(frozen=True, eq=False)
+class PrologCall:
+    """The checked arguments, in one form."""
+
+    x: torch.Tensor
+    x_scale: torch.Tensor | None  # [..., 1] or [..., hidden / 128]
+    w: MlaPrologWeights
+    cos: torch.Tensor  # [..., half, pair], or with positions [rows, half, pair]
+    sin: torch.Tensor
+    positions: torch.Tensor | None
+    in_place: bool  # whether a rotated pair stays where it was
+    slots: torch.Tensor
+    cache: MlaCache
+    q_scale: torch.Tensor | float | None
 
 
 @nvtx_range
@@ -92,129 +129,99 @@ def mla_prolog(
     cache: MlaCache,
     *,
     dequant_scale_x: torch.Tensor | None = None,
+    positions: torch.Tensor | None = None,
+    rope_order: str = "halves",
+    q_scale: torch.Tensor | float | None = None,
 ) -> Outputs:
     """Project x [..., hidden] to queries, and write each token's key to its slot of the cache.
 
-    cos and sin broadcast to [..., 64]. slots is [...], and a token whose slot is outside the pool writes nothing.
+    cos and sin broadcast to [..., 64 or 32], or are tables whose rows `positions` [...] picks. rope_order is "halves"
+    for Hugging Face's and "pairs" for vLLM's. slots is [...]; a token whose slot is outside the pool writes nothing.
+    With dequant_scale_x, x is already 8-bit. With q_scale, the queries are divided by it and returned in e4m3.
     Returns q_nope [..., heads, 512], q_rope [..., heads, 64] and the normalised low-rank query cq [..., rank].
     """
-    checks.reject_quantisation(dequant_scale_x=dequant_scale_x)
     checks.check_instance("w", w, MlaPrologWeights)
     checks.check_instance("cache", cache, MlaCache)
-    check_tensor("x", x, (w.dtype,), (..., w.down.shape[1]))
-    checks.check_bulk("x", x)
+    checks.check_choice("rope_order", rope_order, ROPE_ORDERS)
+    _check_input(x, dequant_scale_x, w)
     leading = x.shape[:-1]
-    cos, sin = _rotary_table("cos", cos, leading), _rotary_table("sin", sin, leading)
+    if positions is not None:
+        check_tensor("positions", positions, INDICES, leading)
+        check_tensor("cos", cos, FLOATS, ("positions", "channels"))
+        checks.check_not_empty(cos=cos)
+    rows = leading if positions is None else cos.shape[:1]
+    cos, sin = _rotary_table("cos", cos, rows), _rotary_table("sin", sin, rows)
     check_tensor("slots", slots, INDICES, leading)
-    if cache.format == "auto":
-        check_tensor("cache.latent", cache.latent, (w.dtype,), (...,))
-    for name, part in (("latent", cache.latent), ("rope", cache.rope), ("scale", cache.token_scales)):
-        if part is not None:
-            checks.check_writable(f"cache.{name}", part)
-    device = checks.common_device(x=x, w=w.down, cos=cos, sin=sin, slots=slots, cache=cache.latent)
-
-    executor = executor_for(device)
-    if executor is None:
-        return _run_reference(x, w, cos, sin, slots, cache)
-    return _run_kernels(executor, x, w, cos, sin, slots, cache)
-
-
-def _rotary_table(name: str, table: torch.Tensor, leading: torch.Size) -> torch.Tensor:
-    check_tensor(name, table, FLOATS, (..., ROPE))
-    try:
-        return table.expand(*leading, ROPE)
-    except RuntimeError:
-        raise ValueError(f"{name} has shape {list(table.shape)}; it must broadcast to {[*leading, ROPE]}") from None
-
-
-def _run_reference(
-    x: torch.Tensor, w: MlaPrologWeights, cos: torch.Tensor, sin: torch.Tensor, slots: torch.Tensor, cache: MlaCache
-) -> Outputs:
-    rank = w.up.shape[2]
-    weights = (w.down[:rank].T, w.up.flatten(0, 1).T, w.absorb.mT, w.down[rank:].T)
-    q_nope, q_rope, cq, latent, rope = reference.mla_prolog(
-        x, *weights, w.column_scale[:rank] * w.gain, w.gamma_ckv, cos, sin, eps_cq=w.eps_cq, eps_ckv=w.eps_ckv
-    )
-    cache.write(slots.flatten(), latent.reshape(-1, LATENT), rope.reshape(-1, ROPE))
-    return q_nope.contiguous(), q_rope, cq
-
-
-def _run_kernels(
-    executor: Executor,
-    x: torch.Tensor,
-    w: MlaPrologWeights,
-    cos: torch.Tensor,
-    sin: torch.Tensor,
-    slots: torch.Tensor,
-    cache: MlaCache,
-) -> Outputs:
-    from cute_kernels.kernels.cache_writer import MlaCacheWriter
-    from cute_kernels.kernels.stream.config import StreamConfig
-    from cute_kernels.kernels.stream.prolog import DOWN_ROWS, MAX_RANK, NOPE, Down, Up
-
-    (features, hidden), (heads, _, rank), leading = w.down.shape, w.up.shape, x.shape[:-1]
-    checks.check_kernel_dtype("w", w.dtype)
-    check_kernel_cache(cache, "mla_prolog", ("auto", "fp8_ds_mla"))
-    check_kernel_sizes(hidden=hidden, rank=rank)
-    if rank > MAX_RANK:
-        raise ValueError(f"w has a query rank of {rank}; the kernels take at most {MAX_RANK}")
-    if w.absorb.shape[2] != NOPE:
-        raise ValueError(f"w has {w.absorb.shape[2]} non-rotary channels a head; the kernels need {NOPE}")
-
-    q_nope, q_rope, cq = (
-        executor.empty((*leading, *row), w.dtype) for row in ((heads, LATENT), (heads, ROPE), (rank,))
-    )
-    if x.numel() == 0:
-        return q_nope, q_rope, cq
-    x, cos, sin, slots = as_token_grid(leading, x=x, cos=cos, sin=sin, slots=slots)
-    grid, tiles = x.shape[:2], -(-features // DOWN_ROWS)
-    # TMA reads a column slice of this. Some drivers need 128 KiB behind such a view: see docs/operators.md.
-    size = grid.numel() * features
-    compressed = executor.empty((max(size, 128 * 1024 // w.dtype.itemsize),), w.dtype)[:size].view(*grid, features)
-    squares = executor.empty((*grid, tiles), torch.float32)
-
-    split, schedule = plan(grid, tiles, hidden, executor.target.sms)
-    down = executor.prepare(
-        Down("mla_prolog_down", StreamConfig(w.dtype, DOWN_ROWS, split)),
-        schedule=schedule,
-        weights=w.down[None],
-        x=x[:, :, None],
-        column_scale=w.column_scale,
-        compressed=compressed,
-        squares=squares,
-        hidden=hidden,
-        rank=rank,
-    )
-    writer = MlaCacheWriter(
-        latent=cache.latent if cache.format == "auto" else cache.latent.view(torch.uint8),
-        rope=cache.rope,
-        scale=cache.token_scales,
-        page_size=cache.page_size,
-        slots=cache.pages * cache.page_size,
-        pow2_scales=int(cache.scale_rule == "pow2"),
-    )
-    up = executor.prepare(
-        Up("mla_prolog_up", StreamConfig(w.dtype, NOPE, chained=True)),
-        schedule=plan(grid, heads, rank, executor.target.sms, may_split=False)[1],
-        w_nope=w.up[:, :NOPE],
-        w_rope=w.up[:, NOPE:],
-        w_uk=w.absorb,
-        query=compressed[:, :, None, :rank],
-        compressed=compressed,
-        squares=squares,
-        gamma_ckv=w.gamma_ckv,
+    cache.check_writable(w.dtype)
+    q_scale = _checked_q_scale(q_scale)
+    device = checks.common_device(
+        x=x,
+        w=w.down,
         cos=cos,
         sin=sin,
         slots=slots,
-        cache=writer,
-        q_nope=q_nope.view(*grid, heads, LATENT),
-        q_rope=q_rope.view(*grid, heads, ROPE),
-        cq=cq.view(*grid, rank),
-        rank=rank,
-        gain=w.gain,
+        cache=cache.latent,
+        dequant_scale_x=dequant_scale_x,
+        positions=positions,
+        q_scale=q_scale if isinstance(q_scale, torch.Tensor) else None,
+    )
+
+    call = PrologCall(x, dequant_scale_x, w, cos, sin, positions, rope_order == "pairs", slots, cache, q_scale)
+    executor = executor_for(device)
+    return _run_reference(call) if executor is None else mla_prolog_launch.run(executor, call)
+
+
+def _check_input(x: torch.Tensor, scale: torch.Tensor | None, w: MlaPrologWeights) -> None:
+    if scale is not None and w.down_scale is None:
+        raise ValueError(f"dequant_scale_x was given, but w_dq is {w.down.dtype}; an 8-bit x needs 8-bit weights")
+    check_tensor("x", x, (w.dtype if scale is None else w.down.dtype,), (..., w.down.shape[1]))
+    checks.check_bulk("x", x)
+    if scale is not None and w.down_scale is not None:
+        groups = w.down_scale.shape[1] if w.down_scale.ndim == 2 else 1
+        check_tensor("dequant_scale_x", scale, (torch.float32,), (*x.shape[:-1], groups))
+
+
+def _rotary_table(name: str, table: torch.Tensor, rows: torch.Size) -> torch.Tensor:
+    pairs = ROPE // 2
+    check_tensor(name, table, FLOATS, (..., "channels"))
+    if table.shape[-1] not in (pairs, ROPE):
+        raise ValueError(f"{name} has shape {list(table.shape)}; it must have {ROPE} columns, or {pairs}: one a pair")
+    try:
+        return table.unflatten(-1, (-1, pairs)).expand(*rows, 2, pairs)
+    except RuntimeError:
+        wanted = [*rows, table.shape[-1]]
+        raise ValueError(f"{name} has shape {list(table.shape)}; it must broadcast to {wanted}") from None
+
+
+def _checked_q_scale(scale: torch.Tensor | float | None) -> torch.Tensor | float | None:
+    if not isinstance(scale, torch.Tensor):
+        return None if scale is None else kv.finite("q_scale", scale)
+    check_tensor("q_scale", scale, (torch.float32,), (1,) * scale.ndim)
+    return scale.view(())
+
+
+def _run_reference(call: PrologCall) -> Outputs:
+    w, rank = call.w, call.w.up.shape[2]
+    q_nope, q_rope, cq, latent, rope = reference.mla_prolog(
+        call.x,
+        w.down[:rank].T,
+        w.up.flatten(0, 1).T,
+        w.absorb.mT,
+        w.down[rank:].T,
+        w.column_scale[:rank] * w.gain,
+        w.gamma_ckv,
+        call.cos.flatten(-2),
+        call.sin.flatten(-2),
         eps_cq=w.eps_cq,
         eps_ckv=w.eps_ckv,
+        dequant_scale_w_dq=weights.unpacked_scale(w.down_scale, 0, rank),
+        dequant_scale_w_uq_qr=weights.unpacked_scale(w.up_scale),
+        dequant_scale_w_dkv_kr=weights.unpacked_scale(w.down_scale, rank),
+        smooth_scales_cq=w.smooth,
+        dequant_scale_x=call.x_scale,
+        positions=call.positions,
+        rope_order="pairs" if call.in_place else "halves",
+        q_scale=call.q_scale,
     )
-    down()
-    up()
-    return q_nope, q_rope, cq
+    call.cache.write(call.slots.flatten(), latent.reshape(-1, LATENT), rope.reshape(-1, ROPE))
+    return q_nope.contiguous(), q_rope, cq

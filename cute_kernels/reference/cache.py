@@ -10,7 +10,7 @@ GROUP = 128  # latent channels that share a per-token scale
 MIN_POW2_SCALE = 1e-4
 LARGEST = {torch.float8_e4m3fn: 448.0, torch.float8_e5m2: 57344.0, torch.int8: 127.0}
 
-_NZ_BYTES = 32
+NZ_BYTES = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +66,7 @@ class CacheViews:
         """A view [pages, page, block, channel in block]. `PA_NZ` keeps a page's rows together in each 32-byte block."""
         if self.layout != "PA_NZ":
             return part.unsqueeze(2)
-        width = _NZ_BYTES // part.element_size()
+        width = NZ_BYTES // part.element_size()
         return part.view(self.pages, part.shape[2] // width, self.page_size, width).transpose(1, 2)
 
 

@@ -2,17 +2,23 @@
 
 import torch
 
-from cute_kernels.reference.cache import LATENT, ROPE, CacheViews
+from cute_kernels.reference.cache import LATENT, ROPE, CacheViews, quantise
+from cute_kernels.reference.linear import linear
 
 
 def rms_norm(values: torch.Tensor, gamma: torch.Tensor, eps: float) -> torch.Tensor:
     return values * torch.rsqrt(values.square().mean(-1, keepdim=True) + eps) * gamma
 
 
-def rotate(values: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
-    """RoPE that takes interleaved pairs and returns two halves, as Hugging Face does."""
+def rotate(values: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, order: str = "halves") -> torch.Tensor:
+    """RoPE on interleaved pairs. It returns two halves, as Hugging Face does, or the pairs in place, as vLLM does.
+
+    A table has a column for each channel of the two halves, or one for each pair.
+    """
     even, odd = values[..., 0::2], values[..., 1::2]
-    return torch.cat((even, odd), -1) * cos + torch.cat((-odd, even), -1) * sin
+    pairs = even.shape[-1]
+    first, second = even * cos[..., :pairs] - odd * sin[..., :pairs], odd * cos[..., -pairs:] + even * sin[..., -pairs:]
+    return torch.stack((first, second), -2 if order == "halves" else -1).flatten(-2)
 
 
 def mla_prolog(
@@ -28,6 +34,14 @@ def mla_prolog(
     *,
     eps_cq: float = 1e-5,
     eps_ckv: float = 1e-5,
+    dequant_scale_w_dq: torch.Tensor | None = None,
+    dequant_scale_w_uq_qr: torch.Tensor | None = None,
+    dequant_scale_w_dkv_kr: torch.Tensor | None = None,
+    smooth_scales_cq: torch.Tensor | None = None,
+    dequant_scale_x: torch.Tensor | None = None,
+    positions: torch.Tensor | None = None,
+    rope_order: str = "halves",
+    q_scale: torch.Tensor | float | None = None,
     precision: torch.dtype = torch.float32,
 ) -> tuple[torch.Tensor, ...]:
     """Returns q_nope, q_rope and cq, then the latent and rotary rows that belong in the cache."""
@@ -36,14 +50,23 @@ def mla_prolog(
     def rounded(values: torch.Tensor) -> torch.Tensor:
         return values.to(dtype).to(precision)
 
-    x, cos, sin = x.to(precision), cos.to(precision), sin.to(precision)
-    cq = rounded(rms_norm(rounded(x @ w_dq.to(precision)), gamma_cq, eps_cq))
-    q = rounded(cq @ w_uq_qr.to(precision)).unflatten(-1, (heads, nope + ROPE))
-    q_nope = torch.einsum("...hd,hdc->...hc", q[..., :nope], w_uk.to(precision))
-    q_rope = rotate(q[..., nope:], cos.unsqueeze(-2), sin.unsqueeze(-2))
-    kv = rounded(x @ w_dkv_kr.to(precision))
-    latent, rope = rms_norm(kv[..., :LATENT], gamma_ckv, eps_ckv), rotate(kv[..., LATENT:], cos, sin)
-    return tuple(result.to(dtype) for result in (q_nope, q_rope, cq, latent, rope))
+    def down(weight: torch.Tensor, scale: torch.Tensor | None) -> torch.Tensor:
+        return rounded(linear(x, weight, scale, x_scale=dequant_scale_x, precision=precision))
+
+    if positions is not None:
+        cos, sin = (table[positions.long().clamp(0, len(table) - 1)] for table in (cos, sin))
+    cos, sin = cos.to(precision), sin.to(precision)
+    cq = rounded(rms_norm(down(w_dq, dequant_scale_w_dq), gamma_cq, eps_cq))
+    q = rounded(linear(cq, w_uq_qr, dequant_scale_w_uq_qr, smooth_scales_cq, precision=precision))
+    q = q.unflatten(-1, (heads, nope + ROPE))
+    q_nope = torch.einsum("...hd,hdc->...hc", q[..., :nope], w_uk.to(precision)).to(dtype)
+    q_rope = rotate(q[..., nope:], cos.unsqueeze(-2), sin.unsqueeze(-2), rope_order).to(dtype)
+    if q_scale is not None:
+        divisor = torch.as_tensor(q_scale, dtype=torch.float32, device=x.device).reshape(())
+        q_nope, q_rope = (quantise(part.float(), divisor, torch.float8_e4m3fn) for part in (q_nope, q_rope))
+    kv = down(w_dkv_kr, dequant_scale_w_dkv_kr)
+    latent, rope = rms_norm(kv[..., :LATENT], gamma_ckv, eps_ckv), rotate(kv[..., LATENT:], cos, sin, rope_order)
+    return q_nope, q_rope, cq.to(dtype), latent.to(dtype), rope.to(dtype)
 
 
 def mla_decode(
@@ -76,7 +99,13 @@ def mla_decode(
 
 
 def mla_output(
-    attention: torch.Tensor, w_uv: torch.Tensor, w_o: torch.Tensor, *, precision: torch.dtype = torch.float32
+    attention: torch.Tensor,
+    w_uv: torch.Tensor,
+    w_o: torch.Tensor,
+    *,
+    dequant_scale_w_o: torch.Tensor | None = None,
+    smooth_scales: torch.Tensor | None = None,
+    precision: torch.dtype = torch.float32,
 ) -> torch.Tensor:
     values = torch.einsum("...hc,hcd->...hd", attention.to(precision), w_uv.to(precision)).to(w_uv.dtype)
-    return (values.flatten(-2).to(precision) @ w_o.to(precision)).to(w_uv.dtype)
+    return linear(values.flatten(-2), w_o, dequant_scale_w_o, smooth_scales, precision=precision).to(w_uv.dtype)
