@@ -32,12 +32,20 @@ class LaunchRecord:
     kernel: str
     geometry: Geometry
     registers: int
-    counts: Counter[str]  # see `Tally`
-    roles: dict[str, Counter[str]]  # the same for each set of warps that run the same code
+    tally: Tally
     forms: frozenset[str]  # each opcode that ran, with its modifiers and what its descriptors said
     branches: dict[int, int]  # by PTX line: bit 0 if some lane fell through, bit 1 if some lane jumped
     findings: list[Fault]  # an outside kernel's faults of ordering
     binary: Binary | None = None
+
+    @property
+    def counts(self) -> Counter[str]:
+        return self.tally.total()
+
+    @property
+    def roles(self) -> dict[str, Counter[str]]:
+        """The counts of each set of warps that run the same code."""
+        return self.tally.by_role()
 
 
 @dataclass
@@ -127,9 +135,8 @@ def _record(name: str, launch: RunningLaunch, tally: Tally, registers: int, bina
         for s, ways in zip(statements, launch.branches, strict=True)
         if s.guard and s.opcode.startswith("bra")
     }
-    counts, roles = tally.total(), tally.by_role()
     findings = list(launch.findings.values())
-    return LaunchRecord(name, launch.geometry, registers, counts, roles, frozenset(forms), branches, findings, binary)
+    return LaunchRecord(name, launch.geometry, registers, tally, frozenset(forms), branches, findings, binary)
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ import itertools
 import multiprocessing
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 
 from tqdm import tqdm
 
@@ -16,10 +17,10 @@ TOLERANCE = 0.15
 Times = Mapping[Workload, list[float]]  # as expected, and at the two ends of the unknowns
 
 
-def modelled_times(workload: Workload) -> list[float]:
+def modelled_times(workload: Workload, dirty_l2: bool) -> list[float]:
     with ptxcheck.modelling() as run:
         workload(run)
-    return [run.estimate(hardware).microseconds for hardware in (EXPECTED, HOPEFUL, WARY)]
+    return [run.estimate(replace(end, l2_starts_dirty=dirty_l2)).microseconds for end in (EXPECTED, HOPEFUL, WARY)]
 
 
 def figures(row: Row, times: Times) -> list[float]:
@@ -47,10 +48,10 @@ def main() -> None:
     if not rows:
         parser.error(f"no row matches; the groups are {'; '.join(dict.fromkeys(row.group for row in ROWS))}")
 
-    workloads = list(dict.fromkeys(workload for row in rows for workload in row.workloads))
+    workloads = {workload: row.dirty_l2 for row in rows for workload in row.workloads}
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
-        results = tqdm(pool.map(modelled_times, workloads), total=len(workloads), leave=False, disable=None)
-        times = dict(zip(workloads, results, strict=True))
+        results = pool.map(modelled_times, workloads, workloads.values())
+        times = dict(zip(workloads, tqdm(results, total=len(workloads), leave=False, disable=None), strict=True))
     print("\n\n".join(table(*group, times) for group in itertools.groupby(rows, lambda row: row.group)))
 
 

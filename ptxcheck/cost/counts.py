@@ -14,7 +14,6 @@ from ptxcheck.machine import trace
 from ptxcheck.machine.trace import SECTOR, ClusterTrace, Traffic
 
 if TYPE_CHECKING:
-    from ptxcheck.machine.global_memory import Region
     from ptxcheck.program import Program
 
 
@@ -23,7 +22,7 @@ class Tally:
         self._program = program
         self._stretches: dict[int, Counter[tuple[int, int]]] = defaultdict(Counter)  # by the warp's index in its CTA
         self._events: dict[int, Counter[str]] = defaultdict(Counter)
-        self._touched: dict[Region, np.ndarray] = {}  # a flag for each sector
+        self._touched: dict[int, np.ndarray] = {}  # a flag for each sector, by the region's id, which keeps no tensor
         self._in_flight = 0
         self.scaled_distinct_bytes = 0  # an estimate, in place of the count, when only a sample has run
 
@@ -65,9 +64,9 @@ class Tally:
         return ()
 
     def _mark(self, traffic: Traffic) -> int:
-        if traffic.region not in self._touched:
-            self._touched[traffic.region] = np.zeros(traffic.region.sectors, bool)
-        self._touched[traffic.region][traffic.sectors] = True
+        if (flags := self._touched.get(id(traffic.region))) is None:
+            flags = self._touched[id(traffic.region)] = np.zeros(traffic.region.sectors, bool)
+        flags[traffic.sectors] = True
         return traffic.size
 
     def total(self) -> Counter[str]:

@@ -30,6 +30,7 @@ class Hardware:
     l2_rate: float = 46.0  # QR: 13 TB/s over the chip
     l2_latency: float = 450.0  # E: 300 clocks near, and 300 more from the other die
     l2_bytes: float = 60e6  # E: half of 126 MB, since each die keeps its own copy
+    l2_starts_dirty: bool = False  # as it is after a benchmark has emptied it by writing
     l1_latency: float = 35.0  # QR
     sm_link_rate: float = 64.0  # E: on a busy chip, each way. An SM alone gets 122 (SA)
 

@@ -38,6 +38,7 @@ class Memory:
         self._oldest_kept = 1
         self._under_way: list[tuple[float, float]] = []  # (arrival, bytes)
         self._in_flight = 0.0
+        self._dirty = hardware.l2_bytes * hardware.l2_starts_dirty
 
     def read(self, now: Moment, traffic: Traffic, client: Client, leaves_l2: bool) -> tuple[Moment, float]:
         """When the data could reach an SM with a link of its own to spare, and the latency that is part of that."""
@@ -58,6 +59,7 @@ class Memory:
         """A store is over once it is in L2. Its way on to HBM delays only others."""
         fetches = client.fetches(traffic.region)
         fresh = int(np.count_nonzero(fetches[traffic.sectors] < self._oldest_kept)) * SECTOR * client.weight
+        self._evict(fresh)  # it is written back in place of what it evicts
         self.hbm.serve(now, fresh / self._hbm_rate)
         fetches[traffic.sectors] = self._remember(now, fresh)
         return after(self._through_l2(now, traffic, client), self._hardware.l2_latency, "memory latency")
@@ -68,6 +70,7 @@ class Memory:
     def _fetch(self, now: Moment, size: float, latency: float, earliest: Moment) -> Moment:
         while self._under_way and self._under_way[0][0] <= now[0]:
             self._in_flight -= heapq.heappop(self._under_way)[1]
+        size += self._evict(size)
         self._in_flight += size
         crowded = after(now, self._in_flight / SMS / self._hardware.hbm_crowding, "memory latency")
         served = latest(self.hbm.serve(now, size / self._hbm_rate), crowded)
@@ -75,6 +78,12 @@ class Memory:
         heapq.heappush(self._under_way, (arrival[0], size))
         self._remember(arrival, size)
         return arrival
+
+    def _evict(self, size: float) -> float:
+        """The bytes that must be written back to make room."""
+        written = min(size, self._dirty)
+        self._dirty -= written
+        return written
 
     def _remember(self, arrival: Moment, size: float) -> int:
         self._arrivals.append(arrival)

@@ -165,6 +165,7 @@ ROWS = [
         f"flashinfer-ai/flashinfer, pull request {number}",
         (Decode(batch, tokens),),
         lambda times, ghz: times[0],
+        dirty_l2=True,
     )
     for number, table in PUBLISHED.items()
     for tokens, figures in table.items()

@@ -19,6 +19,7 @@ class Row:
     source: str
     workloads: tuple[Workload, ...]  # each is timed alone, from a cold L2
     figure: Callable[[Sequence[float], float], float]  # from the µs of each workload and the clock in GHz
+    dirty_l2: bool = False  # the benchmark emptied the L2 by writing
 
 
 def random_tensor(*shape: int, dtype: torch.dtype, seed: int = 0) -> torch.Tensor:
