@@ -14,9 +14,13 @@ from tqdm import tqdm
 import ptxcheck
 from ptxcheck import cubin
 from ptxcheck.cost.hardware import EXPECTED, HOPEFUL, WARY
+from scripts.calibration import Workload
+from scripts.calibration.flashinfer_monolithic import MonolithicDecode
 from scripts.cases import CASES, Case
 
 Result = dict[str, Any]
+# Others' kernels that run in ptxcheck. FlashInfer has no dense decode on 656-byte rows, so it gets an easier problem.
+PEERS: dict[str, dict[str, Workload]] = {"decode-656": {"FlashInfer with e4m3 Q": MonolithicDecode(32, keys=4096)}}
 _LEAST_SHARE = 0.03  # that is worth printing
 
 
@@ -51,7 +55,7 @@ def model(case: Case, sample_sms: int, timeline: Path | None = None, ends: bool 
 
 def _peer(case: Case, sample_sms: int) -> dict[str, float]:
     times = {}
-    for name, workload in case.modelled_peers.items():
+    for name, workload in PEERS.get(case.name, {}).items():
         with ptxcheck.modelling(sample_sms=sample_sms) as run:
             workload(run)
         times[name] = run.estimate().microseconds

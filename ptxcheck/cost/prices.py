@@ -1,7 +1,7 @@
 """What each PTX statement costs a warp's scheduler once it is assembled: issue slots, clocks of a pipe, and latency.
 
-Rates are QR's and QK's (see `hardware`), for one of the SM's four schedulers. Expansions were read from the
-assembler's output for sm_100a. Latencies are estimates.
+Rates are QR's and QK's (see `hardware`), for one of the SM's four schedulers. Latencies, and how many
+instructions a statement becomes, are estimates; a test holds each kernel's total against its assembled code.
 """
 
 import re

@@ -158,11 +158,12 @@ class Decode:
 
 ROWS = [
     Row(
-        f"FlashInfer MLA decode, PR {number}",
+        "FlashInfer's FP8 MLA decode",
         f"B {batch}, q {tokens}",
+        f"Pull request {number}",
         published,
         "µs",
-        f"flashinfer-ai/flashinfer, pull request {number}",
+        "flashinfer-ai/flashinfer",
         (Decode(batch, tokens),),
         lambda times, ghz: times[0],
         dirty_l2=True,

@@ -113,11 +113,11 @@ def _clocks_each(times: Sequence[float], ghz: float) -> float:
 def _rows() -> Iterator[Row]:
     for (ctas, m, operands), (rates, latencies) in PUBLISHED.items():
         for n, rate, latency in zip(WIDTHS, rates, latencies, strict=True):
-            name, counts = f"{ctas}-CTA {operands} M {m} N {n}", (8, 8 + MORE)
+            name, counts = f"{ctas}-CTA {operands}, M {m}", (8, 8 + MORE)
             in_one_run = tuple(Multiply(ctas, m, n, operands, length=count) for count in counts)
             one_by_one = tuple(Multiply(ctas, m, n, operands, runs=count) for count in counts)
-            yield Row("MMA rate", name, rate, "clocks", SOURCE, in_one_run, _clocks_each)
-            yield Row("MMA latency", name, latency, "clocks", SOURCE, one_by_one, _clocks_each)
+            yield Row("MMA rate", name, f"N {n}", rate, "clocks", SOURCE, in_one_run, _clocks_each)
+            yield Row("MMA latency", name, f"N {n}", latency, "clocks", SOURCE, one_by_one, _clocks_each)
 
 
 ROWS = sorted(_rows(), key=lambda row: row.group, reverse=True)

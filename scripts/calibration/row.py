@@ -14,6 +14,7 @@ Workload = Callable[[Session], object]  # hashable, and equal to another that ma
 class Row:
     group: str
     name: str
+    column: str
     published: float
     unit: str
     source: str

@@ -1,12 +1,10 @@
 """What the benchmark and the cost model need of any operator."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
-
-from scripts.calibration import Workload
 
 Outputs = tuple[torch.Tensor, ...]
 Device = torch.device | str
@@ -62,7 +60,6 @@ class Case:
     floor_us: float  # on a B200: the least bytes at 7.2 TB/s, or the FLOPs at 1.5 PFLOP/s in 16 bits and 3.0 in 8
     target_us: float
     build: Callable[[Device], Problem]
-    modelled_peers: Mapping[str, Workload] = field(default_factory=dict)  # others' kernels that run in ptxcheck
 
 
 def total_bytes(*tensors: torch.Tensor | None) -> int:

@@ -1,0 +1,34 @@
+"""The model stays within 15% of what others have measured on a B200."""
+
+import functools
+
+import pytest
+
+from scripts.calibrate import TOLERANCE, figures, modelled_times
+from scripts.calibration import ROWS
+
+# Measured, one box of 8 KB is 13% slower than two of 4 KB. The model knows only the bytes in flight.
+KNOWN_MISSES = {("TMA streaming", "1 × 8 KB")}
+
+times_of = functools.cache(modelled_times)
+
+
+def within_tolerance(row):
+    expected, *_ = figures(row, {workload: times_of(workload, row.dirty_l2) for workload in row.workloads})
+    return abs(expected / row.published - 1) <= TOLERANCE
+
+
+@pytest.mark.parametrize("group", ["TMA streaming", "MMA rate", "MMA latency"])
+def test_microbenchmarks(group):
+    rows = [row for row in ROWS if row.group == group]
+    assert len(rows) == 24
+    assert {(group, row.name) for row in rows if not within_tolerance(row)} <= KNOWN_MISSES
+
+
+@pytest.mark.parametrize(
+    "name", ["B 32, q 1", *(pytest.param(name, marks=pytest.mark.full) for name in ("B 128, q 1", "B 128, q 4"))]
+)
+def test_flashinfer_mla_decode(name):
+    rows = [row for row in ROWS if row.name == name]
+    assert len(rows) == 2  # two pull requests timed it
+    assert all(map(within_tolerance, rows))

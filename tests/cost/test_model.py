@@ -1,0 +1,113 @@
+"""A bottleneck that is put into a kernel comes out of the model under its own name, and costs what it should."""
+
+import functools
+import itertools
+import json
+from dataclasses import replace
+
+import pytest
+
+import ptxcheck
+from ptxcheck.cost.hardware import EXPECTED, HOPEFUL, WARY
+from ptxcheck.cost.model import POWER
+from scripts.calibration import mma_cycles
+from tests.cost import probe
+
+CONSUMER, LOADER = "warps 0-3 add_up", "warp 4 load"
+
+
+@functools.cache
+def run(launches=1, sample_sms=4, **options):
+    with ptxcheck.modelling(sample_sms=sample_sms) as model:
+        for _ in range(launches):
+            probe.launch(**options)
+    return model
+
+
+def worst_stall(estimate, role):
+    return next(iter(estimate.stalls[0][role]))
+
+
+def test_a_deep_ring_streams_at_the_rate_of_hbm():
+    estimate, streaming = run().estimate(), 148 * 24 * probe.TILE_BYTES / 7.2e6
+    assert estimate.binds == "HBM"
+    assert streaming + EXPECTED.launch_us < estimate.microseconds < streaming + EXPECTED.launch_us + 1.5
+    assert sum(estimate.critical_path.values()) == pytest.approx(1)
+
+
+def test_a_ring_of_one_stage_waits_for_memory():
+    estimate = run(stages=1).estimate()
+    assert estimate.binds == "memory latency"
+    assert estimate.microseconds > 1.7 * run().estimate().microseconds
+    assert "ring.wait()" in worst_stall(estimate, CONSUMER)
+
+
+def test_a_bank_conflict_binds_the_port_and_backs_up_into_the_loader():
+    estimate, port = run(conflicts=True, tiles=12).estimate(), 12 * 4 * probe.LOADS * 32 / EXPECTED.clocks(1)
+    assert estimate.binds == worst_stall(estimate, CONSUMER) == "shared-memory port"
+    assert port < estimate.microseconds < port + 5
+    assert "ring.acquire(" in worst_stall(estimate, LOADER)
+
+
+def test_what_every_cta_reads_comes_from_hbm_once():
+    estimate = run(shared_source=True).estimate()
+    assert estimate.utilisation["HBM"] < 0.02
+    assert estimate.utilisation["L2"] > 0.5
+
+
+def test_one_cta_too_many_costs_a_wave():
+    """Two CTAs fit on an SM. With one stage each they hardly compete."""
+    options = {"stages": 1, "tiles": 12, "shared_source": True}
+    full, over = (run(ctas=ctas, **options).estimate().microseconds - EXPECTED.launch_us for ctas in (296, 297))
+    assert over > 1.7 * full
+
+
+def test_a_dependent_launch_sets_up_beside_the_previous_one():
+    alone = run(tiles=4).estimate().microseconds
+    early, late = (run(2, tiles=4, pdl=pdl).estimate() for pdl in (True, False))
+    assert "griddepcontrol_wait" in next(iter(early.stalls[1][LOADER]))
+    assert alone + EXPECTED.pdl_handoff_us < early.microseconds < late.microseconds
+    assert early.ends_us[0] == pytest.approx(alone, rel=0.02)
+
+
+@pytest.mark.parametrize("ctas, stages", [(148, 6), (148, 1), (100, 2), pytest.param(400, 3, marks=pytest.mark.full)])
+def test_a_sample_of_four_sms_agrees_with_all_148(ctas, stages):
+    sample, whole = (run(sample_sms=sms, ctas=ctas, tiles=5, stages=stages) for sms in (4, 148))
+    assert sample.estimate().microseconds == pytest.approx(whole.estimate().microseconds, rel=0.08)
+    assert sample.launches[0].counts == whole.launches[0].counts
+
+
+def test_an_l2_left_dirty_is_written_back():
+    clean, dirty = (run().estimate(replace(EXPECTED, l2_starts_dirty=dirty)).microseconds for dirty in (False, True))
+    assert dirty - clean == pytest.approx(8, abs=0.5)
+
+
+def test_power_holds_a_long_run_of_mmas_to_the_sustained_rate():
+    """The probe uses one SM, so it gets one SM's share of the limit."""
+    with ptxcheck.modelling() as model:
+        mma_cycles.Multiply(1, 128, 256, "SS", length=32, runs=20)(model)
+    flops, limit = 2 * 128 * 256 * 16 * 32 * 20, EXPECTED.sustained_tensor_ghz / 148
+    held, burst = (model.estimate(replace(end, sustained_tensor_ghz=limit)) for end in (EXPECTED, HOPEFUL))
+    assert (held.binds, burst.binds) == (POWER, "tensor cores")
+    assert flops / held.microseconds == pytest.approx(1.5e9 / 148, rel=0.02)
+    assert held.ghz < burst.ghz == EXPECTED.ghz
+
+
+def test_the_ends_of_the_unknowns_bracket_the_estimate():
+    hopeful, expected, wary = (run(2, tiles=4).estimate(end).microseconds for end in (HOPEFUL, EXPECTED, WARY))
+    assert hopeful < expected < wary
+
+
+def test_the_timeline_has_properly_nested_slices_for_each_role(tmp_path):
+    estimate = run(2, tiles=4).estimate(timeline=tmp_path / "timeline.json")
+    events = json.loads((tmp_path / "timeline.json").read_text())["traceEvents"]
+    tracks = {event["args"]["name"] for event in events if event["name"] == "thread_name"}
+    assert {f"CTA {place}, {role}" for place in (0, 1) for role in (CONSUMER, LOADER)} < tracks
+    slices = [
+        (event["tid"], round(1000 * event["ts"]), round(1000 * (event["ts"] + event["dur"])))
+        for event in events
+        if event["ph"] == "X"
+    ]
+    assert max(end for *_, end in slices) / 1000 == pytest.approx(estimate.microseconds, abs=0.5)
+    for (track, start, end), (other, later_start, later_end) in itertools.combinations(slices, 2):
+        assert track != other or not start < later_start < end < later_end
