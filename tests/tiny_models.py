@@ -31,8 +31,8 @@ CONFIGS = {
 }
 
 
-def tiny_model(name, implementation, dtype=torch.float32, device="cpu"):
-    """The same weights each time, norms and sinks included, and all exact in fp16."""
+def tiny_model(name, implementation, device="cpu"):
+    """The same weights each time, norms and sinks included."""
     model = transformers.AutoModelForCausalLM.from_config(CONFIGS[name](), attn_implementation=implementation)
     generator = torch.Generator().manual_seed(0)
     for key, weight in model.named_parameters():
@@ -44,7 +44,7 @@ def tiny_model(name, implementation, dtype=torch.float32, device="cpu"):
             )  # its scale is 1
         elif weight.ndim > 1:
             noise = noise * weight.shape[-1] ** -0.5
-        weight.data = noise.half().to(device, dtype)
+        weight.data = noise
     return model.to(device).eval()
 
 

@@ -214,19 +214,15 @@ def _choose(call: AttentionCall, forced: str | None) -> list[tuple[str, Attentio
     if forced is None and call.cu_seqlens_q is not None and call.requests > 1 and call.max_seqlen_q > few:
         # Only the device knows which requests are short, so both kernels start and each passes over the other's.
         shares = [
-            ("prefill", dataclasses.replace(call, takes=(few + 1, MAX_LENGTH))),
             ("decode", dataclasses.replace(call, takes=(0, few), max_seqlen_q=few)),
+            ("prefill", dataclasses.replace(call, takes=(few + 1, MAX_LENGTH))),
         ]
-        if not any(_refusal(name, share) for name, share in shares):
+        if not any(KERNELS[name].refusal(share) for name, share in shares):
             return shares
     preferred = ("decode", "prefill") if call.max_seqlen_q <= few else ("prefill", "decode")
     refusals = {}
     for name in preferred if forced is None else (forced,):
-        if (refusal := _refusal(name, call)) is None:
+        if (refusal := KERNELS[name].refusal(call)) is None:
             return [(name, call)]
         refusals[name] = refusal
     raise ValueError("; and ".join(f"the {name} kernel cannot take this call: {why}" for name, why in refusals.items()))
-
-
-def _refusal(name: str, call: AttentionCall) -> str | None:
-    return KERNELS[name].refusal(call) if name in KERNELS else "it is not written yet; CPU tensors run the reference"

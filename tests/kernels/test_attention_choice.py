@@ -1,0 +1,94 @@
+"""`ck.attention` picks its kernel from what the host knows, and a mixed batch is shared between the two."""
+
+import math
+
+import pytest
+import torch
+
+import ptxcheck
+from tests.accuracy import same_bits
+from tests.kernels.cases import indices, poisoned
+from tests.kernels.test_attention_faults import ONLY_IN_PTXCHECK, problem
+
+
+@ONLY_IN_PTXCHECK
+@pytest.mark.parametrize(
+    ("tokens", "heads", "hint", "expected"),
+    [
+        (1, 4, None, {"decode"}),
+        (16, 4, None, {"decode"}),
+        (17, 4, None, {"prefill"}),
+        (1, 128, None, {"decode"}),
+        ([100], 4, None, {"prefill"}),
+        ([1, 2, 1], 4, None, {"decode"}),
+        ([1] * 20, 4, 1, {"decode"}),
+        ([1] * 20, 4, None, {"decode", "prefill"}),
+        ([100, 1], 4, 100, {"decode", "prefill"}),
+    ],
+)
+def test_which_kernels_start(tokens, heads, hint, expected):
+    case = problem([120] * (2 if isinstance(tokens, int) else len(tokens)), tokens, heads=heads)
+    with ptxcheck.checking(execute=False) as report:
+        case.run(max_seqlen_q=hint)
+    names = {launch.kernel for launch in report.launches}
+    assert {name for name in ("decode", "prefill") if f"attention_{name}" in names} == expected
+
+
+@pytest.mark.parametrize("padding", [0, 2, 20])
+def test_in_a_mixed_batch_each_request_gets_the_kernel_that_suits_it(kernels, padding):
+    """With four heads to a KV head, 16 tokens are the decode kernel's last. The padding falls to either."""
+    tokens = [1, 17, 0, 16, 40, 1]
+    case = problem([300, 17, 9, 140, 200, 0], tokens, causal=True, sinks=True, padding=padding)
+    with kernels(sms=4):
+        out, lse = case.run()
+        prefill, _ = case.run(kernel="prefill")
+    case.check(out, lse)
+    for count, ours, theirs in zip(
+        tokens, out.split([*tokens, padding]), prefill.split([*tokens, padding]), strict=False
+    ):
+        assert count <= 16 or same_bits(ours, theirs)
+
+
+@pytest.mark.parametrize("hint", [0, 1, 17, 10**6])
+def test_a_false_hint_changes_no_result(kernels, hint):
+    case = problem([60, 90], [1, 30], causal=True)
+    with kernels(sms=4):
+        results = case.run(max_seqlen_q=hint)
+    case.check(*results)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"dim": 96}, r"decode kernel cannot.* 96 channels.* 64, 128.*prefill kernel cannot.* 96 .* 128 and 128"),
+        ({"page": 24}, "k has pages of 24 rows; .* a power of two"),
+        ({"scales": 16}, "k_scale has groups of 16 channels; .* 32"),
+    ],
+)
+def test_what_neither_kernel_takes_is_named_and_nothing_is_written(kernels, options, message):
+    case = problem([30], 1, **options)
+    out = poisoned(*case.q.shape, dtype=case.q.dtype)
+    with kernels(), pytest.raises(ValueError, match=message):
+        case.run(out=out)
+    assert out.isnan().all()
+
+
+@pytest.mark.parametrize("sinks", [False, True])
+@pytest.mark.parametrize("empty", ["batch", "tokens", "requests", "keys", "pool", "table"])
+def test_calls_with_an_empty_tensor(kernels, empty, sinks):
+    paged = problem([5, 5], 2, sinks=sinks)
+    table, lengths = paged.options["block_table"], paged.options["seq_lens"]
+    no_requests = {"block_table": table[:0], "seq_lens": lengths[:0]}
+    case = {
+        "batch": paged.replace(q=paged.q[:0], **no_requests),
+        "tokens": paged.replace(q=paged.q[:, :0]),
+        "requests": paged.replace(q=paged.q[0], cu_seqlens_q=indices([0]), **no_requests),
+        "keys": paged.replace(k=paged.k[:2, :0], v=paged.v[:2, :0], block_table=None),
+        "pool": paged.replace(k=paged.k[:0], v=paged.v[:0]),
+        "table": paged.replace(block_table=table[:, :0]),
+    }[empty]
+    with kernels():
+        out, lse = case.run()
+    case.check(out, lse)
+    assert (out == 0).all() and (lse == case.options.get("sinks", -math.inf)).all()
+    assert lse.dtype is torch.float32
