@@ -1,6 +1,7 @@
 """Attention kernels for NVIDIA Blackwell on an 8-bit KV cache."""
 
 from cute_kernels.ops.append_kv import append_kv
+from cute_kernels.ops.append_mla import append_mla
 from cute_kernels.ops.attention import attention
 from cute_kernels.ops.cache import MlaCache
 from cute_kernels.ops.merge_states import merge_states
@@ -14,6 +15,7 @@ __all__ = [
     "MlaOutputWeights",
     "MlaPrologWeights",
     "append_kv",
+    "append_mla",
     "attention",
     "merge_states",
     "mla_decode",

@@ -82,6 +82,20 @@ class GlobalTensor:
         """Round a scalar or a vector to this tensor's type and write it."""
         _store(self._at(index), value.to(self.dtype), loc)
 
+    @dsl_user_op
+    def store_bits_if(
+        self, wanted: Boolean, index: Sequence[Int32], value: Any, *, loc: Any = None, ip: Any = None
+    ) -> None:
+        """Write up to 8 bytes as they are, with no branch. Where `wanted` is false, `index` may be anything."""
+        bits = value.dtype.width * (value.numel() if isinstance(value, Vector) else 1)
+        packed = value if isinstance(value, Vector) else vector([value])
+        word = Int16(packed[0]) if bits == 8 else packed.bitcast({16: Int16, 32: Int32, 64: Int64}[bits])[0]
+        cute.arch.inline_ptx(
+            f"{{ .reg .pred p; setp.ne.b32 p, {{$r0}}, 0; @p st.global.b{bits} [{{$r1}}], {{$r2}}; }}",
+            read_only_args=[Int32(wanted), self.part(index).address, word],
+            loc=loc,
+        )
+
     def prefetch(self, index: Sequence[Int32]) -> None:
         """Ask for an element's 32 bytes in L2. This may run before the PDL wait."""
         primitives.prefetch_l2(self._at(index))

@@ -27,7 +27,15 @@ def largest_magnitude(values: Sequence[Float32], lanes: int) -> Float32:
 
 def quantise(values: Vector, scale: Float32, stored: torch.dtype) -> Vector:
     """The bytes of values / scale, rounded to nearest even and saturated. A scale of zero gives zeros."""
-    scaled = [Float32(select_(scale == 0, 0.0, value / scale)) for value in values.to_elements()]
+    return to_bytes([divided(value, scale) for value in values.to_elements()], stored)
+
+
+def divided(value: Float32, scale: Float32) -> Float32:
+    return Float32(select_(scale == 0, 0.0, value / scale))
+
+
+def to_bytes(scaled: Sequence[Float32], stored: torch.dtype) -> Vector:
+    """An even number of values, rounded to nearest even and saturated."""
     if stored is torch.int8:
         whole = (_convert("cvt.rni.s32.f32 {$w0}, {$r0};", Int32, value) for value in scaled)
         return vector([Int8(cutlass.min(cutlass.max(value, -128), 127)) for value in whole]).bitcast(Uint8)

@@ -79,6 +79,13 @@ def _append(stored: torch.dtype, width: int) -> object:
     return caches, k_scale
 
 
+def _append_mla() -> object:
+    caches = [ck.MlaCache.allocate(2, 4, format) for format in ("auto", "fp8", "fp8_ds_mla", "int8")]
+    for cache in caches:
+        ck.append_mla(_random(5, 512), _random(5, 64), torch.tensor([6, -1, 0, 8, 3]), cache)
+    return caches
+
+
 def _merge_states() -> object:
     lse = _random(2, 5, 3, dtype=torch.float32)
     lse[0, 0] = lse[1, :, 0] = -torch.inf
@@ -112,6 +119,7 @@ _PREFILLS: dict[str, tuple[int, dict[str, Any]]] = {
 WORKLOADS = (
     Workload("merge two states", 1, _merge_states),
     Workload("append to an e4m3 cache", 1, partial(_append, torch.float8_e4m3fn, 128)),
+    Workload("append to MLA caches", 1, _append_mla),
     Workload("append to an int8 cache", 1, partial(_append, torch.int8, 192)),
     Workload("output on one SM", 1, partial(_output, heads=2, value=128, tiles=6)),
     Workload("output on a cluster", 4, partial(_output, heads=1, value=1024, tiles=6)),

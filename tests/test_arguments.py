@@ -103,8 +103,6 @@ ON_ANY_DEVICE = [
     (ck.mla_output, "w", meta, ValueError, "w is on meta"),
 ]
 FOR_THE_KERNELS = [
-    (ck.mla_prolog, "cache", cache("fp8"), ValueError, "cache has format 'fp8'.* take 'auto' or 'fp8_ds_mla'"),
-    (ck.mla_prolog, "cache", cache("auto", layout="PA_NZ"), ValueError, "layout 'PA_NZ'"),
     (
         ck.mla_prolog,
         "w",

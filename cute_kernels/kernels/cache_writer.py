@@ -1,47 +1,145 @@
-"""Writes one token's row of an MLA cache from a warp's registers, quantising it if the cache has scales."""
+"""Writes one token's row of an MLA cache from a warp's registers.
 
+Format, scales and layout are run-time values, so one compiled kernel serves every cache. A row is rounded in every
+way and the stores are predicated: a few hundred instructions a token, and no branch.
+"""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import cutlass
 import cutlass.cute as cute
 import torch
-from cutlass import Float32, Int32, Int64, Numeric, Vector, const_expr, select_
+from cutlass import BFloat16, Boolean, Float16, Float32, Int16, Int32, Int64, Numeric, Uint8, Vector, select_
 
-from cute_kernels.reference.cache import GROUP, LARGEST, MIN_POW2_SCALE, ROPE
+from cute_kernels.kernels.paging import OptionalTensor
+from cute_kernels.reference.cache import GROUP, LARGEST, LATENT, MIN_POW2_SCALE, NZ_BYTES, ROPE, CacheViews
+from cute_kernels.runtime.executor import Executor
+from cute_kernels.runtime.launch import Launch
+from pipelines import pdl
 from pipelines.integers import divide
-from pipelines.memory import TensorArgument
-from pipelines.quantise import largest_magnitude, quantise
+from pipelines.memory import TensorArgument, vector
+from pipelines.quantise import divided, largest_magnitude, to_bytes
+
+Row = tuple[Int32, Int32]  # (page, row)
+
+
+@dataclass(frozen=True)
+class _Part:
+    """The latent or the rotary half of a cache."""
+
+    blocks: TensorArgument  # bytes [pages, page, block, 32]: the strides say which layout it is
+    scale: OptionalTensor  # [channel]
+    itemsize: Int32
+    is_fp16: Int32
+    is_int8: Int32
+
+    @classmethod
+    def of(cls, executor: Executor, cache: CacheViews, name: str, scale: torch.Tensor | None) -> "_Part":
+        part = getattr(cache, name)
+        if part.itemsize > 2:
+            raise TypeError(f"cache.{name} has dtype {part.dtype}; the kernels need a 16-bit or an 8-bit cache")
+        blocks = cache.blocks(part).view(torch.uint8).unflatten(3, (-1, NZ_BYTES)).flatten(2, 3)
+        scale = None if scale is None else scale.expand(part.shape[2])
+        kinds = (int(part.dtype is dtype) for dtype in (torch.float16, torch.int8))
+        return cls(blocks, OptionalTensor.of(executor, scale, 1, torch.float32), part.itemsize, *kinds)
+
+    def static_scale(self, channel: Int32) -> Float32:
+        return self.scale.otherwise(self.scale.load_if(True, (channel,)), 1.0)
+
+    def encode(self, values: Sequence[Float32], scales: Sequence[Float32]) -> tuple[Vector, Vector]:
+        """An even number of values, as they would be stored in 16 bits and in 8."""
+        halves = (vector(values).to(dtype).bitcast(Int16) for dtype in (Float16, BFloat16))
+        scaled = list(map(divided, values, scales))
+        codes = (to_bytes(scaled, stored).bitcast(Int16) for stored in (torch.int8, torch.float8_e4m3fn))
+        return _choose(self.is_fp16 != 0, *halves), _choose(self.is_int8 != 0, *codes).bitcast(Uint8)
+
+    def store(self, wanted: Boolean, row: Row, channel: Int32, halves: Any, codes: Any) -> None:
+        index = (*row, *divide(channel * self.itemsize, NZ_BYTES))
+        self.blocks.store_bits_if(wanted & (self.itemsize == 2), index, halves)
+        self.blocks.store_bits_if(wanted & (self.itemsize == 1), index, codes)
+
+
+def _choose(condition: Boolean, first: Vector, second: Vector) -> Vector:
+    pairs = zip(first.to_elements(), second.to_elements(), strict=True)
+    return vector([Int16(select_(condition, a, b)) for a, b in pairs])
 
 
 @dataclass(frozen=True)
 class MlaCacheWriter:
-    latent: TensorArgument  # [pages, page, 512]: 16-bit, or the bytes of e4m3 values
-    rope: TensorArgument  # [pages, page, 64]
-    scale: TensorArgument  # [pages, page, 4], or None
+    latent: _Part
+    rope: _Part
+    token_scales: OptionalTensor  # [pages, page, 4]
+    largest: Float32  # code of the latent's type
+    pow2_scales: Int32
     page_size: Int32
     slots: Int32  # in the pool
-    pow2_scales: Int32
 
-    @cute.jit
-    def write(self, slot: Numeric, latent: cutlass.Constexpr, rope: cutlass.Constexpr) -> None:
-        """Each lane brings four neighbouring values of every group, and rotary values `lane` and `32 + lane`."""
+    @classmethod
+    def of(cls, executor: Executor, cache: CacheViews) -> "MlaCacheWriter":
+        return cls(
+            _Part.of(executor, cache, "latent", cache.scale if cache.token_scales is None else None),
+            _Part.of(executor, cache, "rope", cache.rope_scale),
+            OptionalTensor.of(executor, cache.token_scales, 3, torch.float32),
+            LARGEST.get(cache.latent.dtype, 1.0),
+            int(cache.scale_rule == "pow2"),
+            cache.page_size,
+            cache.pages * cache.page_size,
+        )
+
+    def write(
+        self, slot: Numeric, latent: Sequence[Vector], rope: Sequence[Numeric], in_place: bool | Boolean = False
+    ) -> None:
+        """Each lane brings four neighbouring values of every group, and one rotated pair.
+
+        The pair goes to channels `lane` and `32 + lane`, or `in_place` to `2 · lane` and the next.
+        """
         lane = cute.arch.lane_idx()
-        if (slot >= 0) & (Int64(slot) < Int64(self.slots)):
-            row = divide(Int32(slot), self.page_size)
-            for group in cutlass.range_constexpr(len(latent)):
-                values = latent[group]
-                if const_expr(self.scale is not None):
-                    values = self._quantise(row, group, values.to(Float32))
-                self.latent.store((*row, group * GROUP + lane * 4), values)
-            for half in cutlass.range_constexpr(2):
-                self.rope.store((*row, half * ROPE // 2 + lane), rope[half].to(Float32))
+        channels = [group * GROUP + lane * 4 for group in range(len(latent))]
+        columns = [Int32(select_(Boolean(in_place), 2 * lane + half, half * ROPE // 2 + lane)) for half in range(2)]
+        # Every load comes before the first store, so that they overlap.
+        static = [[self.latent.static_scale(channel + i) for i in range(4)] for channel in channels]
+        rope_scales = [self.rope.static_scale(column) for column in columns]
 
-    @cute.jit
-    def _quantise(self, row: cutlass.Constexpr, group: int, values: Vector) -> Vector:
-        scale = largest_magnitude(values.to_elements(), 32) / LARGEST[torch.float8_e4m3fn]
+        is_kept, per_token = (slot >= 0) & (Int64(slot) < Int64(self.slots)), self.token_scales.given != 0
+        row = divide(Int32(slot), self.page_size)
+        for group, channel in enumerate(channels):
+            values = latent[group].to(Float32).to_elements()
+            own = self._scale_for(values)
+            self.token_scales.values.store_bits_if(is_kept & per_token & (lane == 0), (*row, group), own)
+            scales = [Float32(select_(per_token, own, scale)) for scale in static[group]]
+            self.latent.store(is_kept, row, channel, *self.latent.encode(values, scales))
+        halves, codes = self.rope.encode([value.to(Float32) for value in rope], rope_scales)
+        for half, column in enumerate(columns):
+            self.rope.store(is_kept, row, column, halves[half], codes[half])
+
+    def _scale_for(self, values: Sequence[Float32]) -> Float32:
+        scale = largest_magnitude(values, 32) / self.largest
         bits = cute.arch.fmax(scale, MIN_POW2_SCALE).bitcast(Int32)
         pow2 = ((bits + 0x7FFFFF) & 0x7F800000).bitcast(Float32)  # any mantissa bit carries into the exponent
-        scale = Float32(select_(self.pow2_scales != 0, pow2, scale))
-        if cute.arch.lane_idx() == 0:
-            self.scale.store((*row, group), scale)
-        return quantise(values, scale, torch.float8_e4m3fn)
+        return Float32(select_(self.pow2_scales != 0, pow2, scale))
+
+
+@dataclass(frozen=True)
+class AppendMla:
+    """The writer alone: one warp a token."""
+
+    WARPS = 4
+
+    name: str = "append_mla"
+
+    def describe(self, arguments: Mapping[str, Any]) -> Launch:
+        params = dict(arguments)
+        blocks = params.pop("blocks")
+        return Launch((blocks, 1, 1), self.WARPS * 32, {**params, "inner": params["slots"].shape[1]})
+
+    def run(self, params: Mapping[str, Any]) -> None:
+        pdl.let_next_kernel_start()
+        pdl.wait_for_inputs()
+        index, lane = cute.arch.block_idx()[0] * self.WARPS + cute.arch.warp_idx(), cute.arch.lane_idx()
+        token = divide(cutlass.min(index, params["tokens"] - 1), params["inner"])  # a spare warp writes nothing
+        slot = Int64(select_(index < params["tokens"], Int64(params["slots"].load(token)), Int64(-1)))
+        latent = [params["latent"].load((*token, first + lane * 4), 4) for first in range(0, LATENT, GROUP)]
+        rope = params["rope"].load((*token, 2 * lane), 2).to_elements()
+        params["cache"].write(slot, latent, rope, in_place=True)

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 import torch
 
 from cute_kernels.ops import checks
-from cute_kernels.ops.cache import check_kernel_cache
 from cute_kernels.ops.projection import as_token_grid, check_kernel_sizes, plan
 from cute_kernels.reference.cache import LATENT, ROPE
 from cute_kernels.runtime.executor import Executor
@@ -24,7 +23,6 @@ def run(executor: Executor, call: "PrologCall") -> "Outputs":
     cos, sin = call.cos.flatten(-2), call.sin.flatten(-2)
     (features, hidden), (heads, _, rank), leading = w.down.shape, w.up.shape, x.shape[:-1]
     checks.check_kernel_dtype("w", w.dtype)
-    check_kernel_cache(cache, "mla_prolog", ("auto", "fp8_ds_mla"))
     check_kernel_sizes(hidden=hidden, rank=rank)
     if rank > MAX_RANK:
         raise ValueError(f"w has a query rank of {rank}; the kernels take at most {MAX_RANK}")
@@ -55,14 +53,6 @@ def run(executor: Executor, call: "PrologCall") -> "Outputs":
         hidden=hidden,
         rank=rank,
     )
-    writer = MlaCacheWriter(
-        latent=cache.latent if cache.format == "auto" else cache.latent.view(torch.uint8),
-        rope=cache.rope,
-        scale=cache.token_scales,
-        page_size=cache.page_size,
-        slots=cache.pages * cache.page_size,
-        pow2_scales=int(cache.scale_rule == "pow2"),
-    )
     up = executor.prepare(
         Up("mla_prolog_up", StreamConfig(w.dtype, NOPE, chained=True)),
         schedule=plan(grid, heads, rank, executor.target.sms, may_split=False)[1],
@@ -76,7 +66,7 @@ def run(executor: Executor, call: "PrologCall") -> "Outputs":
         cos=cos,
         sin=sin,
         slots=slots,
-        cache=writer,
+        cache=MlaCacheWriter.of(executor, cache),
         q_nope=q_nope.view(*grid, heads, LATENT),
         q_rope=q_rope.view(*grid, heads, ROPE),
         cq=cq.view(*grid, rank),

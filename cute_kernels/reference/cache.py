@@ -38,7 +38,7 @@ class CacheViews:
         """The real latent and rotary values in `slots` [n], which must all be in the pool."""
         row = (slots // self.page_size, slots % self.page_size)
         scale = self.scale if self.token_scales is None else self.token_scales[row].repeat_interleave(GROUP, -1)
-        latent, rope = (self._blocks(part)[row].flatten(1).to(precision) for part in (self.latent, self.rope))
+        latent, rope = (self.blocks(part)[row].flatten(1).to(precision) for part in (self.latent, self.rope))
         return latent * _or_one(scale), rope * _or_one(self.rope_scale)
 
     def write(self, slots: torch.Tensor, latent: torch.Tensor, rope: torch.Tensor) -> None:
@@ -52,7 +52,7 @@ class CacheViews:
             self.token_scales[row] = scale
             scale = scale.repeat_interleave(GROUP, -1)
         for part, values, divisor in ((self.latent, latent, scale), (self.rope, rope, self.rope_scale)):
-            blocks = self._blocks(part)
+            blocks = self.blocks(part)
             blocks[row] = quantise(values, divisor, part.dtype).unflatten(1, blocks.shape[2:])
 
     def _scales_for(self, latent: torch.Tensor) -> torch.Tensor:
@@ -62,7 +62,7 @@ class CacheViews:
             return scale.clamp_min(MIN_POW2_SCALE).double().log2().ceil().exp2().float()
         return scale
 
-    def _blocks(self, part: torch.Tensor) -> torch.Tensor:
+    def blocks(self, part: torch.Tensor) -> torch.Tensor:
         """A view [pages, page, block, channel in block]. `PA_NZ` keeps a page's rows together in each 32-byte block."""
         if self.layout != "PA_NZ":
             return part.unsqueeze(2)
