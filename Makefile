@@ -1,10 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
-# Each test process keeps one core busy by itself.
-PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+# Each process of ptxcheck keeps one core busy by itself.
+ONE_CORE := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1
+PYTEST := $(ONE_CORE) $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: benchmark demo test test-full mutate verify lint
+.PHONY: benchmark calibrate model demo test test-full mutate verify lint
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/deepseek_decode.py
@@ -19,8 +20,14 @@ test-full: $(INSTALLED)
 benchmark: $(INSTALLED)
 	$(BIN)/python -m scripts.benchmark
 
+model: $(INSTALLED)
+	$(ONE_CORE) $(BIN)/python -m scripts.model --chart docs/modelled.svg
+
+calibrate: $(INSTALLED)
+	$(ONE_CORE) $(BIN)/python -m scripts.calibrate
+
 mutate: $(INSTALLED)
-	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m scripts.mutate
+	$(ONE_CORE) $(BIN)/python -m scripts.mutate
 
 verify: $(INSTALLED)
 	$(BIN)/python -m scripts.verify

@@ -1,9 +1,10 @@
-"""Puts published B200 measurements through the cost model, and prints the tables of docs/calibration.md."""
+"""Puts published B200 measurements through the cost model, and prints the tables of docs/performance.md."""
 
 import argparse
 import itertools
 import multiprocessing
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Mapping
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 
@@ -14,29 +15,48 @@ from ptxcheck.cost.hardware import EXPECTED, HOPEFUL, WARY
 from scripts.calibration import ROWS, Row, Workload
 
 TOLERANCE = 0.15
-Times = Mapping[Workload, list[float]]  # as expected, and at the two ends of the unknowns
+Times = Mapping[Workload, list[float]]  # as expected, at the two ends of the unknowns, and from a clean L2
 
 
 def modelled_times(workload: Workload, dirty_l2: bool) -> list[float]:
     with ptxcheck.modelling() as run:
         workload(run)
-    return [run.estimate(replace(end, l2_starts_dirty=dirty_l2)).microseconds for end in (EXPECTED, HOPEFUL, WARY)]
+    machines = [replace(end, l2_starts_dirty=dirty_l2) for end in (EXPECTED, HOPEFUL, WARY)]
+    return [run.estimate(hardware).microseconds for hardware in (*machines, EXPECTED)]
 
 
 def figures(row: Row, times: Times) -> list[float]:
     return [row.figure(each, EXPECTED.ghz) for each in zip(*(times[w] for w in row.workloads), strict=True)]
 
 
-def table(group: str, rows: Iterable[Row], times: Times) -> str:
-    lines, errors = ["| Row | Measured | Modelled | Error | Range |", "|---" * 5 + "|"], []
+def error(row: Row, times: Times) -> float:
+    return figures(row, times)[0] / row.published - 1
+
+
+def _cell(row: Row, times: Times) -> str:
+    expected, *_, clean = figures(row, times)
+    notes = [f"{round(100 * error(row, times)):+}%"]
+    low, high = (pick(figures(row, times)[:-1]) for pick in (min, max))
+    if high > 1.02 * low:
+        notes.append(f"range {low:.3g} to {high:.3g}")
+    if row.dirty_l2:
+        notes.append(f"{round(100 * (clean / row.published - 1)):+}% if clean")
+    return f"{row.published:.4g} → {expected:.3g} ({'; '.join(notes)})"
+
+
+def table(rows: list[Row], times: Times) -> str:
+    columns, cells = list(dict.fromkeys(row.column for row in rows)), defaultdict[str, dict[str, str]](dict)
     for row in rows:
-        modelled = figures(row, times)
-        errors.append(modelled[0] / row.published - 1)
-        low, expected, high = (f"{figure:.4g}" for figure in (min(modelled), modelled[0], max(modelled)))
-        spread = "" if low == high else f"{low} to {high}"
-        lines.append(f"| {row.name} | {row.published:g} | {expected} | {errors[-1]:+.0%} | {spread} |")
-    summary = f"{sum(abs(error) <= TOLERANCE for error in errors)} of {len(errors)} rows are within {TOLERANCE:.0%}"
-    return f"### {group}\n\nIn {row.unit}. Measured by {row.source}. {summary}.\n\n" + "\n".join(lines)
+        cells[row.name][row.column] = _cell(row, times)
+    within = sum(abs(error(row, times)) <= TOLERANCE for row in rows)
+    lines = [
+        f"### {rows[0].group}\n",
+        f"In {rows[0].unit}, from {rows[0].source}. {within} of {len(rows)} are within {TOLERANCE:.0%}.\n",
+        f"| Measured → modelled | {' | '.join(columns)} |",
+        "|---" * (1 + len(columns)) + "|",
+        *(f"| {name} | {' | '.join(line.get(column, '') for column in columns)} |" for name, line in cells.items()),
+    ]
+    return "\n".join(lines)
 
 
 def main() -> None:
@@ -52,7 +72,7 @@ def main() -> None:
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
         results = pool.map(modelled_times, workloads, workloads.values())
         times = dict(zip(workloads, tqdm(results, total=len(workloads), leave=False, disable=None), strict=True))
-    print("\n\n".join(table(*group, times) for group in itertools.groupby(rows, lambda row: row.group)))
+    print("\n\n".join(table(list(group), times) for _, group in itertools.groupby(rows, lambda row: row.group)))
 
 
 if __name__ == "__main__":

@@ -110,8 +110,8 @@ def _row(rows: int, stages: int, published: float) -> Row:
     def rate(times: Sequence[float], ghz: float) -> float:
         return (long.bytes - short.bytes) / (times[1] - times[0]) / 1e6
 
-    name = f"{stages} × {rows * ROW_BYTES / 1024:g} KB"
-    return Row("TMA streaming", name, published, "TB/s", SOURCE, (short, long), rate)
+    name, column = f"Boxes of {rows * ROW_BYTES / 1024:g} KB", f"{stages} in flight"
+    return Row("TMA streaming", name, column, published, "TB/s", SOURCE, (short, long), rate)
 
 
 ROWS = [_row(rows, 1 << i, rate) for rows, rates in PUBLISHED.items() for i, rate in enumerate(rates)]

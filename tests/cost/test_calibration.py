@@ -4,25 +4,24 @@ import functools
 
 import pytest
 
-from scripts.calibrate import TOLERANCE, figures, modelled_times
+from scripts.calibrate import TOLERANCE, error, modelled_times
 from scripts.calibration import ROWS
 
 # Measured, one box of 8 KB is 13% slower than two of 4 KB. The model knows only the bytes in flight.
-KNOWN_MISSES = {("TMA streaming", "1 × 8 KB")}
+KNOWN_MISSES = {("TMA streaming", "Boxes of 8 KB", "1 in flight")}
 
 times_of = functools.cache(modelled_times)
 
 
 def within_tolerance(row):
-    expected, *_ = figures(row, {workload: times_of(workload, row.dirty_l2) for workload in row.workloads})
-    return abs(expected / row.published - 1) <= TOLERANCE
+    return abs(error(row, {workload: times_of(workload, row.dirty_l2) for workload in row.workloads})) <= TOLERANCE
 
 
 @pytest.mark.parametrize("group", ["TMA streaming", "MMA rate", "MMA latency"])
 def test_microbenchmarks(group):
     rows = [row for row in ROWS if row.group == group]
     assert len(rows) == 24
-    assert {(group, row.name) for row in rows if not within_tolerance(row)} <= KNOWN_MISSES
+    assert {(group, row.name, row.column) for row in rows if not within_tolerance(row)} <= KNOWN_MISSES
 
 
 @pytest.mark.parametrize(
