@@ -5,6 +5,7 @@ With one case it also prints where the time goes. No time here is measured.
 
 import argparse
 import json
+import math
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from tqdm import tqdm
 import ptxcheck
 from ptxcheck import cubin
 from ptxcheck.cost.hardware import EXPECTED, HOPEFUL, WARY
+from ptxcheck.cost.model import POWER
 from scripts.calibration import Workload
 from scripts.calibration.flashinfer_monolithic import MonolithicDecode
 from scripts.cases import CASES, Case
@@ -26,6 +28,9 @@ _LEAST_SHARE = 0.03  # that is worth printing
 
 def model(case: Case, sample_sms: int, timeline: Path | None = None, ends: bool = True) -> Result:
     problem = case.build("cpu")
+    with ptxcheck.checking(execute=False) as plan:
+        problem.run()
+    sample_sms = max(sample_sms, *(math.prod(launch.geometry.cluster) for launch in plan.launches))
     with tqdm(desc=case.name, unit=" clusters", leave=False, disable=None) as bar:
         with ptxcheck.modelling(sample_sms=sample_sms, progress=lambda *_: bar.update()) as run:
             problem.run()
@@ -41,6 +46,7 @@ def model(case: Case, sample_sms: int, timeline: Path | None = None, ends: bool 
         "target_us": case.target_us,
         "peer_modelled_us": _peer(case, sample_sms),
         "binds": expected.binds,
+        "modelled_unthrottled_us": expected.unthrottled_microseconds,
         "modelled_ghz": expected.ghz,
         "counted_over_minimum": {
             "distinct global bytes": counts["distinct global bytes"] / problem.least_bytes,
@@ -89,7 +95,7 @@ def table(results: list[Result]) -> str:
             f"{result['floor_us']:g}",
             f"{result['target_us']:g}",
             ", ".join(f"{name} {time:.1f}" for name, time in result["peer_modelled_us"].items()) or "none runs",
-            result["binds"],
+            result["binds"] + f" ({result['modelled_unthrottled_us']:.0f} without)" * (result["binds"] == POWER),
             ", ".join(f"{ratio:.2f}" for ratio in result["counted_over_minimum"].values()),
         )
         lines.append(f"| {' | '.join(cells)} |")

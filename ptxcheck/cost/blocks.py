@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from ptxcheck.program import Program
 
 _LONGEST_STEP = 32  # clocks, so that warps which share a scheduler take turns
+_HIDDEN_LATENCY = 20  # of a result that the next block may use. A division's is longer
 
 Edges = dict[int, list[tuple[int, bool]]]  # for each statement: those before it, and whether it needs their result
 
@@ -29,7 +30,7 @@ class Step:
     needs: list[int] = field(default_factory=list)
     clocks: int = 0
     demands: dict[str, int] = field(default_factory=dict)  # clocks of the issue port and of each pipe
-    copies: list[tuple[int, int]] = field(default_factory=list)  # (to, from): moves of values that may be under way
+    copies: list[tuple[int, list[int]]] = field(default_factory=list)  # (to, from): moves of values under way
     access: int | None = None  # a statement
 
 
@@ -135,10 +136,11 @@ class Assembly:
                 if unit and clocks:
                     step.demands[unit] = step.demands.get(unit, 0) + clocks
             if _is_move(each):
-                step.copies += [(target, source) for target in each.writes for source in loaded[-1:]]
+                step.copies += [(target, loaded) for target in each.writes if target in self._origins]
             if price.order:
                 step.access = pc
                 awaited = {origin for origin in awaited if pc not in origin}
+        steps[-1].clocks += max(0, max(done.values()) - now - _HIDDEN_LATENCY)
         return steps
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from ptxcheck.cost.blocks import assemble
 from ptxcheck.cost.events import START, Countdown, Loop, Moment, after, latest
-from ptxcheck.cost.hardware import Hardware
+from ptxcheck.cost.hardware import Hardware, cluster_places
 from ptxcheck.cost.memory import Client, Memory
 from ptxcheck.cost.sample import Sample, Stratum
 from ptxcheck.cost.sm import Sm
@@ -42,7 +42,7 @@ class TimedGpu:
         while self._ready:
             launch, stratum = self._ready[0]
             residency, size = launch.sample.residency, len(stratum.trace)
-            groups = (self.sms[first : first + size] for first in range(0, len(self.sms) - size + 1, size))
+            groups = (self.sms[i * size : (i + 1) * size] for i in range(cluster_places(len(self.sms), size)))
             roomy = [
                 group
                 for group in groups

@@ -56,13 +56,14 @@ class Memory:
         return arrival, latency
 
     def write(self, now: Moment, traffic: Traffic, client: Client) -> Moment:
-        """A store is over once it is in L2. Its way on to HBM delays only others."""
+        """A store is over once it is in L2. Its way on to HBM delays only others, until the L2 is full of stores."""
         fetches = client.fetches(traffic.region)
         fresh = int(np.count_nonzero(fetches[traffic.sectors] < self._oldest_kept)) * SECTOR * client.weight
         self._evict(fresh)  # it is written back in place of what it evicts
-        self.hbm.serve(now, fresh / self._hbm_rate)
+        backlog = self.hbm.serve(now, fresh / self._hbm_rate)[0] - now[0] - self._hardware.l2_bytes / self._hbm_rate
         fetches[traffic.sectors] = self._remember(now, fresh)
-        return after(self._through_l2(now, traffic, client), self._hardware.l2_latency, "memory latency")
+        accepted = latest(self._through_l2(now, traffic, client), after(now, backlog, "HBM"))
+        return after(accepted, self._hardware.l2_latency, "memory latency")
 
     def _through_l2(self, now: Moment, traffic: Traffic, client: Client) -> Moment:
         return self.l2.serve(now, len(traffic.sectors) * SECTOR * client.weight / (self._hardware.l2_rate * SMS))

@@ -23,6 +23,7 @@ from ptxcheck.session import Progress, Session
 
 POWER = "tensor cores, at the power limit"
 _SATURATED = 0.8
+_FLOPS_PER_CYCLE = 8192  # of one SM, in 16 bits
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Estimate:
     """Every figure here is modelled. Those in the tables are shares of the whole time."""
 
     microseconds: float
+    unthrottled_microseconds: float  # at the nominal clock, which still tells kernels apart when power binds
     ghz: float  # below the nominal clock if power binds
     binds: str
     critical_path: dict[str, float]  # by cause, largest first
@@ -55,28 +57,32 @@ class Model(Session):
             tally.add(stratum.trace, stratum.weight)
 
         # Clusters that between them read more than a tensor holds must share it, and all but one find it in L2.
-        reads, writes = first_touches(strata)
-        distinct = {region: min(size, region.size) for region, size in (reads + writes).items()}
-        from_hbm = {region: min(1, region.size / size) for region, size in reads.items() if size}
-        from_hbm |= {region: 0 for region in from_hbm if region.storage.data_ptr() in self._in_l2}
-        self._in_l2 = {region.storage.data_ptr(): distinct[region] for region in +writes}
+        reads, writes, touches = first_touches(strata)
+        from_hbm = {
+            region: max(0, min(size, region.size) - self._in_l2.get(region.storage.data_ptr(), 0)) / size
+            for region, size in (+reads).items()
+        }
+        self._in_l2 = {region.storage.data_ptr(): min(size, region.size) for region, size in writes.items()}
         if sum(self._in_l2.values()) > EXPECTED.l2_bytes:
             self._in_l2.clear()
         if any(stratum.weight > 1 for stratum in strata):
-            tally.scaled_distinct_bytes = sum(distinct.values())
+            tally.scaled_distinct_bytes = sum(min(size, region.size) for region, size in touches.items())
         self.samples.append(
             Sample(name, launch.program, launch.geometry, launch.residency, strata, tally.roles(), from_hbm)
         )
 
     def estimate(self, hardware: Hardware = EXPECTED, timeline: Path | None = None) -> Estimate:
         """The time from the first launch to the end of the last, with a cold L2."""
-        nominal = hardware.ghz
+        if not self.samples:
+            raise ValueError("nothing has been launched, so there is nothing to model")
+        nominal, times = hardware.ghz, []
         for _ in range(4):  # a lower clock does not slow HBM, so it takes a few tries to find
             recorder = RecordedTimeline() if timeline else Timeline()
             gpu = TimedGpu(self.samples, self.sample_sms, hardware, recorder)
             end = gpu.run()
             microseconds = end[0] / hardware.clocks(1)
-            floor = gpu.full_rate_cycles / SMS / hardware.sustained_tensor_ghz / 1000
+            times.append(microseconds)
+            floor = gpu.full_rate_cycles * _FLOPS_PER_CYCLE / hardware.sustained_pflops / 1e9
             if floor < hardware.burst_us or floor < 1.01 * microseconds:
                 break
             hardware = replace(hardware, ghz=hardware.ghz * microseconds / floor)
@@ -90,6 +96,7 @@ class Model(Session):
         busiest, throttled = next(iter(utilisation)), hardware.ghz < nominal
         return Estimate(
             max(microseconds, floor) if throttled else microseconds,
+            times[0],
             hardware.ghz,
             POWER if throttled else busiest if utilisation[busiest] >= _SATURATED else next(iter(path)),
             path,

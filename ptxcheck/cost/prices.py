@@ -1,7 +1,8 @@
 """What each PTX statement costs a warp's scheduler once it is assembled: issue slots, clocks of a pipe, and latency.
 
-Rates are QR's and QK's (see `hardware`), for one of the SM's four schedulers. Latencies, and how many
-instructions a statement becomes, are estimates; a test holds each kernel's total against its assembled code.
+Rates are for one of the SM's four schedulers. They are QR's (see `hardware`) and those of Dao-AILab/quack's
+AI/gpu_pipe_microbench_notes.md, with FlashAttention-4's for MUFU. Latencies, and how many instructions a statement
+becomes, are estimates; a test holds each kernel's total against its assembled code.
 """
 
 import re
@@ -42,10 +43,12 @@ _PRICES: list[tuple[str, Price]] = [
     (r"mbarrier|tcgen05|cp\.|bar|fence|griddepcontrol|setmaxnreg|prefetch|nanosleep", Price(order="sync")),
     (r"bra|brx|ret|exit|trap", Price()),
     (r"shfl", Price(order="load", latency=24)),
-    (r"redux", Price(2, "ALU", 3, 20)),
+    (r"redux\.sync\.(min|max)", Price(2, "ALU", 3, 20)),
+    (r"redux", Price(2, "ALU", 8, 44)),
     (r"elect|vote", Price(latency=8)),
     (r"(ex2|tanh).*x2", Price(3, "MUFU", 16, 26)),
     (r"(ex2|lg2|rsqrt|rcp|sqrt)\.approx(\.f32)$", replace(_MUFU, slots=4, latency=28)),  # scaled around subnormals
+    (r"rcp\.approx", replace(_MUFU, latency=44)),
     (r"(ex2|lg2|rsqrt|rcp|sqrt|tanh|sin|cos)\.approx", _MUFU),
     (r"(div|rem).*" + _WIDE, Price(80, "MUFU", 24, 250)),
     (r"(div|rem).*" + _INTEGER, Price(18, "MUFU", 24, 110)),
@@ -53,7 +56,8 @@ _PRICES: list[tuple[str, Price]] = [
     (r"div|rcp|sqrt", Price(10, "MUFU", 8, 50)),
     (r"cvt(\.sat)?\.[us]\d+\.[us]\d+$", FREE),
     (r"cvt.*\.[us]\d+\.b?f\d+$|cvt\.r[nzmp]i|cvt.*f\d+\.[us](8|16|64)$", _MUFU),
-    (r"cvt.*x2\.f32$", Price(1, "ALU", 4, 6)),
+    (r"cvt.*(x2|f16)\.f32$", Price(1, "ALU", 4, 6)),
+    (r"cvt\.f32\.f16", _HALF_RATE_FMA),
     (r"cvt", _ALU),
     (r"(add|sub|mul|fma|mad).*\.f32$", Price(1, "FMA", 1)),
     (r"(add|sub|mul|fma|mad).*f(16|16x2|32x2)$", _HALF_RATE_FMA),

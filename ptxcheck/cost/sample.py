@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ptxcheck.cost.hardware import EXPECTED, SMS
+from ptxcheck.cost.hardware import SMS, cluster_places
 from ptxcheck.limits import Geometry, Residency
 from ptxcheck.machine.trace import SECTOR, ClusterTrace, GlobalAccess, Prefetch, TmaLoad, TmaStore, Traffic
 
@@ -46,8 +46,7 @@ def run_strata(launch: "RunningLaunch", sms: int, progress: Callable[[int, int],
     size, clusters = math.prod(launch.geometry.cluster), launch.clusters()
     if sms < size:
         raise ValueError(f"a cluster of {size} CTAs needs a sample of at least {size} SMs, and it has {sms}")
-    chip = SMS if size <= 2 else EXPECTED.sms_for_large_clusters
-    share = max((chip // size) / (sms // size), 1)
+    share = cluster_places(SMS, size) / cluster_places(sms, size)
     starts = list(itertools.takewhile(lambda i: i < len(clusters), (round(k * share) for k in itertools.count())))
 
     traces: dict[int, ClusterTrace] = {}
@@ -75,13 +74,14 @@ def traffic_of(trace: ClusterTrace) -> Iterator[tuple[Traffic, bool]]:
             yield event.traffic, event.writes if isinstance(event, GlobalAccess) else isinstance(event, TmaStore)
 
 
-def first_touches(strata: list[Stratum]) -> tuple[Counter["Region"], Counter["Region"]]:
-    """The bytes that are read and written in each region, if no two clusters touch the same ones."""
-    totals = Counter["Region"](), Counter["Region"]()
+def first_touches(strata: list[Stratum]) -> list[Counter["Region"]]:
+    """The bytes of each region that are read, written, and either, if no two clusters touch the same ones."""
+    totals = [Counter["Region"]() for _ in range(3)]
     for stratum in strata:
-        parts: dict[tuple[Region, bool], list[np.ndarray]] = defaultdict(list)
+        parts: dict[tuple[Region, int], list[np.ndarray]] = defaultdict(list)
         for traffic, writes in traffic_of(stratum.trace):
-            parts[traffic.region, writes].append(traffic.sectors)
-        for (region, writes), sectors in parts.items():
-            totals[writes][region] += len(np.unique(np.concatenate(sectors))) * SECTOR * stratum.weight
+            for kind in (writes, 2):
+                parts[traffic.region, kind].append(traffic.sectors)
+        for (region, kind), sectors in parts.items():
+            totals[kind][region] += len(np.unique(np.concatenate(sectors))) * SECTOR * stratum.weight
     return totals

@@ -18,6 +18,11 @@ if TYPE_CHECKING:
 
 _SLACK = 4  # clocks by which a warp may run ahead of the others before it gives way
 _STORE_BUFFER = 64  # clocks' worth of stores that can queue before the warp waits
+_HERE = (START, "")  # a register that no load is filling
+
+
+def _arrival_time(load: tuple[Moment, str]) -> float:
+    return load[0][0]
 
 
 @functools.cache
@@ -51,15 +56,15 @@ class TimedWarp:
             end = stretch.end
             for step in steps(stretch.first, end):
                 for register in step.needs:
-                    self._stall(*loads.get(register, (START, "")))
+                    self._stall(*loads.get(register, _HERE))
                 if self.now[0] > loop.horizon + _SLACK:
                     yield self.now[0]
                 self.now, unit, delay = self.scheduler.issue(self, self.now, step, issuing)
                 stalls["instructions"] += step.clocks
                 if delay:
                     stalls[unit] += delay
-                for target, source in step.copies:
-                    loads[target] = loads.get(source, (START, ""))
+                for target, sources in step.copies:
+                    loads[target] = max((loads.get(r, _HERE) for r in sources), key=_arrival_time, default=_HERE)
                 if step.access is not None:
                     if self.now[0] > loop.horizon + _SLACK:
                         yield self.now[0]
@@ -146,21 +151,30 @@ class TimedWarp:
         fetched = after(self.now, self.hardware.tensor_map_fetch, "tensor-map fetch")
         self.sm.maps.setdefault((self.launch, event.map), fetched)
 
-    def _start_copy(self, event: trace.TmaLoad | trace.TmaStore, issue: float) -> Moment:
+    def _start_copy(self, event: trace.TmaLoad | trace.TmaStore, issue: float, copy: Callable[[Moment], None]) -> None:
+        """Units are booked only when the map is there, or others would queue behind a copy that has yet to start."""
         self.map_prefetch(event)
-        started = self.sm.tma.serve(latest(self.now, self.sm.maps[self.launch, event.map]), self.hardware.tma_interval)
+        ready = latest(self.now, self.sm.maps[self.launch, event.map])
+        self.gpu.loop.at(ready, lambda moment: copy(self.sm.tma.serve(moment, self.hardware.tma_interval)))
         if event.last_lane:
             self._stall(after(self.now, issue, "TMA issue"), "TMA issue")
-        return started
 
     def tma_load(self, event: trace.TmaLoad) -> None:
-        started = self._start_copy(event, self.hardware.gather_issue if event.gathers else self.hardware.tma_issue)
-        arrival = self._load(started, event.traffic, event.size, [self.cta.cluster.ctas[r] for r in event.receivers])
-        self.gpu.timeline.copy(self.sm, event.traffic.region.name, started[0], arrival[0])
-        self._send(event, arrival)
+        def copy(started: Moment) -> None:
+            receivers = [self.cta.cluster.ctas[rank] for rank in event.receivers]
+            arrival = self._load(started, event.traffic, event.size, receivers)
+            self.gpu.timeline.copy(self.sm, event.traffic.region.name, started[0], arrival[0])
+            self._send(event, arrival)
+
+        self._start_copy(event, self.hardware.gather_issue if event.gathers else self.hardware.tma_issue, copy)
 
     def tma_store(self, event: trace.TmaStore) -> None:
-        self._send(event, self._store(self._start_copy(event, self.hardware.tma_issue), event.traffic))
+        def copy(started: Moment) -> None:
+            (reads, writes), written = event.signals, self._store(started, event.traffic)
+            self.cta.cluster.countdown(reads).reach(self.sm.outward.free)
+            self.cta.cluster.countdown(writes).reach(written)
+
+        self._start_copy(event, self.hardware.tma_issue, copy)
 
     def tmem_access(self, event: trace.TmemAccess) -> None:
         hardware = self.hardware
@@ -224,8 +238,12 @@ class TimedWarp:
     def arrive(self, event: trace.Arrive) -> None:
         hardware, moment = self.hardware, latest(self.now, self._drained["shared"])
         for signal in event.signals:
-            mbarrier = hardware.mbarrier if signal.rank == self.cta.rank else hardware.remote_mbarrier
-            delays = {"mbarrier": mbarrier, "cta": hardware.cta_barrier, "cluster": hardware.cluster_barrier}
+            delays = {
+                "mbarrier": hardware.mbarrier if signal.rank == self.cta.rank else hardware.remote_mbarrier,
+                "cta": hardware.cta_barrier + hardware.cta_barrier_per_warp * signal.senders,
+                "cluster": hardware.cluster_barrier,
+                "relaxed cluster": hardware.relaxed_cluster_barrier,
+            }
             self.cta.cluster.countdown(signal).reach(after(moment, delays[event.barrier], "barrier latency"))
 
     def await_signal(self, event: trace.Await) -> Countdown:

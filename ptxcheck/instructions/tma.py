@@ -177,8 +177,9 @@ def _store(op: Decoding, hints: int) -> Step:
             granules = transfer.touch_shared(warp.cta, Access(clock.bulk_reads, epoch, False, site), view, warp)
             transfer.touch_global(Access(clock.bulk_writes, epoch, True, site), warp)
             group.append(transfer)
-            event = TmaStore(transfer.parameter, transfer.traffic(), warp.mask >> lane == 1)
-            warp.note(event).sends(warp.bulk_signals[-1])
+            event = warp.note(TmaStore(transfer.parameter, transfer.traffic(), warp.mask >> lane == 1))
+            for signal in warp.bulk_signals[-1]:
+                event.sends(signal)
             warp.cta.cluster.defer(functools.partial(land, transfer, warp.cta, granules, group), site)
 
     return run
@@ -188,7 +189,7 @@ def _store(op: Decoding, hints: int) -> Step:
 def commit_group(op: Decoding) -> Step:
     def run(warp: Warp) -> None:
         warp.bulk_groups.append([])
-        warp.bulk_signals.append(Signal())
+        warp.bulk_signals.append((Signal(), Signal()))
 
     return run
 
@@ -203,7 +204,7 @@ def wait_group(op: Decoding) -> Step:
         def finish(warp: Warp) -> None:
             clock = warp.clock
             if groups:  # they finish in order
-                warp.note(Await(warp.bulk_signals[len(groups) - 1]))
+                warp.note(Await(warp.bulk_signals[len(groups) - 1][not reads_only]))
             with warp.waiting():
                 for agent in (clock.bulk_reads,) if reads_only else (clock.bulk_reads, clock.bulk_writes):
                     clock.learn(agent, max(len(groups), clock.generic.item(agent)))

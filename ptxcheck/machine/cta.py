@@ -34,7 +34,7 @@ class Rendezvous:
     signal: Signal = field(default_factory=Signal)
 
     def join(self, warp: Warp, scope: str, relaxed: bool = False) -> None:
-        warp.note(Arrive(scope)).sends(self.signal)
+        warp.note(Arrive(f"relaxed {scope}" if relaxed else scope)).sends(self.signal)
         warp.clock.meet(warp.mask)
         np.maximum(self.knowledge, warp.clock.release(warp.mask, relaxed), out=self.knowledge)
         self.warps.append(warp)

@@ -79,6 +79,8 @@ class TmaLoad(Sender):
 
 @dataclass(slots=True)
 class TmaStore(Sender):
+    """Its two signals are that its group has read shared memory, and has written."""
+
     map: int
     traffic: Traffic
     last_lane: bool
@@ -133,7 +135,7 @@ class Commit(Sender):
 
 @dataclass(slots=True)
 class Arrive(Sender):
-    barrier: str  # "mbarrier", "cta" or "cluster"
+    barrier: str  # "mbarrier", "cta", "cluster" or "relaxed cluster"
 
 
 @dataclass(slots=True)

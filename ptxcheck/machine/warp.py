@@ -76,7 +76,7 @@ class Warp:
         self.register_budget = cta.launch.registers
         self.tmem_loads: list[Callable[[Warp], None]] = []  # each fills registers at `tcgen05.wait::ld`
         self.bulk_groups: list[list[Any]] = [[]]
-        self.bulk_signals = [Signal()]  # one for each group
+        self.bulk_signals = [(Signal(), Signal())]  # for each group: that it has read, and that it has written
         self.cluster_barrier: Rendezvous | None = None  # between its arrive and its wait
         self.mma_lane: int | None = None
         self.trace = [Stretch(0, 0)]

@@ -58,9 +58,10 @@ def add_up(ring, params):
     params["out"].store((cute.arch.block_idx()[0], thread_in_group()), total.get()[0])
 
 
-def launch(*, ctas=148, tiles=24, stages=MOST_STAGES, conflicts=False, shared_source=False, pdl=True):
+def launch(*, ctas=148, tiles=24, stages=MOST_STAGES, conflicts=False, shared_source=False, source=None, pdl=True):
     """With `conflicts` a thread reads 32 neighbouring words, so that a warp's lanes all meet in one bank."""
-    source, out = torch.ones(tiles if shared_source else ctas * tiles, SIDE, SIDE), torch.zeros(ctas, 128)
+    source = torch.ones(tiles if shared_source else ctas * tiles, SIDE, SIDE) if source is None else source
+    out = torch.zeros(ctas, 128)
     strides = {"thread_stride": LOADS, "load_stride": 1} if conflicts else {"thread_stride": 1, "load_stride": 128}
     sizes = {"ctas": ctas, "tiles": tiles, "stages": stages, "step": 0 if shared_source else tiles}
     executor_for(out.device).prepare(Sum(pdl=pdl), source=source, out=out, **sizes, **strides)()

@@ -6,11 +6,13 @@ import json
 from dataclasses import replace
 
 import pytest
+import torch
 
 import ptxcheck
 from ptxcheck.cost.hardware import EXPECTED, HOPEFUL, WARY
 from ptxcheck.cost.model import POWER
 from scripts.calibration import mma_cycles
+from tests.checker import handwritten
 from tests.cost import probe
 
 CONSUMER, LOADER = "warps 0-3 add_up", "warp 4 load"
@@ -77,6 +79,38 @@ def test_a_sample_of_four_sms_agrees_with_all_148(ctas, stages):
     assert sample.launches[0].counts == whole.launches[0].counts
 
 
+def clocks_of(*bodies, **options):
+    with ptxcheck.modelling() as model:
+        for body in bodies:
+            handwritten.run(body, session=model, **options)
+    return EXPECTED.clocks(model.estimate().microseconds - EXPECTED.launch_us)
+
+
+@pytest.mark.parametrize("pair", ["{%r0, %r1}", "{%r1, %r0}"])
+def test_a_packed_pair_waits_for_the_later_of_its_loads(pair):
+    loads = "ld.global.b32 %r0, [%data]; ld.shared.b32 %r1, [%smem];"
+    assert clocks_of(f"{loads} mov.b64 %d0, {pair}; @%first st.shared.b64 [%bar], %d0;") > 850
+
+
+def test_a_division_round_a_loop_pays_its_latency():
+    loop = "again: div.u32 %r0, %r0, %t; add.u32 %r1, %r1, 1; setp.lt.u32 %p0, %r1, 20; @%p0 bra again;"
+    assert clocks_of(f"mov.u32 %r1, 0; {loop}") > 20 * 100
+
+
+def test_a_few_written_bytes_do_not_bring_a_whole_tensor_into_l2():
+    source = torch.ones(148 * 8, probe.SIDE, probe.SIDE)
+    with ptxcheck.modelling() as model:
+        handwritten.run("@%first st.global.b32 [%data], %t;", session=model, data=source)
+        probe.launch(tiles=8, source=source)
+    estimate = model.estimate()
+    assert estimate.utilisation["HBM"] * estimate.microseconds == pytest.approx(source.nbytes / 7.2e6, rel=0.02)
+
+
+def test_there_must_be_something_to_model():
+    with ptxcheck.modelling() as model, pytest.raises(ValueError, match="nothing has been launched"):
+        model.estimate()
+
+
 def test_an_l2_left_dirty_is_written_back():
     clean, dirty = (run().estimate(replace(EXPECTED, l2_starts_dirty=dirty)).microseconds for dirty in (False, True))
     assert dirty - clean == pytest.approx(8, abs=0.5)
@@ -86,10 +120,11 @@ def test_power_holds_a_long_run_of_mmas_to_the_sustained_rate():
     """The probe uses one SM, so it gets one SM's share of the limit."""
     with ptxcheck.modelling() as model:
         mma_cycles.Multiply(1, 128, 256, "SS", length=32, runs=20)(model)
-    flops, limit = 2 * 128 * 256 * 16 * 32 * 20, EXPECTED.sustained_tensor_ghz / 148
-    held, burst = (model.estimate(replace(end, sustained_tensor_ghz=limit)) for end in (EXPECTED, HOPEFUL))
+    flops, limit = 2 * 128 * 256 * 16 * 32 * 20, 1.5 / 148
+    held, burst = (model.estimate(replace(end, sustained_pflops=limit)) for end in (EXPECTED, HOPEFUL))
     assert (held.binds, burst.binds) == (POWER, "tensor cores")
     assert flops / held.microseconds == pytest.approx(1.5e9 / 148, rel=0.02)
+    assert held.unthrottled_microseconds < 0.8 * held.microseconds
     assert held.ghz < burst.ghz == EXPECTED.ghz
 
 
