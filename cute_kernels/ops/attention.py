@@ -204,13 +204,15 @@ def _run_kernels(executor: Executor, call: AttentionCall, forced: str | None) ->
         call.out.zero_()  # a tensor map cannot describe an empty tensor
         call.lse.fill_(-math.inf) if call.sinks is None else call.lse.copy_(call.sinks)
         return
-    for name, share in _choose(call, forced):
+    for name, share in _choose(call, forced, executor.target.sms):
         KERNELS[name].run(executor, share)
 
 
-def _choose(call: AttentionCall, forced: str | None) -> list[tuple[str, AttentionCall]]:
+def _choose(call: AttentionCall, forced: str | None, sms: int) -> list[tuple[str, AttentionCall]]:
     """The kernels to launch, each with its share of the requests."""
-    few = max(DECODE_ROWS // call.group, 1)
+    # Only the decode kernel splits keys, so it also takes longer requests while there are too few to fill the GPU.
+    sms_per_head = max(sms // (call.requests * call.kv_heads), 1)
+    few = max(DECODE_ROWS * sms_per_head // call.group, 1)  # tokens
     if forced is None and call.cu_seqlens_q is not None and call.requests > 1 and call.max_seqlen_q > few:
         # Only the device knows which requests are short, so both kernels start and each passes over the other's.
         shares = [

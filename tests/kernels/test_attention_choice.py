@@ -16,10 +16,11 @@ from tests.kernels.test_attention_faults import ONLY_IN_PTXCHECK, problem
     ("tokens", "heads", "hint", "expected"),
     [
         (1, 4, None, {"decode"}),
+        ([32], 4, None, {"decode"}),
+        ([33], 4, None, {"prefill"}),
         (16, 4, None, {"decode"}),
         (17, 4, None, {"prefill"}),
         (1, 128, None, {"decode"}),
-        ([100], 4, None, {"prefill"}),
         ([1, 2, 1], 4, None, {"decode"}),
         ([1] * 20, 4, 1, {"decode"}),
         ([1] * 20, 4, None, {"decode", "prefill"}),
@@ -27,8 +28,9 @@ from tests.kernels.test_attention_faults import ONLY_IN_PTXCHECK, problem
     ],
 )
 def test_which_kernels_start(tokens, heads, hint, expected):
+    """On two SMs, where a lone request can have both."""
     case = problem([120] * (2 if isinstance(tokens, int) else len(tokens)), tokens, heads=heads)
-    with ptxcheck.checking(execute=False) as report:
+    with ptxcheck.checking(sms=2, execute=False) as report:
         case.run(max_seqlen_q=hint)
     names = {launch.kernel for launch in report.launches}
     assert {name for name in ("decode", "prefill") if f"attention_{name}" in names} == expected
@@ -52,7 +54,7 @@ def test_in_a_mixed_batch_each_request_gets_the_kernel_that_suits_it(kernels, pa
 @pytest.mark.parametrize("hint", [0, 1, 17, 10**6])
 def test_a_false_hint_changes_no_result(kernels, hint):
     case = problem([60, 90], [1, 30], causal=True)
-    with kernels(sms=4):
+    with kernels(sms=2):
         results = case.run(max_seqlen_q=hint)
     case.check(*results)
 

@@ -66,7 +66,7 @@ class CheckedCache(generate.PagedCache):
         if layer not in self.layers:
             return super().attend(layer, q, k, v)
         pool, scales = self.pool[layer].clone(), self.scales[layer].clone()
-        with self.kernels(sms=6):
+        with self.kernels(sms=2):  # with more, the decode kernel would take so short a prompt too
             out = super().attend(layer, q, k, v)
         reference.append_kv(k, v, *pool, self.slots, k_scale_out=scales[0], v_scale_out=scales[1])
         assert torch.equal(pool.view(torch.uint8), self.pool[layer].view(torch.uint8))
