@@ -1,6 +1,7 @@
 """The prefill kernel's compile-time shape, and the budgets that follow from it."""
 
 from dataclasses import dataclass
+from itertools import product
 
 import torch
 
@@ -14,6 +15,7 @@ KEYS = 128  # in a key tile
 BLOCK_KEYS = 64  # in a block: one for each thread of a converter
 CONVERTER_WARPS = BLOCK_KEYS // 32
 QUERY_SLAB_BYTES = ROWS * mma.SWIZZLE
+MIN_GROUP = 32  # channels that share a scale are a multiple of this
 SCORE_SLOTS = 2
 ITEM_STAGES, ITEM_WORDS = 2, 12
 
@@ -48,6 +50,7 @@ class Cut:
     to_peer: Step
     stages: int
     raw_stages: int  # none for a 16-bit cache, which TMA writes where the MMA reads it
+    group: int | None  # channels that share a scale, if the converter applies any
 
     @property
     def panel_channels(self) -> int:
@@ -57,6 +60,18 @@ class Cut:
     def key_blocks(self) -> int:
         """How many of a panel's blocks have different keys."""
         return self.blocks if self.to_next_block.keys else 1
+
+    @property
+    def scales(self) -> list[tuple[int, int]]:
+        """All that one thread needs for a tile."""
+        runs = product(range(self.panels), range(self.blocks), range(0, self.width, MIN_GROUP))
+        return sorted({self.scale_of(*run) for run in runs}) if self.group else []
+
+    def scale_of(self, panel: int, block: int, channel: int) -> tuple[int, int]:
+        """Which of a thread's keys a channel belongs to, and which group, counted from the CTA's first."""
+        assert self.group is not None
+        channel += panel * self.panel_channels + block * self.to_next_block.channels
+        return block % self.key_blocks, channel // self.group
 
     @property
     def block_bytes(self) -> int:
@@ -74,6 +89,8 @@ class PrefillConfig:
     stored: torch.dtype  # of K and V
     head_dim: int
     value_dim: int
+    key_group: int | None = None
+    value_group: int | None = None
 
     def __post_init__(self) -> None:
         assert SCORE_SLOTS * KEYS + self.query_tiles * self.pass_channels <= tmem.COLUMNS and self.shared.fits(1)
@@ -111,14 +128,14 @@ class PrefillConfig:
         """The CTAs take 64 keys each, with all their channels."""
         panels, stages = max(self.head_dim // 128, 1), self._stages(*STAGES[self.head_dim, self.value_dim][:2])
         blocks = self.head_dim // panels // mma.DEPTH
-        return Cut(mma.DEPTH, blocks, panels, Step(channels=mma.DEPTH), Step(keys=BLOCK_KEYS), *stages)
+        return Cut(mma.DEPTH, blocks, panels, Step(channels=mma.DEPTH), Step(keys=BLOCK_KEYS), *stages, self.key_group)
 
     @property
     def values(self) -> Cut:
         """The CTAs take half of a panel's channels each, of all 128 keys."""
         width, stages = min(self.value_dim // PAIR, 64), self._stages(*STAGES[self.head_dim, self.value_dim][2:])
         panels = self.pass_channels // (PAIR * width)
-        return Cut(width, KEYS // BLOCK_KEYS, panels, Step(keys=BLOCK_KEYS), Step(channels=width), *stages)
+        return Cut(width, KEYS // BLOCK_KEYS, panels, Step(keys=BLOCK_KEYS), Step(channels=width), *stages, self.value_group)
 
     def _stages(self, converted: int, raw: int) -> tuple[int, int]:
         return (converted, raw) if self.stored.itemsize == 1 else (converted + raw // 2, 0)

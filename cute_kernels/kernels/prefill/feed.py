@@ -5,10 +5,11 @@ here, once for all the rows of the pair.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float16, Float32, Int32, Vector, const_expr
+from cutlass import Boolean, Float16, Float32, Int32, Vector, const_expr
 
 from cute_kernels.kernels.paging import Keys, Place
 from cute_kernels.kernels.prefill.config import BLOCK_KEYS, CONVERTER_WARPS, KEYS, Cut, PrefillConfig
@@ -21,20 +22,13 @@ from pipelines.memory import TensorArgument, element_type, load_shared, store_sh
 from pipelines.ring import Mma, Relay, Ring, Tma, Warps
 from pipelines.roles import thread_in_group
 
-SCALE_CHANNELS = 32  # a group is a multiple of this
 _BOXES_PER_BLOCK = 4  # at most, with pages of 16
-
-
-@dataclass(frozen=True)
-class ElementScales:
-    values: TensorArgument  # [page, row, head, group]
-    group_channels: Int32
 
 
 @dataclass(frozen=True)
 class Source:
     cache: TensorArgument  # [page, row, head, channel], and a TmaMap on the device
-    scales: ElementScales | None
+    scales: TensorArgument  # [page, row, head, group], or None
 
     def mapped(self, cut: Cut, box_rows: Int32) -> "Source":
         swizzle = cut.width * self.cache.dtype.itemsize
@@ -98,17 +92,22 @@ class Feed:
 
     @cute.jit
     def convert(self, item: cutlass.Constexpr) -> None:
-        cut = self.cut
-        for tile in cutlass.range(item.first_tile, item.end_tile, unroll=1):
-            places, scales = self._look_up(item, tile)
+        """A scale is two dependent loads away, so the table is read two tiles ahead, and the scales one."""
+        cut, first = self.cut, item.first_tile
+        entries, later_entries = self._entries(item, first), self._entries(item, first + 1)
+        coming = self._look_up(item, first, entries)
+        for tile in cutlass.range(first, item.end_tile, unroll=1):
+            exist, scales = coming
+            coming = self._look_up(item, tile + 1, later_entries)
+            later_entries = self._entries(item, tile + 2)
             for panel in cutlass.range_constexpr(cut.panels):
                 with self.to_convert.wait() as landed:
                     if const_expr(cut.raw_stages):
                         with self.panels.acquire() as stage:
-                            self._widen(landed.address, stage.address, scales[panel])
-                            self._clear_absent(stage.address, places)
+                            self._widen(landed.address, stage.address, panel, scales)
+                            self._clear_absent(stage.address, exist)
                     else:
-                        self._clear_absent(landed.address, places)
+                        self._clear_absent(landed.address, exist)
 
     # The issuer's last commit must land before the CTA exits, so whoever fills the panels waits for it.
     def finish_loading(self) -> None:
@@ -119,49 +118,45 @@ class Feed:
         if self.cut.raw_stages:
             self.panels.drain()
 
-    def _look_up(self, item: Item, tile: Int32) -> tuple[list[Place], list[list[Float32]]]:
-        """This thread's key in each block, and for each panel the scales of its runs of 32 channels."""
-        cut, scales = self.cut, self.source.scales
-        corners = [self._corner(item, tile, block) for block in range(cut.blocks)]
-        places = [self.keys.place(item.keys, key + _own_row()) for key, _ in corners[: cut.key_blocks]]
-        places *= cut.blocks // cut.key_blocks
-        if scales is None:
-            return places, [[]] * cut.panels
+    def _own_keys(self, item: Item, tile: Int32) -> list[Int32]:
+        return [self._corner(item, tile, block)[0] + _own_row() for block in range(self.cut.key_blocks)]
 
-        def load(place: Place, channel: Int32) -> Float32:
-            group = divide(channel, scales.group_channels)[0]
-            return scales.values.load_if(place.exists, (place.page, place.row, item.kv_head, group))
+    def _entries(self, item: Item, tile: Int32) -> list[Any]:
+        return [self.keys.entry(item.keys, key) for key in self._own_keys(item, tile)]
 
-        return places, [
-            [
-                load(place, channel + panel * cut.panel_channels + run)
-                for place, (_, channel) in zip(places, corners, strict=True)
-                for run in range(0, cut.width, SCALE_CHANNELS)
-            ]
-            for panel in range(cut.panels)
-        ]
+    def _look_up(self, item: Item, tile: Int32, entries: list[Any]) -> tuple[list[Boolean], list[Any]]:
+        """Whether each of this thread's keys exists, and their scales in the order of `Cut.scales`."""
+        keys, (_, channel) = self._own_keys(item, tile), self._corner(item, tile, 0)
+        places = [self.keys.place(item.keys, key, entry=entry) for key, entry in zip(keys, entries, strict=True)]
 
-    def _widen(self, raw: Int32, panel: Int32, scales: list[Float32]) -> None:
-        width, dtype = self.cut.width, element_type(self.config.dtype)
-        for block in range(self.cut.blocks):
-            row = block * BLOCK_KEYS + _own_row()
-            pieces = [load_shared(swizzled(raw, row, channel, width), Int32, 4) for channel in range(0, width, 16)]
-            for i, piece in enumerate(pieces):
+        def load(place: Place, group: int) -> Any:
+            index = (place.page, place.row, item.kv_head, divide(channel, self.cut.group)[0] + group)
+            return self.source.scales.load_if(place.exists, index)
+
+        return [place.exists for place in places], [load(places[key], group) for key, group in self.cut.scales]
+
+    def _widen(self, raw: Int32, converted: Int32, panel: int, loaded: list[Any]) -> None:
+        cut, dtype = self.cut, element_type(self.config.dtype)
+        scales = dict(zip(cut.scales, loaded, strict=True))
+        for block in range(cut.blocks):
+            row, channels = block * BLOCK_KEYS + _own_row(), range(0, cut.width, 16)
+            pieces = [load_shared(swizzled(raw, row, channel, cut.width), Int32, 4) for channel in channels]
+            for channel, piece in zip(channels, pieces, strict=True):
                 words = widen(piece, self.config.stored, dtype)
                 if scales:
-                    words = _scaled(words, Float32(scales[(block * width + 16 * i) // SCALE_CHANNELS]), dtype)
+                    words = _scaled(words, Float32(scales[cut.scale_of(panel, block, channel)]), dtype)
                 for half in range(2):
-                    address = swizzled(panel, row, 32 * i + 16 * half, 2 * width)
+                    address = swizzled(converted, row, 2 * channel + 16 * half, 2 * cut.width)
                     store_shared(address, vector(words.to_elements()[4 * half : 4 * half + 4]))
 
     @cute.jit
-    def _clear_absent(self, panel: Int32, places: cutlass.Constexpr) -> None:
+    def _clear_absent(self, converted: Int32, exist: cutlass.Constexpr) -> None:
         """A row that is not a key may be NaN. The mask replaces K's scores, but a P of zero would not stop V's."""
         row_bytes = 2 * self.cut.width
         for block in cutlass.range_constexpr(self.cut.blocks if self.is_values else 0):
-            if ~places[block].exists:
+            if ~exist[block]:
                 for byte in cutlass.range_constexpr(0, row_bytes, 16):
-                    address = swizzled(panel, block * BLOCK_KEYS + _own_row(), byte, row_bytes)
+                    address = swizzled(converted, block * BLOCK_KEYS + _own_row(), byte, row_bytes)
                     store_shared(address, vector([Int32(0)] * 4))
 
 

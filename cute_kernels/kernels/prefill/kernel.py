@@ -224,11 +224,13 @@ class _Cta:
         row, (first, end) = p.schedule.row(item, query_tile, thread_in_group()), p.schedule.tiles(item, query_tile)
         scale = p.logits.scale * _of_head(p.key_scales, item)
         softmax = RowSoftmax.start(row, dataclasses.replace(p.logits, scale=scale))
+        entry = p.schedule.keys.entry(item.keys, probed_key(first), MIN_PAGE_SIZE)
         for tile in cutlass.range(first, end, unroll=1):
-            page = p.schedule.keys.place(item.keys, tile * KEYS + probed_key(), MIN_PAGE_SIZE)
+            page = p.schedule.keys.place(item.keys, probed_key(tile), MIN_PAGE_SIZE, entry)
+            entry = p.schedule.keys.entry(item.keys, probed_key(tile + 1), MIN_PAGE_SIZE)
             with scores.wait() as slot:
                 factor = softmax.read(slot.address, tile * KEYS, page.exists)
-                is_stale = ~cute.arch.vote_all_sync((factor == 1) | (tile == first))
+                is_stale = ~cute.arch.vote_all_sync((factor == 1) | (tile == first) | ~row.exists)
                 softmax.write(slot.address, self.dtype)
                 if is_stale:
                     if const_expr(self.config.lag > 1):

@@ -13,7 +13,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Int32, select_
 
-from cute_kernels.kernels.paging import Keys, Queries, Sequence
+from cute_kernels.kernels.paging import Keys, Queries, Sequence, Span
 from cute_kernels.kernels.prefill.config import ITEM_WORDS, KEYS, PAIR, ROWS, PrefillConfig
 from cute_kernels.kernels.softmax import Mask
 from pipelines.integers import ceil_divide, divide
@@ -50,12 +50,19 @@ class Item:
         return cls._of([Int32(0)] * ITEM_WORDS)
 
     def store(self, address: Int32) -> None:
-        keys, *rest = vars(self).values()
-        store_shared(address, vector([*vars(keys).values(), *rest, Int32(0)]))
+        store_shared(address, vector(self._words))
 
     @classmethod
     def load(cls, address: Int32) -> "Item":
         return cls._of(list(load_shared(address, Int32, ITEM_WORDS).to_elements()))
+
+    def of_lane(self, lane: Int32) -> "Item":
+        return self._of(_from_lane(lane, *self._words))
+
+    @property
+    def _words(self) -> list[Int32]:
+        keys, *rest = vars(self).values()
+        return [*vars(keys).values(), *rest, Int32(0)]
 
     @classmethod
     def _of(cls, words: list[Int32]) -> "Item":
@@ -126,46 +133,38 @@ class Schedule:
 
     @cute.jit
     def for_own_items(self, config: cutlass.Constexpr, work: cutlass.Constexpr) -> None:
-        """A whole warp calls this. It reads 32 requests at a time, and passes over those with no tokens."""
+        """A whole warp calls this. Its lanes read 32 requests at a time, and then make 32 of their items at a time."""
         lane, dealer = cute.arch.lane_idx(), _Dealer.start(self.pairs)
-        for first in nonempty_range(0, self.queries.spans, 32):
-            span = self.queries.span(first + lane)
-            keys = self.keys.sequence(first + lane, first + lane < self.queries.requests)
-            owner = _next_lane(span.count > 0)
-            while owner < 32:
-                batch, token, tokens, base, length = _from_lane(owner, *vars(span).values(), keys.base, keys.end)
-                sequence = Sequence(first + owner, base, Int32(0), length)
-                self._deal_request(config, dealer, sequence, batch, token, tokens, work)
-                owner = _next_lane((span.count > 0) & (lane > owner))
+        for first_request in nonempty_range(0, self.queries.spans, 32):
+            request = first_request + lane
+            span, keys = self.queries.span(request), self.keys.sequence(request, request < self.queries.requests)
+            ends = _running_sum(ceil_divide(span.count, self.item_tokens) * self.parts)
+            (total,) = _from_lane(Int32(31), ends)
+            for first in cutlass.range(0, total, 32, unroll=1):
+                item = self._item(config, span, keys, ends, first + lane)
+                cost = item.end_tile - item.first_tile + _ITEM_COST
+                dealer.deal(cutlass.min(total - first, 32), cost, partial(_with_lanes_item, work, item))
 
-    def _deal_request(
-        self,
-        config: PrefillConfig,
-        dealer: "_Dealer",
-        keys: Sequence,
-        batch: Int32,
-        first_token: Int32,
-        tokens: Int32,
-        work: Callable[[Item], None],
-    ) -> None:
-        """The last tokens go first: a causal mask makes them the dearest, and cheap items are best kept for the end."""
-        token_tiles = ceil_divide(tokens, self.item_tokens)
-        for turn in nonempty_range(0, token_tiles):
-            skipped = (token_tiles - 1 - turn) * self.item_tokens
-            count, position = cutlass.min(tokens - skipped, self.item_tokens), keys.end - tokens + skipped
-            begin, end = self.mask.first_key(position), self.mask.end_key(position + count - 1, keys.end)
-            seen = Sequence(keys.request, keys.base, begin, end)
+    def _item(self, config: PrefillConfig, span: Span, keys: Sequence, ends: Int32, number: Int32) -> Item:
+        """Each lane brings a request, and the count of items up to its end.
 
-            item = partial(Item, seen, batch, first_token + skipped, count, position)
-            keep = partial(self._take_part, config, item, work)
-            dealer.deal(self.parts, ceil_divide(end - begin, KEYS) + _ITEM_COST, keep)
-
-    def _take_part(
-        self, config: PrefillConfig, item: Callable[..., Item], work: Callable[[Item], None], part: Int32
-    ) -> None:
+        A request's last tokens go first: a causal mask makes them the dearest, and cheap items are best kept for last.
+        """
+        owner = _first_lane_above(ends, number)
+        request, base, length, end = _from_lane(owner, keys.request, keys.base, keys.end, ends)
+        batch, first_token, tokens = _from_lane(owner, span.batch, span.first, span.count)
+        token_tile, part = divide(end - 1 - number, self.parts)
+        skipped = token_tile * self.item_tokens
+        count, position = cutlass.min(tokens - skipped, self.item_tokens), length - tokens + skipped
+        seen = Sequence(request, base, self.mask.first_key(position), self.mask.end_key(position + count - 1, length))
         head_tile, turn = divide(part, config.passes)
         head = head_tile * self.box_heads
-        work(item(head, divide(head, self.group)[0], turn * config.pass_channels))
+        kv_head, channel = divide(head, self.group)[0], turn * config.pass_channels
+        return Item(seen, batch, first_token + skipped, count, position, head, kv_head, channel)
+
+
+def _with_lanes_item(work: Callable[[Item], None], item: Item, lane: Int32) -> None:
+    work(item.of_lane(lane))
 
 
 @dataclass(frozen=True)
@@ -182,22 +181,27 @@ class _Dealer:
         return cls(Registers.holding(*loads), Registers.holding(_own_pair()))
 
     @cute.jit
-    def deal(self, count: Int32, cost: Int32, keep: cutlass.Constexpr) -> None:
-        """Deal `count` items of one cost, and call `keep` with the number of each that falls to this pair."""
-        cost = cost << _PAIR_BITS
-        for number in cutlass.range(self._deal_to_idle_pairs(count, cost), count, unroll=1):
-            loads = self.loads.get()
+    def deal(self, count: Int32, costs: Int32, keep: cutlass.Constexpr) -> None:
+        """Deal the items of the first `count` lanes, and call `keep` with the lane of each that falls to this pair."""
+        costs = costs << _PAIR_BITS
+        for lane in cutlass.range(self._deal_to_idle_pairs(count, costs), count, unroll=1):
+            loads, (cost,) = self.loads.get(), _from_lane(lane, costs)
             least = cute.arch.warp_redux_sync(reduce(cutlass.min, loads), "min")
             pair = least & (2**_PAIR_BITS - 1)
             self.loads.set(*[Int32(select_(load == least, load + cost, load)) - (least - pair) for load in loads])
             if pair == _own_pair():
-                keep(number)
+                keep(lane)
 
-    def _deal_to_idle_pairs(self, count: Int32, cost: Int32) -> Int32:
-        """The first round goes in order, so take it in one step: a pair cannot start before it is over."""
+    def _deal_to_idle_pairs(self, count: Int32, costs: Int32) -> Int32:
+        """The first round goes in order, so take it in one step: this pair cannot start before its turn."""
         (ahead,) = self.ahead.get()
         first, dealt = _own_pair() - ahead, cutlass.min(ahead, count)
-        self.loads.set(*(Int32(select_((x >= first) & (x < first + dealt), x + cost, x)) for x in self.loads.get()))
+
+        def after(load: Int32) -> Int32:
+            (cost,) = _from_lane((load - first) & 31, costs)
+            return Int32(select_((load >= first) & (load < first + dealt), load + cost, load))
+
+        self.loads.set(*map(after, self.loads.get()))
         self.ahead.set(ahead - dealt)
         return dealt
 
@@ -206,10 +210,21 @@ def _own_pair() -> Int32:
     return cute.arch.block_idx()[0] >> 1
 
 
-def _next_lane(wanted: Boolean) -> Int32:
-    """The first lane that is wanted, or 32."""
-    return cute.arch.warp_redux_sync(Int32(select_(wanted, cute.arch.lane_idx(), 32)), "min")
-
-
 def _from_lane(lane: Int32, *values: Int32) -> list[Int32]:
     return [cute.arch.shuffle_sync(value, lane) for value in values]
+
+
+def _running_sum(value: Int32) -> Int32:
+    lane = cute.arch.lane_idx()
+    for step in (1, 2, 4, 8, 16):
+        value += Int32(select_(lane >= step, *_from_lane((lane - step) & 31, value), 0))
+    return value
+
+
+def _first_lane_above(rising: Int32, limit: Int32) -> Int32:
+    """A binary search in which each lane has its own limit. It gives 31 if there is none."""
+    lane = Int32(0)
+    for step in (16, 8, 4, 2, 1):
+        (value,) = _from_lane(lane + step - 1, rising)
+        lane += Int32(select_(value <= limit, step, 0))
+    return lane

@@ -21,9 +21,9 @@ _CHAINS = 4  # independent maxima, which hide the ALU's latency
 _WORD = 32  # keys in one word of the mask, and in one store of P
 
 
-def probed_key() -> Int32:
+def probed_key(tile: int | Int32) -> Int32:
     """The key of a tile whose page this lane looks up. Lanes 0 to 7 between them meet every page."""
-    return cute.arch.lane_idx() * MIN_PAGE_SIZE & (KEYS - 1)
+    return tile * KEYS + (cute.arch.lane_idx() * MIN_PAGE_SIZE & (KEYS - 1))
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ def _masked(scores: list[Float32], begin: Int32, end: Int32, page_exists: Boolea
     """Bits, since the assembler turns a word of them into predicates seven at a time."""
     lane = cute.arch.lane_idx()
     masked: list[Float32] = []
-    page_bits = Int32(select_(page_exists, Int32(0xFFFF) << (probed_key() & (_WORD - 1)), 0))
+    page_bits = Int32(select_(page_exists, Int32(0xFFFF) << (probed_key(0) & (_WORD - 1)), 0))
     for first in range(0, KEYS, _WORD):
         pages = cute.arch.warp_redux_sync(Int32(select_(lane >> 1 == first // _WORD, page_bits, 0)), "add")
         bits = pages & _bits_below(end - first) & ~_bits_below(begin - first)
