@@ -12,6 +12,7 @@ from cutlass.experimental import primitives
 
 SHARED_BYTES_PER_SM = 228 * 1024
 RESERVED_BYTES_PER_CTA = 1024
+SECTOR_BYTES = 32  # the least that moves between an SM and L2
 
 _ELEMENT_TYPES = {
     torch.float16: cutlass.Float16,
@@ -99,6 +100,12 @@ class GlobalTensor:
     def prefetch(self, index: Sequence[Int32]) -> None:
         """Ask for an element's 32 bytes in L2. This may run before the PDL wait."""
         primitives.prefetch_l2(self._at(index))
+
+    @dsl_user_op
+    def store_sector(self, index: Sequence[Int32], words: Vector, *, loc: Any = None, ip: Any = None) -> None:
+        """Write eight words in one access, which must be aligned to 32 bytes."""
+        pointer = cutlass.inttoptr(self.part(index).address, AddressSpace.gmem, Int32)
+        pointer.store(words, alignment=SECTOR_BYTES, loc=loc)
 
     def _at(self, index: Sequence[Int32]) -> Any:
         offset = sum(Int64(i) * stride for i, stride in zip(index, self.strides, strict=True))

@@ -54,9 +54,12 @@ class Mma(Party):
     pair: bool = False
 
     def leave(self, stage: Stage, loc: Any) -> None:
+        self.commit(stage.barrier, loc)
+
+    def commit(self, barrier: Int32, loc: Any = None) -> None:
         ranks, group = (0b11, tcgen05.CtaGroup.TWO) if self.pair else (None, tcgen05.CtaGroup.ONE)
         with cute.arch.elect_one():
-            tcgen05.commit(mbarrier(stage.barrier), ranks, group, loc=loc)
+            tcgen05.commit(mbarrier(barrier), ranks, group, loc=loc)
 
 
 @dataclass(frozen=True)

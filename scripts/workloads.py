@@ -92,12 +92,15 @@ def _merge_states() -> object:
     return ck.merge_states(_random(5, 3, 72), lse[0], -_random(5, 3, 72), lse[1])
 
 
-def _prefill(dim: int, stored: torch.dtype, tokens: list[int], lengths: list[int], **options: Any) -> object:
-    """Ragged queries on pages of 16."""
+def _prefill(
+    dim: int, stored: torch.dtype, tokens: list[int], lengths: list[int], gap: int = 0, **options: Any
+) -> object:
+    """Ragged queries on pages of 16, with `gap` channels between the output's rows."""
     growth = torch.logspace(0, 1.5, 40)[:, None, None, None]  # later keys score higher, so that the softmax rescales
     k, v = (_random(40, 16, 1, dim) * growth).to(stored), _random(40, 16, 1, dim, std=9.0).to(stored)
     if stored is torch.int8:
         options |= {"k_scale": _random(40, 16, 1, 2), "v_scale": _random(40, 16, 1, 2)}
+    out = torch.zeros(sum(tokens), 2, dim + gap, dtype=torch.bfloat16)[..., :dim]
     return ck.attention(
         _random(sum(tokens), 2, dim),
         k,
@@ -106,6 +109,7 @@ def _prefill(dim: int, stored: torch.dtype, tokens: list[int], lengths: list[int
         seq_lens=torch.tensor(lengths, dtype=torch.int32),
         cu_seqlens_q=torch.tensor([0, *tokens]).cumsum(0).int(),
         kernel="prefill",
+        out=out,
         **options,
     )
 
@@ -113,7 +117,7 @@ def _prefill(dim: int, stored: torch.dtype, tokens: list[int], lengths: list[int
 _PREFILLS: dict[str, tuple[int, dict[str, Any]]] = {
     "on one pair": (2, {"tokens": [260, 1, 2], "lengths": [520, 0, 30], "causal": True, "window": 200}),
     "of 33 requests": (4, {"tokens": [1, 1, *[0] * 30, 2], "lengths": [500, *[9] * 32], "softcap": 30.0}),
-    "with a negative scale": (2, {"tokens": [2], "lengths": [9], "softmax_scale": -0.1}),
+    "with a negative scale": (4, {"tokens": [2, *[0] * 32], "lengths": [9] * 33, "softmax_scale": -0.1, "gap": 8}),
 }
 
 WORKLOADS = (

@@ -71,7 +71,9 @@ def removed_waits(replay):
     return {mutant.statement.source: mutant for mutant in waits}.values()
 
 
-@pytest.mark.parametrize("name", ["output on a cluster", "prolog on one SM", "decode on one SM"])
+@pytest.mark.parametrize(
+    "name", ["output on a cluster", "prolog on one SM", "decode on one SM", "int8 prefill on one pair"]
+)
 def test_removing_any_barrier_wait_is_caught(name):
     replay = last_launch(name)
     assert replay.fault(seed=1) is None

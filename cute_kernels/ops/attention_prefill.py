@@ -29,33 +29,39 @@ def run(executor: Executor, call: AttentionCall) -> None:
     from cute_kernels.kernels.prefill.schedule import Schedule
     from cute_kernels.kernels.softmax import Logits, Mask
 
-    keys, key_group, key_scales = _split(call.k, call.k_scale)
-    values, value_group, value_scales = _split(call.v, call.v_scale)
-    config = PrefillConfig(call.q.dtype, call.k.dtype, call.head_dim, call.value_dim, key_group, value_group)
+    key_groups, value_groups = _multiplied(call.k_scale), _multiplied(call.v_scale)
+    config = PrefillConfig(
+        call.q.dtype,
+        call.k.dtype,
+        call.head_dim,
+        call.value_dim,
+        key_group=None if key_groups is None else call.head_dim // key_groups.shape[3],
+        value_group=None if value_groups is None else call.value_dim // value_groups.shape[3],
+    )
+    k, v = (cache.view(torch.uint8) if cache.itemsize == 1 else cache for cache in (call.k, call.v))
     queries = Queries.of(executor, call.q, call.cu_seqlens_q, call.takes)
-    paging = Keys.of(executor, call.k, call.block_table, call.seq_lens, call.cu_seqlens_k, BLOCK_KEYS)
+    keys = Keys.of(executor, call.k, call.block_table, call.seq_lens, call.cu_seqlens_k, BLOCK_KEYS)
     mask = Mask.of(call.causal, call.window)
     executor.prepare(
         PrefillAttention(config),
         query=call.q,
-        keys=Source(*keys),
-        values=Source(*values),
-        key_scales=key_scales,
-        value_scales=value_scales,
+        keys=Source(k, key_groups),
+        values=Source(v, value_groups),
+        key_scales=_folded(call.k_scale),
+        value_scales=_folded(call.v_scale),
         out_scale=call.out_scale,
         logits=Logits.of(call.softmax_scale, call.softcap),
         sinks=OptionalTensor.of(executor, call.sinks, 1, torch.float32),
-        schedule=Schedule.plan(config, queries, paging, mask, call.heads, call.group, executor.target.sms),
-        results=Results(call.out, call.lse),
+        schedule=Schedule.plan(config, queries, keys, mask, call.heads, call.group, executor.target.sms),
+        results=Results.of(call.out, call.lse),
     )()
 
 
-def _split(cache: torch.Tensor, scale: Scale | None) -> tuple[tuple, int | None, torch.Tensor | None]:
-    """The cache with the scales that are multiplied into it, the channels in their group, and the folded scales.
+def _folded(scale: Scale | None) -> torch.Tensor | None:
+    """One value for each KV head, if that is all there is. It then costs nothing in the logits or the output."""
+    return scale.values[0, 0, :, 0] if scale is not None and scale.kind in ("tensor", "head") else None
 
-    One scale for each KV head is folded into the logits or the output, where it costs nothing.
-    """
-    bits = cache.view(torch.uint8) if cache.itemsize == 1 else cache
-    if scale is None or scale.kind in ("tensor", "head"):
-        return (bits, None), None, scale and scale.values[0, 0, :, 0]
-    return (bits, scale.values), cache.shape[3] // scale.groups, None
+
+def _multiplied(scale: Scale | None) -> torch.Tensor | None:
+    """Any other scales go into K and V as they are converted: the softmax has no time for them."""
+    return scale.values if scale is not None and scale.kind in ("token", "group") else None

@@ -6,6 +6,8 @@ import pytest
 import torch
 
 import ptxcheck
+from cute_kernels.ops import attention_prefill
+from ptxcheck.cost.counts import Tally
 from tests.accuracy import BOUND, assert_rows_within, same_bits
 from tests.kernels.attention_cases import E4M3, E5M2, INT8, Attention
 from tests.kernels.cases import BF16, DEVICE, FP16, indices, poisoned
@@ -71,7 +73,7 @@ def test_any_layout_of_the_keys(run, format, layout, page):
 
 
 MASKS = {
-    "more queries than keys": ([70], 200, {"causal": True}),
+    "more queries than keys": ([70], 300, {"causal": True}),
     "window of one": ([300], 70, {"causal": True, "window": 1}),
     "window that leaves each Q tile other keys": ([600], 140, {"causal": True, "window": 100, "sinks": True}),
     "softcap": ([140], 70, {"softcap": 0.7, "causal": True}),
@@ -194,6 +196,11 @@ def test_more_requests_than_a_warp_has_lanes(run):
     case.check(*run(case, sms=6))
 
 
+def test_more_items_than_the_whole_gpu_has_pairs(run):
+    case = problem("192", [9, 130, 20, 1], 1, heads=19, kv_heads=19)
+    case.check(*run(case, sms=148))
+
+
 def test_strided_views_give_the_same_bits(run):
     clean = problem("128", [140, 30], 9, kv_heads=2)
     pool = poisoned(len(clean.k), 3, 2, 16, 256, dtype=E4M3)[:, 1].transpose(1, 2)  # K and V as halves of a row
@@ -208,6 +215,17 @@ def test_strided_views_give_the_same_bits(run):
     results = run(strided, out=padded[:, :, 1:5, 8:136])
     assert all(map(same_bits, results, run(clean)))
     assert padded.isnan().sum() == padded.numel() - results[0].numel()
+
+
+def test_requests_left_to_the_decode_kernel_are_not_written(run, monkeypatch):
+    case, launch = problem("128", [90, 40, 60, 7], [30, 1, 17, 16], causal=True, padding=2), attention_prefill.run
+    monkeypatch.setattr(
+        attention_prefill, "run", lambda on, call: launch(on, dataclasses.replace(call, takes=(17, 30)))
+    )
+    (out, _), (expected, _) = run(case), case.expected()
+    is_taken = indices([*[1] * 30, 0, *[1] * 17, *[0] * 18]).bool()
+    assert_rows_within(out[is_taken], expected[is_taken], BOUND[BF16])
+    assert out[~is_taken].isnan().all()
 
 
 def test_pool_beyond_4_gib(run):
@@ -249,8 +267,23 @@ def test_fully_masked_tiles_cost_nothing(window, tiles):
     assert launch.counts["MMA multiply-adds"] == tiles * 2 * 256 * 128 * 128
 
 
-def sweep(seed):
-    """A format and a call, drawn from everything that the kernel takes."""
+@pytest.mark.skipif(DEVICE.type != "cpu", reason="ptxcheck does the counting")
+def test_pairs_get_equal_shares_of_causal_work(monkeypatch):
+    """The items see 1 to 6 key tiles. Dealt in turn, they would give the pairs 9, 7 and 5."""
+    tiles, add = [], Tally.add
+
+    def spy(tally, cluster):
+        before = tally.total()["MMA multiply-adds"]
+        add(tally, cluster)
+        tiles.append((tally.total()["MMA multiply-adds"] - before) / (2 * 256 * 128 * 256))
+
+    monkeypatch.setattr(Tally, "add", spy)
+    counted(problem("256", [768], 768, heads=2, causal=True), sms=6)
+    assert tiles == [7, 7, 7]
+
+
+def random_format(seed):
+    """Twenty seeds in a row give every head size with every cache type."""
     random = Random(seed)
     dim, value_dim = [(64, 64), (128, 128), (192, 128), (256, 256), (512, 512)][seed % 5]
     kinds = [None, "number", "tensor", "head", "token", 32, 64]
@@ -295,7 +328,7 @@ def test_random_calls(run, draw):
 @pytest.mark.full
 @pytest.mark.parametrize("draw", range(100, 120))
 def test_random_calls_in_every_head_size_and_cache_type(run, draw):
-    case, sms = random_call(draw, sweep(draw))
+    case, sms = random_call(draw, random_format(draw))
     case.check(*run(case, draw, sms))
 
 

@@ -135,7 +135,9 @@ class PrefillConfig:
         """The CTAs take half of a panel's channels each, of all 128 keys."""
         width, stages = min(self.value_dim // PAIR, 64), self._stages(*STAGES[self.head_dim, self.value_dim][2:])
         panels = self.pass_channels // (PAIR * width)
-        return Cut(width, KEYS // BLOCK_KEYS, panels, Step(keys=BLOCK_KEYS), Step(channels=width), *stages, self.value_group)
+        return Cut(
+            width, KEYS // BLOCK_KEYS, panels, Step(keys=BLOCK_KEYS), Step(channels=width), *stages, self.value_group
+        )
 
     def _stages(self, converted: int, raw: int) -> tuple[int, int]:
         return (converted, raw) if self.stored.itemsize == 1 else (converted + raw // 2, 0)

@@ -4,6 +4,7 @@ A converter's thread takes one key of each block. Scales that vary with the toke
 here, once for all the rows of the pair.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,24 +49,18 @@ class Feed:
 
     @classmethod
     def create(
-        cls,
-        pool: BarrierPool,
-        config: PrefillConfig,
-        source: Source,
-        keys: Keys,
-        is_values: bool,
-        raw: Int32,
-        at: Int32,
+        cls, pool: BarrierPool, at: Mapping[str, Int32], config: PrefillConfig, name: str, source: Source, keys: Keys
     ) -> "Feed":
-        cut = config.values if is_values else config.keys
+        """`name` is "keys" or "values"."""
+        cut, raw, converted = getattr(config, name), at[f"raw {name}"], at[name]
         converters, issuer = Warps(CONVERTER_WARPS, shared=True, pair=True), Mma(pair=True)
         if cut.raw_stages:
             loads = Ring.create(pool, raw, cut.panel_bytes // 2, cut.raw_stages, Tma(), Warps(CONVERTER_WARPS, True))
-            rings = loads, loads, Ring.create(pool, at, cut.panel_bytes, cut.stages, converters, issuer)
-        else:
-            relay = Relay.create(pool, at, cut.panel_bytes, cut.stages, Tma(), converters, issuer)
+            rings = loads, loads, Ring.create(pool, converted, cut.panel_bytes, cut.stages, converters, issuer)
+        else:  # the converters only put zeros over the rows that are not keys
+            relay = Relay.create(pool, converted, cut.panel_bytes, cut.stages, Tma(), converters, issuer)
             rings = relay.to_fill, relay.to_pass, relay.to_use
-        return cls(config, cut, source, keys, is_values, *rings)
+        return cls(config, cut, source, keys, name == "values", *rings)
 
     def _corner(self, item: Item, tile: Int32, block: int | Int32) -> tuple[Int32, Int32]:
         """The first key and channel of one of this CTA's blocks, in a tile's first panel."""
@@ -94,12 +89,12 @@ class Feed:
     def convert(self, item: cutlass.Constexpr) -> None:
         """A scale is two dependent loads away, so the table is read two tiles ahead, and the scales one."""
         cut, first = self.cut, item.first_tile
-        entries, later_entries = self._entries(item, first), self._entries(item, first + 1)
-        coming = self._look_up(item, first, entries)
+        entries = self._entries(item, first + 1)
+        coming = self._look_up(item, first, self._entries(item, first))
         for tile in cutlass.range(first, item.end_tile, unroll=1):
             exist, scales = coming
-            coming = self._look_up(item, tile + 1, later_entries)
-            later_entries = self._entries(item, tile + 2)
+            coming = self._look_up(item, tile + 1, entries)
+            entries = self._entries(item, tile + 2)
             for panel in cutlass.range_constexpr(cut.panels):
                 with self.to_convert.wait() as landed:
                     if const_expr(cut.raw_stages):
@@ -108,15 +103,6 @@ class Feed:
                             self._clear_absent(stage.address, exist)
                     else:
                         self._clear_absent(landed.address, exist)
-
-    # The issuer's last commit must land before the CTA exits, so whoever fills the panels waits for it.
-    def finish_loading(self) -> None:
-        if not self.cut.raw_stages:
-            self.to_load.drain()
-
-    def finish_converting(self) -> None:
-        if self.cut.raw_stages:
-            self.panels.drain()
 
     def _own_keys(self, item: Item, tile: Int32) -> list[Int32]:
         return [self._corner(item, tile, block)[0] + _own_row() for block in range(self.cut.key_blocks)]

@@ -45,7 +45,8 @@ from cute_kernels.kernels.prefill.softmax import RowSoftmax, probed_key
 from cute_kernels.kernels.softmax import Logits, sink_logit
 from cute_kernels.runtime.launch import Launch, TensorMap
 from pipelines import mma, pdl, tmem
-from pipelines.barriers import BarrierPool
+from pipelines.barriers import BarrierPool, mbarrier
+from pipelines.loops import nonempty_range
 from pipelines.memory import GlobalTensor, element_type
 from pipelines.ring import Mma, Relay, Ring, Tma, Warps
 from pipelines.roles import GROUP_WARPS, Warpgroup, dispatch, thread_in_group
@@ -89,12 +90,10 @@ class PrefillAttention:
             pdl.let_next_kernel_start()
             pdl.wait_for_inputs()
             feeds, (softmax, convert, issue) = (cta.keys, cta.values), self.config.registers
-            converters = [cta.role(feed.convert, feed.finish_converting) for feed in feeds]
-            loaders = [cta.role(feed.load, feed.finish_loading) for feed in feeds]
             groups = (
                 Warpgroup(softmax, [cta.role(cta.softmax)], copies=self.config.query_tiles),
-                Warpgroup(convert, converters, role_warps=budget.CONVERTER_WARPS),
-                Warpgroup(issue, [cta.plan, *loaders, cta.role(cta.multiply)]),
+                Warpgroup(convert, [cta.role(feed.convert) for feed in feeds], role_warps=budget.CONVERTER_WARPS),
+                Warpgroup(issue, [cta.plan, *(cta.role(feed.load) for feed in feeds), cta.issue]),
             )
             dispatch(groups, blocks_per_sm=1)
 
@@ -109,6 +108,7 @@ class _Cta:
     values: Feed
     scores: tuple[Ring, ...]  # one for each Q tile
     output: Int32
+    last_commit: Int32  # an mbarrier
 
     @classmethod
     def set_up(cls, config: PrefillConfig, p: _Params, at: Mapping[str, Int32], base: Int32) -> "_Cta":
@@ -119,10 +119,11 @@ class _Cta:
             p,
             items=Ring.create(pool, at["items"], 4 * budget.ITEM_WORDS, budget.ITEM_STAGES, Warps(1), readers),
             query=Relay.create(pool, at["query"], 0, 1, Tma(), Warps(1, pair=True), issuer),
-            keys=Feed.create(pool, config, p.keys, p.schedule.keys, False, at["raw keys"], at["keys"]),
-            values=Feed.create(pool, config, p.values, p.schedule.keys, True, at["raw values"], at["values"]),
+            keys=Feed.create(pool, at, config, "keys", p.keys, p.schedule.keys),
+            values=Feed.create(pool, at, config, "values", p.values, p.schedule.keys),
             scores=tuple(Ring.create(pool, base + i * KEYS, KEYS, config.lag, issuer, softmax) for i in tiles),
             output=base + budget.SCORE_SLOTS * KEYS,
+            last_commit=pool.take(1, arrivals=1),
         )
         for tensor_map in (p.query, p.keys.cache, p.values.cache):
             tensor_map.prefetch()
@@ -136,7 +137,6 @@ class _Cta:
     def plan(self) -> None:
         self.p.schedule.for_own_items(self.config, self._start)
         self._announce(Item.none())
-        self.query.to_fill.drain()  # the issuer's last commit must land before the CTA exits
 
     def _announce(self, item: Item) -> None:
         with self.items.acquire() as stage, cute.arch.elect_one():
@@ -154,11 +154,11 @@ class _Cta:
                     self.p.query.load((item.batch, token, item.first_head, slab * mma.DEPTH), rows, stage.barrier)
         self.query.to_pass.skip()
 
-    def role(self, work: Callable[[Item], None], finish: Callable[[], None] = lambda: None) -> Callable[[], None]:
-        return partial(self._for_each_item, work, finish)
+    def role(self, work: Callable[[Item], None]) -> Callable[[], None]:
+        return partial(self._for_each_item, work)
 
     @cute.jit
-    def _for_each_item(self, work: cutlass.Constexpr, finish: cutlass.Constexpr) -> None:
+    def _for_each_item(self, work: cutlass.Constexpr) -> None:
         more = Boolean(True)
         while more:
             with self.items.wait() as stage:
@@ -166,14 +166,21 @@ class _Cta:
             more = item.tokens > 0
             if more:
                 work(item)
-        finish()
+
+    @cute.jit
+    def issue(self) -> None:
+        self._for_each_item(self.multiply)
+        # No commit may land in a CTA that has exited. They land in order, so both CTAs wait for one more.
+        if cute.arch.block_idx_in_cluster() == 0:
+            Mma(pair=True).commit(self.last_commit)
+        cute.arch.mbarrier_wait(mbarrier(self.last_commit), 0)
 
     @cute.jit
     def multiply(self, item: cutlass.Constexpr) -> None:
         lag = self.config.lag
         if cute.arch.block_idx_in_cluster() == 0:
             query = self.query.to_use.peek()
-            for tile in cutlass.range(item.first_tile, item.end_tile + lag, unroll=1):
+            for tile in nonempty_range(item.first_tile, item.end_tile + lag):
                 if tile == item.end_tile:
                     self.query.to_use.release()
                 for query_tile in cutlass.range_constexpr(self.config.query_tiles):

@@ -4,16 +4,15 @@ from dataclasses import dataclass
 
 import cutlass
 import cutlass.cute as cute
+import torch
 from cutlass import Float32, Int32, select_
 
-from cute_kernels.kernels.prefill.schedule import Item, Row
 from cute_kernels.kernels.prefill.softmax import times
 from pipelines import tmem
 from pipelines.loops import nonempty_range
-from pipelines.memory import TensorArgument, vector
+from pipelines.memory import SECTOR_BYTES, TensorArgument, vector
 
 _COLUMNS = 64  # in registers at a time
-_STORE = 8  # channels in 16 bytes
 
 
 def rescale(accumulator: Int32, channels: int, factor: Float32) -> None:
@@ -26,6 +25,12 @@ def rescale(accumulator: Int32, channels: int, factor: Float32) -> None:
 class Results:
     out: TensorArgument  # [batch, token, head, channel]
     lse: TensorArgument  # [batch, token, head]
+    whole_sectors: Int32  # whether out's rows are aligned to them, which halves the stores and their traffic
+
+    @classmethod
+    def of(cls, out: torch.Tensor, lse: torch.Tensor) -> "Results":
+        offsets = (out.data_ptr(), *(stride * out.itemsize for stride in out.stride()[:-1]))
+        return cls(out, lse, int(all(offset % SECTOR_BYTES == 0 for offset in offsets)))
 
     @cute.jit
     def store(
@@ -42,12 +47,13 @@ class Results:
         for first in cutlass.range(0, channels, _COLUMNS, unroll=1):
             (values,) = tmem.load([accumulator + first], _COLUMNS)
             if row.exists:
-                self._store_channels(item, row, first, values, factor)
-
-    def _store_channels(self, item: Item, row: Row, first: Int32, values: cutlass.Vector, factor: Float32) -> None:
-        words = times(values, factor).to(self.out.dtype).bitcast(Int32).to_elements()
-        # An item without keys never wrote its accumulator, so a product with zero would not do.
-        words = [Int32(select_(factor == 0, 0, word)) for word in words]
-        for channel in range(0, _COLUMNS, _STORE):
-            piece = vector(words[channel // 2 : (channel + _STORE) // 2]).bitcast(self.out.dtype)
-            self.out.store((*row.index, item.first_channel + first + channel), piece)
+                rounded = times(values, factor).to(self.out.dtype).bitcast(Int32)
+                # An item without keys never wrote its accumulator, so a product with zero would not do.
+                words = [Int32(select_(factor == 0, 0, word)) for word in rounded.to_elements()]
+                out, channel = self.out.part(row.index), item.first_channel + first
+                if self.whole_sectors != 0:
+                    for i in cutlass.range_constexpr(0, len(words), 8):
+                        out.store_sector((channel + 2 * i,), vector(words[i : i + 8]))
+                else:
+                    for i in cutlass.range_constexpr(0, len(words), 4):
+                        out.store((channel + 2 * i,), vector(words[i : i + 4]).bitcast(out.dtype))
