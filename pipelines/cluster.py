@@ -1,95 +1,63 @@
-"""Sums an accumulator over the CTAs of a cluster, and turns it so that one warp holds a column."""
+"""Sums an accumulator over the CTAs of a cluster."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-import cutlass
 import cutlass.cute as cute
-from cutlass import AddressSpace, Float32, Int32, Vector, const_expr
+from cutlass import AddressSpace, Int32, Numeric, if_generate
 from cutlass.experimental import primitives
 
-from pipelines.barriers import BarrierPool, NamedBarrier, mbarrier
-from pipelines.memory import Registers, load_shared, shared_pointer, store_shared
-from pipelines.roles import GROUP_WARPS, warp_in_group
+from pipelines.barriers import BarrierPool, mbarrier
+from pipelines.memory import Registers, load_shared, shared_pointer
+from pipelines.roles import GROUP_THREADS, GROUP_WARPS, thread_in_group
 
 COLUMNS = 16  # exchanged at a time
-ROWS_PER_LANE = 4
-_COLUMN_BYTES = 128 * 4
 
 
 @dataclass(frozen=True)
 class ClusterReducer:
-    """One warpgroup in each of `size` CTAs. Column c belongs to CTA c % size, which adds the parts in rank order."""
+    """One warpgroup in each of `size` CTAs. Each CTA owns an equal run of the columns, and adds them in rank order."""
 
-    BYTES = COLUMNS * _COLUMN_BYTES
+    BYTES = COLUMNS * GROUP_THREADS * 4
 
     size: int
-    inbox: Int32  # [source rank][owned column][row]
-    group: NamedBarrier  # stands in for the two mbarriers when the CTA is alone
+    inbox: Int32  # [source rank][vector][thread]
     full: Int32
     empty: Int32
     phase: Registers
 
     @classmethod
-    def create(cls, pool: BarrierPool, size: int, inbox: Int32, group: NamedBarrier) -> "ClusterReducer":
-        full, empty = (pool.take(1, size * GROUP_WARPS) if size > 1 else None for _ in range(2))
-        return cls(size, inbox, group, full, empty, Registers.holding(Int32(0)))
+    def create(cls, pool: BarrierPool, size: int, inbox: Int32) -> "ClusterReducer":
+        full, empty = (pool.take(1, size * GROUP_WARPS) for _ in range(2))
+        return cls(size, inbox, full, empty, Registers.holding(Int32(0)))
 
-    def reduce(self, values: Vector, rows: int) -> list[tuple[Int32, Vector]]:
-        """Take COLUMNS columns of an accumulator of 64 or 128 rows, as `tmem.load` gives them.
+    def reduce(self, values: Sequence[Numeric]) -> list[Numeric]:
+        """Take a thread's COLUMNS fp32 or int32 values, and return the sums of the ones that this CTA owns."""
+        owned, lane, (phase,) = COLUMNS // self.size, cute.arch.lane_idx(), self.phase.get()
+        width = min(owned, 4)
 
-        Returns this warp's columns, each with the sums for rows `4 · lane` to `4 · lane + 3`, modulo `rows`.
-        """
-        self._send(values, rows)
-        owned = COLUMNS // self.size
-        first_row = (cute.arch.lane_idx() * ROWS_PER_LANE) & (rows - 1)
-        columns = []
-        for turn in range(owned // GROUP_WARPS):
-            slot = turn * GROUP_WARPS + warp_in_group()
-            at = self.inbox + slot * _COLUMN_BYTES + first_row * 4
-            total, *others = (
-                load_shared(at + source * owned * _COLUMN_BYTES, Float32, ROWS_PER_LANE) for source in range(self.size)
-            )
-            columns.append((slot * self.size + self._rank(), sum(others, total)))
-        self._release()
-        return columns
+        def slot(source: int | Int32, column: int) -> Int32:
+            return self.inbox + ((source * owned + column) * GROUP_THREADS + thread_in_group() * width) * 4
 
-    def _rank(self) -> Any:
-        return cute.arch.block_idx_in_cluster() if self.size > 1 else 0
+        cute.arch.mbarrier_wait(mbarrier(self.empty), phase ^ 1)
+        # Each warp tells each owner what it is about to send there.
+        size = owned * 32 * 4
+        if_generate(lane < self.size, lambda: cute.arch.mbarrier_arrive_and_expect_tx(mbarrier(self.full), size, lane))
+        for first in range(0, COLUMNS, width):
+            at = slot(cute.arch.block_idx_in_cluster(), first % owned)
+            words = tuple(value.bitcast(Int32) for value in values[first : first + width])
+            pointer = cute.make_ptr(Int32, at, AddressSpace.smem, assumed_align=4 * width)
+            cute.arch.store_async_dsmem(pointer, words, mbarrier(self.full), first // owned)
+        _wait_in_cluster(self.full, phase)
+        self.phase.set(phase ^ 1)
 
-    @cute.jit
-    def _send(self, values: Vector, rows: cutlass.Constexpr) -> None:
-        lane, rows_per_warp = cute.arch.lane_idx(), rows // GROUP_WARPS
-        row = warp_in_group() * rows_per_warp + lane
-        at = self.inbox + self._rank() * (self.BYTES // self.size) + row * 4
-        if const_expr(self.size == 1):
-            if lane < rows_per_warp:
-                for column in cutlass.range_constexpr(COLUMNS):
-                    store_shared(at + column * _COLUMN_BYTES, values[column])
-            self.group.sync()
-        else:
-            (phase,) = self.phase.get()
-            cute.arch.mbarrier_wait(mbarrier(self.empty), phase ^ 1)
-            if lane < self.size:  # each warp tells each owner what it is about to send there
-                size = COLUMNS // self.size * rows_per_warp * 4
-                cute.arch.mbarrier_arrive_and_expect_tx(mbarrier(self.full), size, lane)
-            if lane < rows_per_warp:
-                for column in cutlass.range_constexpr(COLUMNS):
-                    slot = cute.make_ptr(Int32, at + column // self.size * _COLUMN_BYTES, AddressSpace.smem)
-                    word = values[column].bitcast(Int32)
-                    cute.arch.store_async_dsmem(slot, word, mbarrier(self.full), column % self.size)
-            _wait_in_cluster(self.full, phase)
-            self.phase.set(phase ^ 1)
-
-    @cute.jit
-    def _release(self) -> None:
-        if const_expr(self.size == 1):
-            self.group.sync()
-        else:
-            cute.arch.sync_warp()
-            lane = cute.arch.lane_idx()
-            if lane < self.size:
-                cute.arch.mbarrier_arrive(mbarrier(self.empty), lane)
+        sums = []
+        for column in range(0, owned, width):
+            total, *others = (load_shared(slot(source, column), values[0].dtype, width) for source in range(self.size))
+            sums += sum(others, total).to_elements()
+        cute.arch.sync_warp()
+        if_generate(lane < self.size, lambda: cute.arch.mbarrier_arrive(mbarrier(self.empty), lane))
+        return sums
 
 
 @cute.jit

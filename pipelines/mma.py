@@ -1,14 +1,16 @@
-"""tcgen05 products of 16-bit tiles into fp32 accumulators. The DSL builds the descriptors from its own layouts."""
+"""tcgen05 products of 16-bit and 8-bit tiles. The DSL builds the descriptors from its own layouts."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import cutlass.cute as cute
-from cutlass import AddressSpace, Boolean, Float32, Int32, Int64, Numeric, dsl_user_op
+import torch
+from cutlass import AddressSpace, BFloat16, Boolean, Float8E4M3FN, Float32, Int8, Int32, Int64, Numeric, dsl_user_op
 from cutlass.cute.nvgpu import tcgen05
 from cutlass.experimental import primitives
 
 from pipelines import tmem
+from pipelines.memory import element_type
 
 DEPTH = 64  # of one product: a 128-byte row of a K-major tile, or 32 TMEM columns
 SWIZZLE = 128  # of every K-major tile
@@ -29,7 +31,7 @@ class KMajor:
 
 @dataclass(frozen=True)
 class NMajor:
-    """A shared-memory B tile with one row of `width` elements for each K, swizzled over the row."""
+    """A shared-memory tile with one row of `width` elements for each K, swizzled over the row."""
 
     address: Int32
     width: int  # 16, 32 or 64
@@ -55,10 +57,21 @@ def _descriptor(address: Int32, dtype: type[Numeric], atom: Any, rows: int, majo
     return tcgen05.smem_descriptor_to_int(tcgen05.make_umma_smem_desc(start, tile.outer, major))
 
 
+def input_type(dtype: torch.dtype) -> type[Numeric]:
+    return {torch.int8: Int8, torch.float8_e4m3fn: Float8E4M3FN}.get(dtype) or element_type(dtype)
+
+
+def _operand(tile: KMajor | NMajor | InTmem, dtype: type[Numeric], step: int) -> Any:
+    """An 8-bit tile is laid out as a 16-bit one with the same bytes, but a step covers twice as many K."""
+    if dtype.width == 16:
+        return tile.operand(dtype, step)
+    return tile.operand(BFloat16, 2 * step if isinstance(tile, NMajor) else step)
+
+
 @dsl_user_op
 def multiply(
     accumulator: Int32,
-    a: KMajor | InTmem,
+    a: KMajor | NMajor | InTmem,
     b: KMajor | NMajor,
     dtype: type[Numeric],
     m: int,
@@ -73,17 +86,19 @@ def multiply(
 
     Row i lands in lane i when m is 128. When m is 64, each warp's first 16 lanes hold 16 rows. When m is 256,
     the leader of a CTA pair issues for both: each CTA has half the rows of a, of b and of the accumulator.
-    `depth` picks a part of the depth, in whole steps of 16.
+    `depth` picks a part of the depth, in whole steps of 16. 8-bit tiles are twice as deep, and int8 sums are int32.
     """
+    kind, sums = {Int8: ("int8", Int32), Float8E4M3FN: ("f8f6f4", Float32)}.get(dtype, ("f16", Float32))
+    a_major, b_major = (int(isinstance(tile, NMajor)) for tile in (a, b))
     shape = primitives.Tcgen05InstrDesc.build(
-        c_dtype=Float32, a_dtype=dtype, b_dtype=dtype, b_major=int(isinstance(b, NMajor)), m_dim=m
+        c_dtype=sums, a_dtype=dtype, b_dtype=dtype, a_major=a_major, b_major=b_major, m_dim=m
     )
     shape = shape | (Int32(n) >> 3 << 17)  # the builder takes only a constant N
     group = "cta_2" if m == 256 else "cta_1"
     tmem.fence_after_sync(loc=loc)  # orders the MMAs after the waits that gave this warp their operands
     with cute.arch.elect_one():
         for i, step in enumerate(range(depth.start // _STEP, depth.stop // _STEP)):
-            operands = a.operand(dtype, step), b.operand(dtype, step)
+            operands = _operand(a, dtype, step), _operand(b, dtype, step)
             primitives.tcgen05_mma(
-                "f16", group, tmem.pointer(accumulator), *operands, shape, True if i else accumulate, loc=loc
+                kind, group, tmem.pointer(accumulator), *operands, shape, True if i else accumulate, loc=loc
             )

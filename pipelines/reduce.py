@@ -39,7 +39,7 @@ class GroupReducer:
     def reduce(self, values: Sequence[Float32], combine: Combine) -> Float32:
         """Lane i of every warp gets the result for `values[i % len(values)]`. The length is a power of two."""
         lane = cute.arch.lane_idx()
-        store_shared(self.scratch + (warp_in_group() * 32 + lane) * 4, _scatter_over_lanes(values, combine))
+        store_shared(self.scratch + (warp_in_group() * 32 + lane) * 4, scatter_over_lanes(values, combine))
         self.barrier.sync()
         total, *others = (load_shared(self.scratch + (warp * 32 + lane) * 4, Float32) for warp in range(GROUP_WARPS))
         self.barrier.sync()  # the scratch may be written again
@@ -48,7 +48,7 @@ class GroupReducer:
         return total
 
 
-def _scatter_over_lanes(values: Sequence[Float32], combine: Combine) -> Float32:
+def scatter_over_lanes(values: Sequence[Float32], combine: Combine) -> Float32:
     """At each step a lane keeps half its values and trades the rest with a partner: 31 shuffles for 32, not 160."""
     lane = cute.arch.lane_idx()
     for bit in (1, 2, 4, 8, 16):

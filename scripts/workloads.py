@@ -24,21 +24,30 @@ def _random(*shape: int, dtype: torch.dtype = torch.bfloat16, std: float = 1.0) 
     return (torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))) * std).to(dtype)
 
 
-def _ragged(tiles: int, *row: int) -> torch.Tensor:
-    """A slice that cannot be flattened, so that every 33 tokens make a tile of their own."""
-    return _random(tiles, 34, *row)[:, :33]
+def _ragged(tokens: int, *row: int) -> torch.Tensor:
+    """A slice that cannot be flattened into one dimension of tokens."""
+    return _random(2, tokens // 2 + 1, *row)[:, 1:]
 
 
-def _output(heads: int, value: int, tiles: int) -> object:
-    weights = ck.MlaOutputWeights.pack(_random(heads, 512, value, std=0.05), _random(heads * value, 120, std=0.05))
-    return ck.mla_output(_ragged(tiles, heads, 512), weights)
+def _output(tokens: int, heads: int, value: int, hidden: int, stored: torch.dtype | None = None) -> object:
+    w_o, scale = _random(heads * value, hidden, std=0.05), None
+    smooth = _random(heads * value, dtype=torch.float32) if stored else None
+    if stored:
+        w_o, scale = ck.quantise_weight(w_o, stored)
+    w = ck.MlaOutputWeights.pack(
+        _random(heads, 512, value, std=0.05), w_o, dequant_scale_w_o=scale, smooth_scales=smooth
+    )
+    return ck.mla_output(_ragged(tokens, heads, 512), w)
 
 
-def _prolog(hidden: int, rank: int, tiles: int, format: str) -> object:
-    shapes = ((hidden, rank), (rank, 192), (1, 128, 512), (hidden, 576), (rank,), (512,))
-    weights = ck.MlaPrologWeights.pack(*(_random(*shape, std=0.05) for shape in shapes))
-    slots, rotary = torch.arange(tiles * 33).view(tiles, 33) - 1, _random(33, 64)
-    return ck.mla_prolog(_ragged(tiles, hidden), weights, rotary, rotary, slots, ck.MlaCache.allocate(16, 16, format))
+def _prolog(tokens: int, hidden: int, rank: int, heads: int, nope: int = 128, blocks: bool = False) -> object:
+    shapes = ((hidden, rank), (rank, heads * (nope + 64)), (heads, nope, 512), (hidden, 576), (rank,), (512,))
+    weights, scales = [_random(*shape, std=0.05) for shape in shapes], dict[str, Any]()
+    for i, name in {0: "w_dq", 1: "w_uq_qr", 3: "w_dkv_kr"}.items() if blocks else ():
+        weights[i], scales[f"dequant_scale_{name}"] = ck.quantise_weight(weights[i], torch.float8_e4m3fn, blocks=True)
+    slots, rotary = torch.arange(tokens).view(2, -1) - 1, _random(tokens // 2, 64)
+    w, cache = ck.MlaPrologWeights.pack(*weights, **scales), ck.MlaCache.allocate(4, 16, "fp8_ds_mla")
+    return ck.mla_prolog(_ragged(tokens, hidden), w, rotary, rotary, slots, cache)
 
 
 _SHORT, _LONG = [900, 0, 130, 1, 0, 0, 0], [2100, 1]  # more items than their ring holds; more than eight splits
@@ -125,11 +134,12 @@ WORKLOADS = (
     Workload("append to an e4m3 cache", 1, partial(_append, torch.float8_e4m3fn, 128)),
     Workload("append to MLA caches", 1, _append_mla),
     Workload("append to an int8 cache", 1, partial(_append, torch.int8, 192)),
-    Workload("output on one SM", 1, partial(_output, heads=2, value=128, tiles=6)),
-    Workload("output on a cluster", 4, partial(_output, heads=1, value=1024, tiles=6)),
-    Workload("prolog on one SM", 1, partial(_prolog, hidden=192, rank=168, tiles=3, format="fp8_ds_mla")),
-    Workload("prolog with a 16-bit cache", 1, partial(_prolog, hidden=64, rank=168, tiles=3, format="auto")),
-    Workload("prolog on clusters", 48, partial(_prolog, hidden=1024, rank=168, tiles=5, format="fp8_ds_mla")),
+    Workload("output on one SM", 1, partial(_output, tokens=34, heads=3, value=128, hidden=392)),
+    Workload("int8 output on a cluster", 4, partial(_output, 18, heads=9, value=240, hidden=136, stored=torch.int8)),
+    Workload("int8 output of two tokens", 4, partial(_output, 2, heads=9, value=240, hidden=136, stored=torch.int8)),
+    Workload("int8 output of many tokens", 1, partial(_output, 66, heads=3, value=144, hidden=520, stored=torch.int8)),
+    Workload("prolog on one SM", 1, partial(_prolog, tokens=34, hidden=192, rank=168, heads=3)),
+    Workload("prolog in blocks", 14, partial(_prolog, 18, hidden=1040, rank=1088, heads=1, nope=192, blocks=True)),
     Workload("decode on one SM", 1, partial(_decode, 8, _SHORT, torch.bfloat16)),
     Workload("decode in splits", 10, partial(_decode, 8, _LONG, torch.bfloat16)),
     Workload("32-row decode on one SM", 1, partial(_decode, 24, _SHORT, torch.float16)),

@@ -3,6 +3,7 @@
 import torch
 
 BOUND = {torch.float16: 2e-3, torch.bfloat16: 1e-2}
+BOUND |= {torch.int8: 2.5e-2, torch.float8_e4m3fn: 7e-2}  # through activations of these types
 LSE_BOUND = 1e-4
 QUANTISED_ROW_FACTOR = 1.15
 
@@ -35,7 +36,7 @@ class Random:
     def permutation(self, count, dtype=torch.int32):
         return torch.randperm(count, generator=self.generator).to(self.device, dtype)
 
-    def prolog_weights(self, hidden, rank, heads, std=0.05):
-        matrices = ((hidden, rank), (rank, heads * 192), (heads, 128, 512), (hidden, 576))
+    def prolog_weights(self, hidden, rank, heads, std=0.05, nope=128):
+        matrices = ((hidden, rank), (rank, heads * (nope + 64)), (heads, nope, 512), (hidden, 576))
         gammas = (self.normal(size, std=0.3, mean=1.0) for size in (rank, 512))
         return [*(self.normal(*shape, std=std) for shape in matrices), *gammas]

@@ -15,6 +15,8 @@ DECODE = partial(MlaDecode.random, batch=2, heads=8, keys=150)
 GQA = partial(Attention.random, batch=2, keys=150, heads=4, kv_heads=2)
 TINY = {
     "prolog": partial(MlaProlog.random, tokens=70, heads=2, hidden=256, rank=128),
+    "int8 prolog": partial(MlaProlog.random, tokens=5, heads=2, hidden=256, rank=128, int8=True),
+    "int8 output": partial(MlaOutput.random, tokens=5, heads=2, hidden=256, int8=True),
     "output": partial(MlaOutput.random, tokens=5, heads=2, hidden=256),
     "decode": DECODE,
     "decode of three tokens": partial(DECODE, tokens=3, keys=9),

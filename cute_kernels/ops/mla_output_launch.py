@@ -1,12 +1,12 @@
 """Launches the kernels of a checked `mla_output` call."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from cute_kernels.ops import checks
-from cute_kernels.ops.projection import as_token_grid, check_kernel_sizes, plan
+from cute_kernels.ops.projection import as_token_grid, check_kernel_sizes
 from cute_kernels.runtime.executor import Executor
 
 if TYPE_CHECKING:
@@ -14,37 +14,43 @@ if TYPE_CHECKING:
 
 
 def run(executor: Executor, out: torch.Tensor, w: "MlaOutputWeights") -> torch.Tensor:
-    if w.output_scale is not None:
-        raise ValueError("dequant_scale_w_o was given, which only the reference takes; the kernels need a 16-bit w_o")
+    from cute_kernels.kernels.stream.inputs import Activations
+    from cute_kernels.kernels.stream.linear import Linear, Peaks
+    from cute_kernels.ops.stream_plan import Plan, activations_for, as_bytes, plan
+
+    def prepare(plan: Plan, weights: torch.Tensor, out: torch.Tensor, **parts: Any) -> Callable[[], None]:
+        heads, features, depth = weights.shape
+        return executor.prepare(
+            Linear("linear", plan.config),
+            schedule=plan.schedule,
+            weights=as_bytes(weights),
+            out=out.view(-1, heads, features),
+            rows=plan.rows,
+            features=features,
+            depth=depth,
+            **parts,
+        )
+
     (heads, value, _), hidden = w.values.shape, w.output.shape[0]
     checks.check_kernel_dtype("w", w.dtype)
-    check_kernel_sizes(value=value, hidden=hidden)
+    check_kernel_sizes(w.output, value=value)
     leading = out.shape[:-2]
     result = executor.empty((*leading, hidden), w.dtype)
     if out.numel() == 0:
         return result
     (out,) = as_token_grid(leading, out=out)
-    grid = out.shape[:2]
-    values = executor.empty((*grid, heads, value), w.dtype)
-    first = _linear(executor, out, w.values, values)
-    second = _linear(executor, values.view(*grid, 1, -1), w.output[None], result.view(*grid, 1, hidden))
-    first()
-    second()
+    grid, w_o = out.shape[:2], w.output[None]
+    first = plan(executor.target, grid, w.dtype, w.values)
+    second = plan(executor.target, grid, w.dtype, w_o, w.output_scale)
+    values = executor.empty((*grid, heads * value), w.dtype)
+    peaks = executor.empty((*grid, first.partials), torch.float32) if second.needs_peaks else None
+    activations, quantise = activations_for(executor, second, values, w.smooth, peaks)
+    peaks_out = None if peaks is None else Peaks(peaks.flatten(0, 1), w.smooth)
+    launches = [
+        prepare(first, w.values, values, scales=None, activations=Activations(out), peaks=peaks_out),
+        *quantise,
+        prepare(second, w_o, result, scales=w.output_scale, activations=activations, peaks=None),
+    ]
+    for launch in launches:
+        launch()
     return result
-
-
-def _linear(executor: Executor, activations: torch.Tensor, weights: torch.Tensor, out: torch.Tensor) -> Callable:
-    from cute_kernels.kernels.stream.config import StreamConfig
-    from cute_kernels.kernels.stream.linear import TILE_ROWS, Linear
-
-    heads, features, depth = weights.shape
-    split, schedule = plan(out.shape[:2], heads * -(-features // TILE_ROWS), depth, executor.target.sms)
-    return executor.prepare(
-        Linear("linear", StreamConfig(weights.dtype, TILE_ROWS, split)),
-        schedule=schedule,
-        weights=weights,
-        activations=activations,
-        out=out,
-        features=features,
-        depth=depth,
-    )

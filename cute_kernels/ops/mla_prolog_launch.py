@@ -1,94 +1,112 @@
 """Launches the kernels of a checked `mla_prolog` call."""
 
+import dataclasses
 from typing import TYPE_CHECKING
 
 import torch
 
 from cute_kernels.ops import checks
-from cute_kernels.ops.projection import as_token_grid, check_kernel_sizes, plan
+from cute_kernels.ops.projection import as_token_grid, check_kernel_sizes
 from cute_kernels.reference.cache import LATENT, ROPE
 from cute_kernels.runtime.executor import Executor
 
 if TYPE_CHECKING:
     from cute_kernels.ops.mla_prolog import Outputs, PrologCall
 
+NOPE_SIZES = (64, 128, 192, 256)
+
 
 def run(executor: Executor, call: "PrologCall") -> "Outputs":
-    from cute_kernels.kernels.cache_writer import MlaCacheWriter
-    from cute_kernels.kernels.stream.config import StreamConfig
-    from cute_kernels.kernels.stream.prolog import DOWN_ROWS, MAX_RANK, NOPE, Down, Up
-
-    x, w, slots, cache = call.x, call.w, call.slots, call.cache
-    _refuse_other_modes(call)
-    cos, sin = call.cos.flatten(-2), call.sin.flatten(-2)
-    (features, hidden), (heads, _, rank), leading = w.down.shape, w.up.shape, x.shape[:-1]
+    w, leading = call.w, call.x.shape[:-1]
+    (heads, _, rank), nope = w.up.shape, w.absorb.shape[2]
     checks.check_kernel_dtype("w", w.dtype)
-    check_kernel_sizes(hidden=hidden, rank=rank)
-    if rank > MAX_RANK:
-        raise ValueError(f"w has a query rank of {rank}; the kernels take at most {MAX_RANK}")
-    if w.absorb.shape[2] != NOPE:
-        raise ValueError(f"w has {w.absorb.shape[2]} non-rotary channels a head; the kernels need {NOPE}")
+    check_kernel_sizes(w.down, hidden=w.down.shape[1])
+    check_kernel_sizes(w.up, rank=rank)
+    if nope not in NOPE_SIZES:
+        raise ValueError(f"w has {nope} non-rotary channels a head; the kernels need 64, 128, 192 or 256")
 
-    q_nope, q_rope, cq = (
-        executor.empty((*leading, *row), w.dtype) for row in ((heads, LATENT), (heads, ROPE), (rank,))
-    )
-    if x.numel() == 0:
-        return q_nope, q_rope, cq
-    x, cos, sin, slots = as_token_grid(leading, x=x, cos=cos, sin=sin, slots=slots)
-    grid, tiles = x.shape[:2], -(-features // DOWN_ROWS)
-    # TMA reads a column slice of this. Some drivers need 128 KiB behind such a view: see docs/operators.md.
-    size = grid.numel() * features
-    compressed = executor.empty((max(size, 128 * 1024 // w.dtype.itemsize),), w.dtype)[:size].view(*grid, features)
-    squares = executor.empty((*grid, tiles), torch.float32)
-
-    split, schedule = plan(grid, tiles, hidden, executor.target.sms)
-    down = executor.prepare(
-        Down("mla_prolog_down", StreamConfig(w.dtype, DOWN_ROWS, split)),
-        schedule=schedule,
-        weights=w.down[None],
-        x=x[:, :, None],
-        column_scale=w.column_scale,
-        compressed=compressed,
-        squares=squares,
-        hidden=hidden,
-        rank=rank,
-    )
-    up = executor.prepare(
-        Up("mla_prolog_up", StreamConfig(w.dtype, NOPE, chained=True)),
-        schedule=plan(grid, heads, rank, executor.target.sms, may_split=False)[1],
-        w_nope=w.up[:, :NOPE],
-        w_rope=w.up[:, NOPE:],
-        w_uk=w.absorb,
-        query=compressed[:, :, None, :rank],
-        compressed=compressed,
-        squares=squares,
-        gamma_ckv=w.gamma_ckv,
-        cos=cos,
-        sin=sin,
-        slots=slots,
-        cache=MlaCacheWriter.of(executor, cache),
-        q_nope=q_nope.view(*grid, heads, LATENT),
-        q_rope=q_rope.view(*grid, heads, ROPE),
-        cq=cq.view(*grid, rank),
-        rank=rank,
-        gain=w.gain,
-        eps_cq=w.eps_cq,
-        eps_ckv=w.eps_ckv,
-    )
-    down()
-    up()
+    q_dtype = w.dtype if call.q_scale is None else torch.float8_e4m3fn
+    q_nope, q_rope = (executor.empty((*leading, heads, width), q_dtype) for width in (LATENT, ROPE))
+    cq = executor.empty((*leading, rank), w.dtype)
+    if call.x.numel() > 0:
+        _launch(executor, _on_token_grid(call), q_nope.view(-1, heads, LATENT), q_rope.view(-1, heads, ROPE), cq)
     return q_nope, q_rope, cq
 
 
-def _refuse_other_modes(call: "PrologCall") -> None:
-    modes = {
-        "dequant_scale_w_dq": call.w.down_scale is not None,
-        "dequant_scale_w_uq_qr": call.w.up_scale is not None,
-        "positions": call.positions is not None,
-        "rope_order='pairs'": call.in_place,
-        "q_scale": call.q_scale is not None,
-        "a table of 32 columns": 0 in (call.cos.stride(-2), call.sin.stride(-2)),
-    }
-    for name, is_given in modes.items():
-        if is_given:
-            raise ValueError(f"{name} was given, which only the reference takes; the kernels need the default")
+def _on_token_grid(call: "PrologCall") -> "PrologCall":
+    """Tables that `positions` indexes become one row of such a grid."""
+    names = ["x", "slots", *(("cos", "sin") if call.positions is None else ("positions",))]
+    names += ["x_scale"] * (call.x_scale is not None)
+    views = as_token_grid(call.x.shape[:-1], **{name: getattr(call, name) for name in names})
+    changes = {"cos": call.cos[None], "sin": call.sin[None], **dict(zip(names, views, strict=True))}
+    return dataclasses.replace(call, **changes)  # type: ignore[arg-type]
+
+
+def _launch(
+    executor: Executor, call: "PrologCall", q_nope: torch.Tensor, q_rope: torch.Tensor, cq: torch.Tensor
+) -> None:
+    from cute_kernels.kernels.cache_writer import MlaCacheWriter
+    from cute_kernels.kernels.paging import OptionalTensor
+    from cute_kernels.kernels.stream.inputs import Activations
+    from cute_kernels.kernels.stream.linear import Peaks
+    from cute_kernels.kernels.stream.prolog import Down, Up
+    from cute_kernels.ops.stream_plan import activations_for, as_bytes, plan, scratch
+
+    w, grid, tokens = call.w, call.x.shape[:2], len(q_nope)
+    (features, hidden), rank, nope = w.down.shape, w.up.shape[2], w.absorb.shape[2]
+    down = plan(executor.target, grid, w.dtype, w.down[None], w.down_scale, takes_codes=call.x_scale is not None)
+    up = plan(executor.target, grid, w.dtype, w.up, w.up_scale, chain_depth=nope)
+
+    compressed = scratch(executor, (*grid, features), w.dtype)
+    squares = executor.empty((tokens, down.partials), torch.float32)
+    peaks = executor.empty((*grid, down.partials), torch.float32) if up.needs_peaks else None
+    turns = executor.empty((tokens, 2 * ROPE), torch.float32)
+    shared = {"compressed": compressed.flatten(0, 1), "squares": squares, "turns": turns, "rank": rank}
+    if call.x_scale is None:
+        x, quantise_x = activations_for(executor, down, call.x, None, peaks=call.x)
+    else:
+        x, quantise_x = Activations(as_bytes(call.x)[:, :, None], call.x_scale), []
+    query, quantise_query = activations_for(executor, up, compressed[:, :, :rank], w.smooth, peaks)
+    q_scale = call.q_scale[None] if isinstance(call.q_scale, torch.Tensor) else None
+
+    launch_down = executor.prepare(
+        Down("mla_prolog_down", down.config),
+        schedule=down.schedule,
+        weights=as_bytes(w.down)[None],
+        scales=w.down_scale,
+        x=x,
+        column_scale=w.column_scale,
+        cos=call.cos,
+        sin=call.sin,
+        positions=OptionalTensor.of(executor, call.positions, 2, call.slots.dtype),
+        peaks=None if peaks is None else Peaks(peaks.flatten(0, 1), w.smooth),
+        last_position=call.cos.shape[1] - 1,
+        rows=down.rows,
+        hidden=hidden,
+        **shared,
+    )
+    launch_up = executor.prepare(
+        Up("mla_prolog_up", up.config),
+        schedule=up.schedule,
+        w_nope=as_bytes(w.up)[:, :nope],
+        w_rope=as_bytes(w.up)[:, nope:],
+        w_uk=w.absorb,
+        scales=w.up_scale,
+        query=query,
+        gamma_ckv=w.gamma_ckv,
+        slots=call.slots,
+        cache=MlaCacheWriter.of(executor, call.cache),
+        q_nope=as_bytes(q_nope),
+        q_rope=as_bytes(q_rope),
+        cq=cq.view(tokens, rank),
+        q_scale=OptionalTensor.of(executor, q_scale, 1, torch.float32),
+        q_scale_number=call.q_scale if isinstance(call.q_scale, float) else 1.0,
+        in_place=int(call.in_place),
+        partials=down.partials,
+        gain=w.gain,
+        eps_cq=w.eps_cq,
+        eps_ckv=w.eps_ckv,
+        **shared,
+    )
+    for launch in (*quantise_x, launch_down, *quantise_query, launch_up):
+        launch()

@@ -3,14 +3,11 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import torch
 
 from cute_kernels.ops.checks import ALIGNMENT
-
-if TYPE_CHECKING:
-    from cute_kernels.kernels.stream.schedule import Schedule
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -60,19 +57,9 @@ def as_token_grid(leading: Sequence[int], **tensors: torch.Tensor) -> list[torch
     raise ValueError(f"{refused}; its token dimensions must merge into at most two, so pass a contiguous tensor")
 
 
-def plan(grid: Sequence[int], units: int, depth: int, sms: int, may_split: bool = True) -> tuple[int, "Schedule"]:
-    """Choose the split of the depth, and the schedule.
-
-    The split looks only at the weights, so a token's result has the same bits in any batch.
-    """
-    from cute_kernels.kernels.stream.schedule import Schedule
-
-    min_depth = 256  # below this, adding the parts costs more than streaming them
-    split = max(n for n in (1, 2, 4) if n == 1 or (may_split and units * n <= sms and depth >= n * min_depth))
-    return split, Schedule.plan(grid[0], grid[1], units, sms // split)
-
-
-def check_kernel_sizes(**sizes: int) -> None:
+def check_kernel_sizes(weight: torch.Tensor, **sizes: int) -> None:
+    """Sizes along the depth of `weight`, whose rows TMA needs aligned."""
+    step = ALIGNMENT // weight.itemsize
     for name, size in sizes.items():
-        if size % 8 or size == 0:
-            raise ValueError(f"w has a {name} size of {size}; the kernels need a positive multiple of 8")
+        if size % step or size == 0:
+            raise ValueError(f"w has a {name} size of {size}; the kernels need a positive multiple of {step}")

@@ -25,10 +25,12 @@ def _add(name: str, shape: str, floor_us: float, target_us: float, build: Callab
 
 
 _add("prolog-bf16", "8 tokens, 128 heads", 17.2, 22, MlaProlog.random, tokens=8, heads=128)
+_add("prolog-w8a8", "int8, 8 tokens, 128 heads", 9.9, 15, MlaProlog.random, tokens=8, heads=128, int8=True)
 _add("prolog-tp8", "8 tokens, 16 heads", 5.8, 11.5, MlaProlog.random, tokens=8, heads=16)
 _add("prolog-256", "256 tokens, 128 heads", 22.8, 33, MlaProlog.random, tokens=256, heads=128)
 _add("prolog-4096", "4096 tokens, 128 heads", 335, 450, MlaProlog.random, tokens=4096, heads=128)
 _add("output-bf16", "32 tokens, 128 heads", 35.6, 42, MlaOutput.random, tokens=32, heads=128)
+_add("output-int8", "int8, 32 tokens, 128 heads", 19.3, 25, MlaOutput.random, tokens=32, heads=128, int8=True)
 _add("output-tp8", "32 tokens, 16 heads", 4.5, 9.5, MlaOutput.random, tokens=32, heads=16)
 _add("decode-656", "batch 32, 128 heads, 4096 keys", 24.3, 32, MlaDecode.random, batch=32, heads=128, keys=4096)
 _add("decode-656-tp8", "batch 64, 16 heads, 8192 keys", 48, 55, MlaDecode.random, batch=64, heads=16, keys=8192)

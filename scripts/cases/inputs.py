@@ -29,6 +29,12 @@ class Inputs:
         *leading, depth, features = shape
         return self.normal(*leading, features, depth, std=depth**-0.5).mT
 
+    def int8_weight(self, depth: int, features: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """The codes of such a weight, and a scale for each column."""
+        block = (torch.randn(_VALUE_PERIOD, generator=self._generator) * 32).round().clamp(-127, 127)
+        codes = tiled(block.to(self.device, torch.int8), features * depth).view(features, depth).T
+        return codes, self.normal(features, std=0.1, mean=1.0, dtype=torch.float32) * depth**-0.5 / 32
+
     def rows(self, count: int, *row: int) -> torch.Tensor:
         """As many distinct fp32 rows as a pool of `count` needs. Quantise them, then pass them to `tiled`."""
         return torch.randn(min(count, _ROW_PERIOD), *row, generator=self._generator).to(self.device)

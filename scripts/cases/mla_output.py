@@ -9,7 +9,17 @@ import cute_kernels as ck
 from cute_kernels import reference
 from cute_kernels.reference.cache import LATENT
 from scripts.cases.inputs import Inputs
-from scripts.cases.problem import BOUND, Device, Outputs, Problem, check_rows, total_bytes
+from scripts.cases.problem import (
+    BOUND,
+    INT8_BOUND,
+    Device,
+    Outputs,
+    Problem,
+    check_rows,
+    product_flops,
+    stock_linear,
+    total_bytes,
+)
 
 VALUE = 128
 
@@ -19,13 +29,16 @@ class MlaOutput(Problem):
     attention: torch.Tensor
     w_uv: torch.Tensor
     w_o: torch.Tensor
+    scale: torch.Tensor | None  # of an int8 w_o
     packed: ck.MlaOutputWeights
 
     @classmethod
-    def random(cls, device: Device, *, tokens: int, heads: int, hidden: int = 7168) -> Self:
+    def random(cls, device: Device, *, tokens: int, heads: int, hidden: int = 7168, int8: bool = False) -> Self:
         inputs = Inputs(device, torch.bfloat16)
-        w_uv, w_o = inputs.weight(heads, LATENT, VALUE), inputs.weight(heads * VALUE, hidden)
-        return cls(inputs.normal(tokens, heads, LATENT), w_uv, w_o, ck.MlaOutputWeights.pack(w_uv, w_o))
+        w_uv, shape = inputs.weight(heads, LATENT, VALUE), (heads * VALUE, hidden)
+        w_o, scale = inputs.int8_weight(*shape) if int8 else (inputs.weight(*shape), None)
+        packed = ck.MlaOutputWeights.pack(w_uv, w_o, dequant_scale_w_o=scale)
+        return cls(inputs.normal(tokens, heads, LATENT), w_uv, w_o, scale, packed)
 
     def run(self) -> Outputs:
         return (ck.mla_output(self.attention, self.packed),)
@@ -33,18 +46,20 @@ class MlaOutput(Problem):
     def unfused(self) -> Outputs:
         values = self.attention.new_empty(*self.attention.shape[:2], VALUE)
         torch.bmm(self.attention.transpose(0, 1), self.w_uv, out=values.transpose(0, 1))
-        return (values.flatten(1) @ self.w_o,)
+        return (stock_linear(values.flatten(1), self.w_o, self.scale),)
 
     def check(self, outputs: Outputs) -> float:
         (y,) = outputs
-        expected = reference.mla_output(self.attention, self.w_uv, self.w_o, precision=torch.float64)
-        return check_rows("y", y, expected, BOUND[expected.dtype])
+        expected = reference.mla_output(
+            self.attention, self.w_uv, self.w_o, dequant_scale_w_o=self.scale, precision=torch.float64
+        )
+        return check_rows("y", y, expected, BOUND[expected.dtype] if self.scale is None else INT8_BOUND)
 
     @property
     def least_bytes(self) -> int:
         result = len(self.attention) * self.w_o.shape[1] * self.attention.itemsize
-        return total_bytes(self.attention, self.w_uv, self.w_o) + result
+        return total_bytes(self.attention, self.w_uv, self.w_o, self.scale) + result
 
     @property
     def flops(self) -> dict[int, int]:
-        return {16: 2 * len(self.attention) * (self.w_uv.numel() + self.w_o.numel())}
+        return product_flops(len(self.attention), self.w_uv, self.w_o)

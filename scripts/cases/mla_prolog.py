@@ -1,7 +1,7 @@
 """`mla_prolog` with DeepSeek-V3's sizes, writing an `fp8_ds_mla` cache."""
 
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch.nn.functional import rms_norm
@@ -11,7 +11,18 @@ from cute_kernels import reference
 from cute_kernels.reference.cache import GROUP, LATENT, MIN_POW2_SCALE, ROPE
 from cute_kernels.reference.mla import rotate
 from scripts.cases.inputs import PAGE_SIZE, Inputs
-from scripts.cases.problem import BOUND, Device, Outputs, Problem, check_rows, row_errors, total_bytes
+from scripts.cases.problem import (
+    BOUND,
+    INT8_BOUND,
+    Device,
+    Outputs,
+    Problem,
+    check_rows,
+    product_flops,
+    row_errors,
+    stock_linear,
+    total_bytes,
+)
 
 NOPE = 128
 ROW_BYTES = 656
@@ -31,6 +42,7 @@ class Weights(NamedTuple):
 class MlaProlog(Problem):
     x: torch.Tensor
     weights: Weights
+    scales: dict[str, Any]  # of int8 weights, by keyword
     packed: ck.MlaPrologWeights
     cos: torch.Tensor
     sin: torch.Tensor
@@ -39,16 +51,23 @@ class MlaProlog(Problem):
     cache: ck.MlaCache
 
     @classmethod
-    def random(cls, device: Device, *, tokens: int, heads: int, hidden: int = 7168, rank: int = 1536) -> Self:
+    def random(
+        cls, device: Device, *, tokens: int, heads: int, hidden: int = 7168, rank: int = 1536, int8: bool = False
+    ) -> Self:
         inputs, pages = Inputs(device, torch.bfloat16), -(-tokens // PAGE_SIZE)
         matrices = ((hidden, rank), (rank, heads * (NOPE + ROPE)), (heads, NOPE, LATENT), (hidden, LATENT + ROPE))
         gammas = (inputs.normal(size, std=0.3, mean=1.0) for size in (rank, LATENT))
         weights = Weights(*(inputs.weight(*shape) for shape in matrices), *gammas)
+        scales: dict[str, Any] = {}
+        for name in ("w_dq", "w_uq_qr", "w_dkv_kr") if int8 else ():
+            codes, scales[f"dequant_scale_{name}"] = inputs.int8_weight(*getattr(weights, name).shape)
+            weights = weights._replace(**{name: codes})
         angles = inputs.normal(tokens, ROPE // 2, std=10.0).repeat(1, 2)
         slots = inputs.permutation(pages * PAGE_SIZE, torch.int64)[:tokens]
         pool = torch.full((pages, PAGE_SIZE, ROW_BYTES), 0xFF, dtype=torch.uint8, device=device)
-        x, packed = inputs.normal(tokens, hidden), ck.MlaPrologWeights.pack(*weights)
-        return cls(x, weights, packed, angles.cos(), angles.sin(), slots, pool, ck.MlaCache.wrap(pool, "fp8_ds_mla"))
+        x, packed = inputs.normal(tokens, hidden), ck.MlaPrologWeights.pack(*weights, **scales)
+        cache = ck.MlaCache.wrap(pool, "fp8_ds_mla")
+        return cls(x, weights, scales, packed, angles.cos(), angles.sin(), slots, pool, cache)
 
     def run(self) -> Outputs:
         return ck.mla_prolog(self.x, self.packed, self.cos, self.sin, self.slots, self.cache)
@@ -56,9 +75,11 @@ class MlaProlog(Problem):
     def unfused(self) -> Outputs:
         w, (heads, _, rank) = self.weights, self.packed.up.shape
         # Engines join the two down projections at load time, as `pack` does.
-        cq, latent, rope = (self.x @ self.packed.down.T).split((rank, LATENT, ROPE), -1)
+        cq, latent, rope = stock_linear(self.x, self.packed.down.T, self.packed.down_scale).split(
+            (rank, LATENT, ROPE), -1
+        )
         cq = rms_norm(cq, (rank,), w.gamma_cq, self.packed.eps_cq)
-        q = (cq @ w.w_uq_qr).unflatten(1, (heads, NOPE + ROPE))
+        q = stock_linear(cq, w.w_uq_qr, self.packed.up_scale).unflatten(1, (heads, NOPE + ROPE))
         q_nope = torch.bmm(q[..., :NOPE].transpose(0, 1), w.w_uk).transpose(0, 1)
         q_rope = rotate(q[..., NOPE:], self.cos[:, None], self.sin[:, None])
         self._append(rms_norm(latent, (LATENT,), w.gamma_ckv, self.packed.eps_ckv), rotate(rope, self.cos, self.sin))
@@ -75,7 +96,7 @@ class MlaProlog(Problem):
     def check(self, outputs: Outputs) -> float:
         """Rows of the 8-bit latent have their own bound, and are left out of the returned error."""
         *expected, latent, rope = reference.mla_prolog(
-            self.x, *self.weights, self.cos, self.sin, precision=torch.float64
+            self.x, *self.weights, self.cos, self.sin, **self.scales, precision=torch.float64
         )
         stored_latent, stored_rope = self.cache.read(self.slots)
         ideal = ck.MlaCache.allocate(self.cache.pages, PAGE_SIZE, "fp8_ds_mla", device=self.pool.device)
@@ -84,7 +105,8 @@ class MlaProlog(Problem):
         check_rows("the cached latent", stored_latent, latent, bounds)
         names = ("q_nope", "q_rope", "cq", "the cached rope")
         compared = zip(names, (*outputs, stored_rope), (*expected, rope), strict=True)
-        return max(check_rows(name, result, wanted, BOUND[self.x.dtype]) for name, result, wanted in compared)
+        bound = INT8_BOUND if self.scales else BOUND[self.x.dtype]
+        return max(check_rows(name, result, wanted, bound) for name, result, wanted in compared)
 
     def poison(self) -> None:
         self.pool.fill_(0xFF)
@@ -93,8 +115,8 @@ class MlaProlog(Problem):
     def least_bytes(self) -> int:
         heads, _, rank = self.packed.up.shape
         written = len(self.x) * ((heads * (LATENT + ROPE) + rank) * self.x.itemsize + ROW_BYTES)
-        return total_bytes(self.x, *self.weights, self.cos, self.sin, self.slots) + written
+        return total_bytes(self.x, *self.weights, *self.scales.values(), self.cos, self.sin, self.slots) + written
 
     @property
     def flops(self) -> dict[int, int]:
-        return {16: 2 * len(self.x) * sum(matrix.numel() for matrix in self.weights[:4])}
+        return product_flops(len(self.x), *self.weights[:4])

@@ -10,6 +10,7 @@ Outputs = tuple[torch.Tensor, ...]
 Device = torch.device | str
 
 BOUND = {torch.float16: 2e-3, torch.bfloat16: 1e-2}
+INT8_BOUND = 2.5e-2  # through int8 activations
 E4M3_BOUND = 7e-2  # through e4m3 activations or e4m3 P
 
 _BIT_FLOPS_PER_CYCLE = 16 * 8192  # one SM does 8192 FLOP a cycle in 16 bits, and twice that in 8
@@ -64,6 +65,20 @@ class Case:
 
 def total_bytes(*tensors: torch.Tensor | None) -> int:
     return sum(tensor.nbytes for tensor in tensors if tensor is not None)
+
+
+def product_flops(tokens: int, *weights: torch.Tensor) -> dict[int, int]:
+    sizes = {weight.itemsize for weight in weights}
+    return {8 * size: 2 * tokens * sum(w.numel() for w in weights if w.itemsize == size) for size in sizes}
+
+
+def stock_linear(x: torch.Tensor, weight: torch.Tensor, scale: torch.Tensor | None) -> torch.Tensor:
+    """x · weight, through int8 activations if the weight is int8. cuBLAS takes those only with more than 16 rows."""
+    if scale is None:
+        return x @ weight
+    step = x.abs().amax(1, keepdim=True).float() / 127
+    codes = torch.nn.functional.pad((x / step).round().to(torch.int8), (0, 0, 0, max(17 - len(x), 0)))
+    return (torch._int_mm(codes, weight)[: len(x)] * step * scale).to(x.dtype)
 
 
 def row_errors(result: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:

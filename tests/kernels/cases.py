@@ -13,6 +13,11 @@ from tests.accuracy import BOUND, LSE_BOUND, QUANTISED_ROW_FACTOR, Random, asser
 GPU = find_blackwell()
 DEVICE = GPU or torch.device("cpu")
 FP16, BF16 = torch.float16, torch.bfloat16
+WEIGHT_MODES = {
+    "int8": (torch.int8, False),
+    "e4m3": (torch.float8_e4m3fn, False),
+    "blocks": (torch.float8_e4m3fn, True),
+}
 
 
 def poisoned(*shape, dtype=torch.uint8):
@@ -74,6 +79,15 @@ class Decode:
         torch.testing.assert_close(lse, expected_lse, atol=LSE_BOUND, rtol=0)
 
 
+def quantised_weight(weight, mode, smooth):
+    """Returns it with its scales and smoothing. Neighbouring scales differ fourfold, and every third is negative."""
+    dtype, blocks = WEIGHT_MODES[mode]
+    smooth = Random(1, torch.float32, DEVICE).normal(len(weight), std=0.2).exp() if smooth else None
+    codes, scale = ck.quantise_weight(weight, dtype, blocks=blocks, smooth=smooth)
+    index = sum(torch.meshgrid(*(torch.arange(size, device=DEVICE) for size in scale.shape), indexing="ij"))
+    return codes, scale * 4.0 ** (index % 2 - 0.5) * torch.where(index % 3 == 0, -1, 1), smooth
+
+
 @dataclass
 class Prolog:
     x: torch.Tensor
@@ -83,33 +97,46 @@ class Prolog:
     slots: torch.Tensor
     pools: list
     cache: ck.MlaCache
+    scales: dict = dataclasses.field(default_factory=dict)  # keywords of pack
+    options: dict = dataclasses.field(default_factory=dict)  # and of the call
 
     @classmethod
-    def random(cls, leading, *, hidden=256, rank=128, heads=2, dtype=BF16, format="fp8_ds_mla", rule="pow2", std=0.05):
+    def random(
+        cls, leading, *, hidden=256, rank=128, heads=2, dtype=BF16, format="fp8_ds_mla", rule="pow2", std=0.05, nope=128
+    ):
         random, count = Random(0, dtype, DEVICE), torch.Size(leading).numel()
         pages = count // 16 + 2
         pool = poisoned(pages, 16, 576, dtype=dtype) if format == "auto" else poisoned(pages, 16, 656)
         slots = random.permutation(pages * 16, torch.int64)[:count].view(leading)
         cos, sin = (random.normal(*leading, 64) for _ in range(2))  # unrelated columns, so that all 64 must be read
         cache = ck.MlaCache.wrap(pool, format, scale_rule=rule)
-        x, weights = random.normal(*leading, hidden), random.prolog_weights(hidden, rank, heads, std)
+        x, weights = random.normal(*leading, hidden), random.prolog_weights(hidden, rank, heads, std, nope)
         return cls(x, weights, cos, sin, slots, [pool], cache)
 
     def replace(self, **changes):
         return dataclasses.replace(self, **changes)
 
+    def quantised(self, down=None, up=None, smooth=False):
+        weights, scales = list(self.weights), {}
+        for index, name, mode in ((0, "w_dq", down), (3, "w_dkv_kr", down), (1, "w_uq_qr", up)):
+            if mode:
+                parts = quantised_weight(weights[index], mode, smooth and index == 1 and mode != "blocks")
+                weights[index], scales[f"dequant_scale_{name}"], scales["smooth_scales_cq"] = parts
+        return self.replace(weights=weights, scales=scales)
+
     def run(self):
-        return ck.mla_prolog(
-            self.x, ck.MlaPrologWeights.pack(*self.weights), self.cos, self.sin, self.slots, self.cache
-        )
+        w = ck.MlaPrologWeights.pack(*self.weights, **self.scales)
+        return ck.mla_prolog(self.x, w, self.cos, self.sin, self.slots, self.cache, **self.options)
 
     def check(self, *results):
+        """x gets the reference's own codes, so only the queries need more than the bound for 16 bits."""
         *expected, latent, rope = reference.mla_prolog(
-            self.x, *self.weights, self.cos, self.sin, precision=torch.float64
+            self.x, *self.weights, self.cos, self.sin, **self.scales, **self.options, precision=torch.float64
         )
-        for result, wanted in zip(results, expected, strict=True):
-            assert result.dtype == self.x.dtype
-            assert_rows_within(result, wanted, BOUND[self.x.dtype])
+        through = (self.weights[1].dtype, self.weights[1].dtype, latent.dtype)
+        for result, wanted, dtype in zip(results, expected, through, strict=True):
+            assert result.dtype == wanted.dtype
+            assert_rows_within(result, wanted, max(BOUND[dtype], BOUND[wanted.dtype]))
         kept = (self.slots >= 0) & (self.slots < self.cache.pages * self.cache.page_size)
         self._check_cache(self.slots[kept].long(), latent[kept], rope[kept])
 
@@ -133,6 +160,7 @@ class Output:
     attention: torch.Tensor
     w_uv: torch.Tensor
     w_o: torch.Tensor
+    scales: dict = dataclasses.field(default_factory=dict)
 
     @classmethod
     def random(cls, leading, *, heads=2, value=128, hidden=256, dtype=BF16):
@@ -140,10 +168,18 @@ class Output:
         weights = random.normal(heads, 512, value, std=0.05), random.normal(heads * value, hidden, std=0.05)
         return cls(random.normal(*leading, heads, 512), *weights)
 
+    def quantised(self, mode, smooth=False):
+        if mode is None:
+            return self
+        w_o, scale, smooth = quantised_weight(self.w_o, mode, smooth and mode != "blocks")
+        return Output(self.attention, self.w_uv, w_o, {"dequant_scale_w_o": scale, "smooth_scales": smooth})
+
     def run(self):
-        return ck.mla_output(self.attention, ck.MlaOutputWeights.pack(self.w_uv, self.w_o))
+        return ck.mla_output(self.attention, ck.MlaOutputWeights.pack(self.w_uv, self.w_o, **self.scales))
+
+    def expected(self):
+        return reference.mla_output(self.attention, self.w_uv, self.w_o, **self.scales, precision=torch.float64)
 
     def check(self, result):
         assert result.dtype == self.attention.dtype
-        expected = reference.mla_output(self.attention, self.w_uv, self.w_o, precision=torch.float64)
-        assert_rows_within(result, expected, BOUND[result.dtype])
+        assert_rows_within(result, self.expected(), BOUND[self.w_o.dtype])

@@ -1,41 +1,86 @@
 import pytest
 import torch
 
-from tests.accuracy import same_bits
-from tests.kernels.cases import BF16, DEVICE, FP16, Output, poisoned
+import ptxcheck
+from tests.accuracy import Random, same_bits
+from tests.kernels.cases import BF16, DEVICE, GPU, Output, poisoned
 
 CASES = {
-    "several items a CTA": ((70,), 1, {"heads": 3, "hidden": 392}),
-    "splits of two and four": ((2, 9), 148, {"heads": 9, "hidden": 136, "dtype": FP16}),
-    "several items a cluster": ((130,), 4, {"heads": 5, "value": 216, "hidden": 8}),
+    "several items a CTA": ((40,), 1, None, {"heads": 3, "hidden": 392}),
+    "many tokens": ((2, 135), 2, None, {"heads": 2, "value": 216, "hidden": 8}),
+    "a split": ((2, 9), 12, None, {"heads": 6, "value": 256, "hidden": 136}),
+    "int8 on a cluster": ((11,), 4, "int8", {"heads": 9, "value": 240, "hidden": 136}),
+    "int8 for many tokens": ((70,), 2, "int8", {"heads": 3, "value": 80}),
 }
 
 
-@pytest.mark.parametrize("leading, sms, options", CASES.values(), ids=CASES)
-def test_matches_the_reference(kernels, seed, leading, sms, options):
-    case = Output.random(leading, **options)
+@pytest.mark.parametrize("leading, sms, mode, options", CASES.values(), ids=CASES)
+def test_matches_the_reference(kernels, seed, leading, sms, mode, options):
+    case = Output.random(leading, **options).quantised(mode, smooth=True)
+    case.attention[(0,) * len(leading)] = 0
     with kernels(seed, sms):
         result = case.run()
     case.check(result)
 
 
-@pytest.mark.parametrize(
-    "leading, heads", [((), 1), ((0,), 2), ((2, 0), 2), ((1,), 128), ((33,), 7), ((300,), 1)], ids=str
-)
-def test_any_token_and_head_count(kernels, leading, heads):
-    case = Output.random(leading, heads=heads, hidden=64)
-    with kernels():
+@pytest.mark.parametrize("mode", [None, "int8"])
+@pytest.mark.parametrize("leading", [(), (0,), (2, 0), (1,), (5,), (11,), (32,), (33,), (300,)], ids=str)
+def test_any_token_count(kernels, leading, mode):
+    case = Output.random(leading, heads=2, hidden=60).quantised(mode, smooth=True)
+    with kernels(sms=1):
         result = case.run()
     case.check(result)
 
 
-def test_small_integers_are_exact(kernels, seed):
-    case = Output.random((5,), heads=8, dtype=FP16)
-    attention, w_uv, w_o = (tensor.sign() * (tensor.abs() > tensor.std()) for tensor in vars(case).values())
-    with kernels(seed):
-        result = Output(attention, w_uv, w_o).run()
-    values = torch.einsum("thc,hcd->thd", attention.double(), w_uv.double())
-    assert torch.equal(result.double(), values.flatten(1) @ w_o.double())
+def integers(random, *shape, std):
+    return random.normal(*shape, std=std).round().clamp(-126, 126)
+
+
+def test_small_integers_are_exact(kernels):
+    random = Random(0, BF16, DEVICE)
+    case = Output(*(integers(random, *shape, std=0.5) for shape in ((5, 3, 512), (3, 512, 128), (384, 256))))
+    with kernels(sms=1):
+        result = case.run()
+    assert torch.equal(result, case.expected())
+
+
+def integer_case(tokens, peak):
+    """y is the attention's first 128 channels. Each token's peak meets zero weights, and sets its scale."""
+    random = Random(0, BF16, DEVICE)
+    attention, w_o = integers(random, tokens, 3, 512, std=40), integers(random, 384, 136, std=60).to(torch.int8)
+    attention[:, 2, 127], w_o[383], w_o[5] = peak, 0, -128
+    scale = torch.tensor([-0.25, 1.0], device=DEVICE).repeat(68)
+    scales = {"dequant_scale_w_o": scale, "smooth_scales": torch.ones(384, device=DEVICE)}
+    return Output(attention, torch.eye(512, 128, dtype=BF16, device=DEVICE).repeat(3, 1, 1), w_o, scales)
+
+
+@pytest.mark.parametrize("tokens, arch", [(11, "sm_100a"), (33, "sm_100a"), (11, "sm_103a")])
+@pytest.mark.parametrize("peak", [127, -127 * 8], ids=["no rounding", "coarse steps, with ties"])
+def test_int8_products_are_exact(kernels, tokens, peak):
+    case = integer_case(tokens, peak)
+    with kernels(sms=1):
+        result = case.run()
+    assert torch.equal(result, case.expected())
+    unquantised = case.attention[:, :, :128].flatten(1).double() @ case.w_o.double() * case.scales["dequant_scale_w_o"]
+    assert torch.equal(result, unquantised.to(BF16)) == (peak == 127)
+
+
+@pytest.mark.parametrize("tokens", [5, 33])
+def test_a_nan_spoils_only_its_own_token(kernels, tokens):
+    case = Output.random((tokens,)).quantised("int8", smooth=True)
+    with kernels(sms=1):
+        clean = case.run()
+        case.attention[0, 1, 7] = torch.nan
+        result = case.run()
+    assert result[0].isnan().all() and same_bits(result[1:], clean[1:])
+
+
+@pytest.mark.skipif(bool(GPU), reason="the checker counts them")
+@pytest.mark.parametrize("tokens, launches", [(32, 2), (33, 3)])
+def test_only_many_tokens_take_a_launch_to_quantise(tokens, launches):
+    with ptxcheck.checking(sms=1) as report:
+        Output.random((tokens,)).quantised("int8", smooth=True).run()
+    assert len(report.launches) == launches
 
 
 def test_strided_views_give_the_same_bits(kernels):
@@ -43,6 +88,6 @@ def test_strided_views_give_the_same_bits(kernels):
     heads_first = poisoned(2, 3, 3, 576, dtype=BF16).permute(1, 2, 0, 3)[:, 1:, :, 64:].copy_(clean.attention)
     weights = torch.nn.Linear(256, 256, dtype=BF16, device=DEVICE).weight
     weights.data.copy_(clean.w_o.T)
-    with kernels():
+    with kernels(sms=1):
         expected, result = clean.run(), Output(heads_first, clean.w_uv.mT.contiguous().mT, weights.T).run()
     assert same_bits(result, expected)

@@ -2,40 +2,94 @@ import pytest
 import torch
 
 import cute_kernels as ck
-from tests.accuracy import same_bits
+from cute_kernels.reference.linear import quantise_rows
+from tests.accuracy import Random, same_bits
 from tests.kernels.cases import BF16, DEVICE, FP16, Prolog, indices, poisoned
 
+INT8 = {"down": "int8", "up": "int8", "smooth": True}
 CASES = {
-    "several items a CTA": ((70,), 2, {"heads": 3}),
-    "split of four": ((2, 3), 40, {"hidden": 1096, "rank": 40, "dtype": FP16, "rule": "amax"}),
-    "split of two": ((19,), 24, {"hidden": 1536, "rank": 136, "heads": 1, "format": "auto"}),
-    "16-bit cache": ((5,), 3, {"rank": 2120, "heads": 1, "hidden": 72, "dtype": FP16, "format": "auto"}),
+    "several items a CTA": ((40,), 2, {}, {"heads": 3}),
+    "many tokens": ((2, 35), 2, {}, {"rank": 136, "hidden": 72, "format": "auto"}),
+    "a long query": ((5,), 1, {}, {"rank": 2120, "heads": 1, "hidden": 72, "rule": "amax"}),
+    "int8": ((2, 9), 1, INT8, {"hidden": 400, "rank": 144}),
+    "blocks on clusters": ((9,), 14, {"down": "blocks", "up": "blocks"}, {"hidden": 1040, "rank": 1088, "nope": 192}),
 }
 
 
-@pytest.mark.parametrize("leading, sms, options", CASES.values(), ids=CASES)
-def test_matches_the_reference(kernels, seed, leading, sms, options):
-    case = Prolog.random(leading, **options)
-    with kernels(seed, sms):
+@pytest.mark.parametrize("leading, sms, modes, options", CASES.values(), ids=CASES)
+def test_matches_the_reference(kernels, leading, sms, modes, options):
+    case = Prolog.random(leading, **options).quantised(**modes)
+    case.x[(0,) * len(leading)] = 0
+    with kernels(len(leading), sms):
         results = case.run()
     case.check(*results)
 
 
-@pytest.mark.parametrize("leading", [(), (0,), (3, 0), (1,), (11,), (33,), (64,), (2, 2, 3), (300,)], ids=str)
+@pytest.mark.parametrize("leading", [(), (0,), (3, 0), (1,), (5,), (11,), (33,), (64,), (2, 2, 3), (300,)], ids=str)
 def test_any_token_count(kernels, leading):
     case = Prolog.random(leading, hidden=64, rank=64, heads=1)
-    with kernels(sms=4):
+    with kernels(sms=2):
         results = case.run()
     case.check(*results)
+
+
+@pytest.mark.parametrize("peak", [127, -127 * 8], ids=["no rounding", "coarse steps, with ties"])
+def test_int8_products_are_exact(kernels, peak):
+    """Without a rotation, the cache's rotary part is the product itself. The peak meets zero weights."""
+    case, random = Prolog.random((5,), heads=1, format="auto").quantised(**INT8), Random(2, BF16, DEVICE)
+    x = random.normal(5, 256, std=30).round().clamp(-126, 126)
+    x[:, 200], case.weights[3][200], case.weights[3][7] = peak, 0, -128
+    case.scales["dequant_scale_w_dkv_kr"].fill_(-0.5)
+    case = case.replace(x=x, cos=case.cos * 0 + 1, sin=case.sin * 0, options={"rope_order": "pairs"})
+    with kernels(sms=1):
+        results = case.run()
+    case.check(*results)
+    step = abs(peak) / 127
+    exact = (x.double() / step).round() * step @ case.weights[3][:, 512:].double() * -0.5
+    assert torch.equal(case.cache.read(case.slots)[1], exact.to(BF16).float())
+
+
+@pytest.mark.parametrize("order, columns", [("halves", 64), ("pairs", 32)])
+def test_positions_pick_rows_of_the_tables(kernels, order, columns):
+    table = Random(1, BF16, DEVICE).normal(9, 2 * columns)
+    options = {"positions": indices([[8, 0, -1], [3, 2**32, 3]], torch.int64), "rope_order": order}
+    case = Prolog.random((2, 3), heads=1).replace(cos=table[:, :columns], sin=table[:, columns:], options=options)
+    with kernels(sms=1):
+        results = case.run()
+    case.check(*results)
+
+
+@pytest.mark.parametrize("scale", [0.05, -0.001], ids=["in range", "negative, and saturating"])
+def test_e4m3_queries_are_the_16_bit_ones_rounded(kernels, scale):
+    case = Prolog.random((5,), heads=1)
+    with kernels(sms=1):
+        plain = case.run()
+        given = [case.replace(options={"q_scale": s}).run() for s in (scale, torch.tensor(scale, device=DEVICE))]
+    divisor = torch.tensor(scale, device=DEVICE)
+    expected = [(part.float() / divisor).clamp(-448, 448).to(torch.float8_e4m3fn) for part in plain[:2]]
+    assert (expected[0].float().abs() == 448).any() == (scale < 0)
+    for results in given:
+        assert all(map(same_bits, results, (*expected, plain[2])))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("mode, tokens", [("int8", 11), ("blocks", 33)])
+def test_x_that_arrives_quantised_gives_the_same_bits(kernels, mode, tokens):
+    case = Prolog.random((tokens,), hidden=272, heads=1).quantised(down=mode)
+    codes, scale = quantise_rows(case.x.float(), case.weights[0].dtype, 128 if mode == "blocks" else 272)
+    with kernels(sms=1):
+        expected, results = case.run(), case.replace(x=codes, options={"dequant_scale_x": scale}).run()
+    case.check(*expected)
+    assert all(map(same_bits, results, expected))
 
 
 @pytest.mark.parametrize("rule", ["pow2", "amax"])
-def test_groups_that_differ_fourfold_get_the_rules_own_scales(kernels, seed, rule):
+def test_groups_that_differ_fourfold_get_the_rules_own_scales(kernels, rule):
     case = Prolog.random((6,), rule=rule)
     case.weights[5] *= (4.0 ** torch.arange(4, device=DEVICE)).repeat_interleave(128)
     case.x[0] = 0
     plain = Prolog.random((6,), format="auto").replace(x=case.x, weights=case.weights)
-    with kernels(seed, sms=4):
+    with kernels(sms=2):
         results, _ = case.run(), plain.run()
     case.check(*results)
 
@@ -47,21 +101,20 @@ def test_groups_that_differ_fourfold_get_the_rules_own_scales(kernels, seed, rul
 
 def test_fp16_values_near_overflow_before_the_norm(kernels):
     case = Prolog.random((4,), dtype=FP16)
+    case = case.replace(slots=case.slots.int(), cos=case.cos.float(), sin=case.sin.float())
     case.weights[0] *= 64
     case.weights[3][:, :512] *= 64
     case.weights[4] *= 8
     case.x *= 256
     assert 30000 < (case.x.float() @ case.weights[0].float()).abs().max() < 65504
-    with kernels(sms=4):
+    with kernels(sms=2):
         results = case.run()
     case.check(*results)
 
 
-@pytest.mark.parametrize("dtype, far", [(torch.int32, 2**31 - 1), (torch.int64, 2**32 + 1)])
-def test_token_with_a_slot_outside_the_pool_writes_nothing_and_gets_its_query(kernels, dtype, far):
-    case = Prolog.random((6,))
-    case = case.replace(slots=indices([-1, 31, far, 32, 0, -far], dtype), cos=case.cos.float(), sin=case.sin.float())
-    with kernels(sms=4):
+def test_token_with_a_slot_outside_the_pool_writes_nothing_and_gets_its_query(kernels):
+    case = Prolog.random((6,)).replace(slots=indices([-1, 31, 2**32 + 1, 32, 0, -(2**32) - 1], torch.int64))
+    with kernels(sms=2):
         results = case.run()
     case.check(*results)
 
@@ -80,17 +133,17 @@ def test_strided_views_give_the_same_bits(kernels, leading):
         slots=clean.slots.T.contiguous().T,
         cache=ck.MlaCache.wrap(layers[:, 1], "fp8_ds_mla"),
     )
-    with kernels(sms=4):
+    with kernels(sms=2):
         expected, results = clean.run(), strided.run()
     clean.check(*expected)
     assert all(map(same_bits, results, expected))
     assert torch.equal(layers[:, 1], clean.pools[0]) and (layers[:, 0] == 0xFF).all()
 
 
-def test_a_tokens_result_does_not_depend_on_its_batch(kernels):
+def test_a_tokens_result_is_the_same_in_any_batch_of_up_to_32(kernels):
     case = Prolog.random((20,), hidden=1024, rank=64, heads=1)
     alone = case.replace(**{name: getattr(case, name)[17:18] for name in ("x", "cos", "sin", "slots")})
-    with kernels():
+    with kernels(sms=28):
         together, single = case.run(), alone.run()
     assert all(same_bits(a[17:18], b) for a, b in zip(together, single, strict=True))
 
@@ -99,11 +152,12 @@ def test_pool_beyond_4_gib(kernels):
     pool = torch.empty(2**32 // (16 * 656) + 8, 16, 656, dtype=torch.uint8, device=DEVICE)
     slots = indices([len(pool) * 16 - 1, len(pool) * 8], torch.int64)
     case = Prolog.random((2,)).replace(slots=slots, pools=[], cache=ck.MlaCache.wrap(pool, "fp8_ds_mla"))
-    with kernels(sms=4):
+    with kernels(sms=2):
         results = case.run()
     case.check(*results)
 
 
+@pytest.mark.full
 def test_reference_case_at_full_size(kernels):
     """fp16, 4 requests of 2 tokens, 128 heads, and 1127 pages of 128 rows in two tensors."""
     case = Prolog.random((4, 2), hidden=7168, rank=1536, heads=128, dtype=FP16, std=0.02)

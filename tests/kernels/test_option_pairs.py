@@ -41,27 +41,41 @@ def test_decode(kernels, dtype, heads, tokens, page, rule, index, sms):
     case.check(*results)
 
 
-@pairwise(
-    dtype=(FP16, BF16),
-    tokens=(1, 17, 65),
-    heads=(1, 5),
-    cache=(("auto", "pow2"), ("fp8_ds_mla", "pow2"), ("fp8_ds_mla", "amax")),
-    fp32_tables=(False, True),
-    index=(torch.int32, torch.int64),
-    sms=(3, 20, 148),
-)
-def test_prolog(kernels, dtype, tokens, heads, cache, fp32_tables, index, sms):
-    case = Prolog.random((tokens,), hidden=1024, rank=64, heads=heads, dtype=dtype, format=cache[0], rule=cache[1])
-    cos, sin = (table.float() if fp32_tables else table for table in (case.cos, case.sin))
-    case = case.replace(cos=cos, sin=sin, slots=case.slots.to(index))
-    with kernels(sms=sms):
+# Each of these costs up to four compilations, so the prolog has a table where the output has every pair.
+PROLOGS = [
+    # down, up, smooth, tokens, dtype, nope, sms, arch
+    ("int8", None, False, 5, FP16, 192, 28, "sm_100a"),
+    (None, "int8", False, 11, BF16, 128, 8, "sm_100a"),
+    ("int8", "int8", True, 300, BF16, 128, 3, "sm_100a"),
+    ("e4m3", "e4m3", True, 1, FP16, 64, 2, "sm_100a"),
+    ("e4m3", "blocks", False, 33, BF16, 128, 2, "sm_100a"),
+    ("blocks", "e4m3", False, 300, FP16, 256, 3, "sm_100a"),
+    ("int8", "int8", True, 11, BF16, 128, 28, "sm_103a"),
+    ("int8", "int8", False, 33, FP16, 192, 2, "sm_103a"),
+    (None, None, False, 5, BF16, 128, 28, "sm_103a"),
+]
+
+
+@pytest.mark.parametrize("down, up, smooth, tokens, dtype, nope, sms, arch", PROLOGS, ids=str)
+def test_prolog(kernels, down, up, smooth, tokens, dtype, nope, sms):
+    sizes = {"hidden": 1040, "rank": 1088} if sms > 3 else {"hidden": 272, "rank": 192}
+    case = Prolog.random((tokens,), dtype=dtype, nope=nope, format="auto", **sizes).quantised(down, up, smooth)
+    with kernels(tokens, sms):
         results = case.run()
     case.check(*results)
 
 
-@pairwise(dtype=(FP16, BF16), tokens=(1, 17, 65), heads=(1, 9), value=(64, 128, 256), sms=(1, 4, 148))
-def test_output(kernels, dtype, tokens, heads, value, sms):
-    case = Output.random((tokens,), heads=heads, value=value, hidden=200, dtype=dtype)
-    with kernels(sms=sms):
+@pairwise(
+    mode=(None, "int8", "e4m3", "blocks"),
+    tokens=(5, 32, 70),
+    dtype=(FP16, BF16),
+    smooth=(False, True),
+    value=(128, 256),
+    sms=(1, 8),
+    arch=("sm_100a", "sm_103a"),
+)
+def test_output(kernels, mode, tokens, dtype, smooth, value, sms, arch):
+    case = Output.random((tokens,), heads=7, value=value, hidden=200, dtype=dtype).quantised(mode, smooth)
+    with kernels(tokens, sms):
         result = case.run()
     case.check(result)

@@ -1,96 +1,105 @@
-"""What the weight-streaming template needs to know: its budgets, and the products that an operator wants of it."""
+"""The weight-streaming template's compile-time choices, and the budgets that follow from them."""
 
-from collections.abc import Callable
+import enum
 from dataclasses import dataclass
 
 import torch
-from cutlass import Boolean, Int32, Vector
 
-from pipelines import mma
+from pipelines import mma, tmem
 from pipelines.barriers import BarrierPool
 from pipelines.cluster import ClusterReducer
-from pipelines.memory import SharedLayout
-from pipelines.tma import TmaMap
+from pipelines.memory import RESERVED_BYTES_PER_CTA, SHARED_BYTES_PER_SM, SharedLayout
 
-MAX_TOKENS = 64  # in one token tile
-ACTIVATION_BYTES = 24 * 1024
-MAX_ACTIVATION_STAGES = 8
-ACCUMULATOR_STAGES = 4
+THREADS = 384
+ROWS = 128  # the MMA's M. A product may load fewer, and nothing reads the other lanes
+SLAB = mma.SWIZZLE  # the bytes of depth in one stage
+WEIGHT_STAGE_BYTES = ROWS * SLAB
+MAX_STAGES = 6
+FEW_TOKENS = 32  # up to here, a kernel quantises its own activations
+SMOOTH_BYTES = SLAB * 4
+WIDENED_STAGES, WIDENED_COLUMNS = 2, 2 * mma.TMEM_COLUMNS
+BOXES_AHEAD = 20  # how far L2 prefetches lead the loads. They keep HBM busy through the hand-off between kernels
 PREFETCH_BATCH = 4  # boxes
-CHAIN_DEPTH = 128
-CHAIN_SLAB_BYTES = MAX_TOKENS * mma.SWIZZLE
 
-# Half of an SM's registers, TMEM and shared memory, so that the next launch can stream weights beside this one.
-BLOCKS_PER_SM = 2
-THREADS = 256
-EPILOGUE_REGISTERS, ISSUE_REGISTERS = 184, 72
-TMEM_COLUMNS = ACCUMULATOR_STAGES * MAX_TOKENS
+
+class Input(enum.Enum):
+    """How activations reach the MMA."""
+
+    LOADED = enum.auto()  # by TMA
+    QUANTISED = enum.auto()  # by TMA in 16 bits, and then through the input warps
+    COMPUTED = enum.auto()  # from the input warps alone
 
 
 @dataclass(frozen=True)
 class StreamConfig:
-    dtype: torch.dtype
-    tile_rows: int  # weight rows in the tallest product: 64 or 128
+    dtype: torch.dtype  # fp16 or bf16
+    weights: torch.dtype  # that, int8 or e4m3. The activations reach the MMA in the same type
+    tokens: int  # the most in one tile
     split: int = 1  # CTAs in a cluster, each of which takes a part of the depth
-    chained: bool = False  # whether one product's result is another's activations
+    input: Input = Input.LOADED
+    blocks: bool = False  # whether the scales change with every slab
+    widened: bool = False  # whether int8 must become `dtype` first, as on sm_103a
+    transposed: bool = False  # whether the 8-bit weights are [head, depth, feature]
+    chain_depth: int = 0  # the rows of a result that is another product's activations
+    scratch_bytes: int = 0  # for the operator's own use
 
     def __post_init__(self) -> None:
-        assert self.tile_rows in (64, 128) and self.split in (1, 2, 4)
-        assert not (self.chained and self.split > 1), "each CTA of a split would hold only some chained tokens"
-        assert self.shared.fits(BLOCKS_PER_SM)
+        assert self.tokens in (16, 32, 64, 128, 256) and self.split in (1, 2, 4, 8)
+        assert self.input is not Input.QUANTISED or self.tokens == FEW_TOKENS
+        assert not self.blocks or (self.tokens <= ROWS and not self.widened)
+        assert self.chain_depth % mma.DEPTH == 0 and self.scratch_bytes % 16 == 0
+        assert self.weight_stages >= 2 and self.accumulator_stages >= 2 and self.shared.fits(self.blocks_per_sm)
 
     @property
-    def weight_stage_bytes(self) -> int:
-        return self.tile_rows * mma.SWIZZLE
+    def blocks_per_sm(self) -> int:
+        """With few tokens a CTA takes half of an SM, so that the next launch can stream weights beside it."""
+        return 2 if self.tokens <= 64 else 1
+
+    @property
+    def registers(self) -> tuple[int, int, int]:
+        """Of the epilogue, input and issue warps."""
+        return (104, 88, 48) if self.blocks_per_sm == 2 else (232, 200, 72)
+
+    @property
+    def tmem_columns(self) -> int:
+        return tmem.COLUMNS // self.blocks_per_sm
+
+    @property
+    def accumulator_stages(self) -> int:
+        """They come first in TMEM. The running sums of a blocked product, or widened weights, follow."""
+        reserved = self.tokens * self.blocks + WIDENED_STAGES * WIDENED_COLUMNS * self.widened
+        return min(4, (self.tmem_columns - reserved) // self.tokens)
+
+    @property
+    def tile_bytes(self) -> int:
+        """One slab of the largest token tile."""
+        return self.tokens * SLAB
+
+    @property
+    def factor_stages(self) -> int:
+        return 0 if self.weights is self.dtype and not self.chain_depth else min(4, 512 // self.tokens)
 
     @property
     def weight_stages(self) -> int:
-        """64 KB in flight on every SM saturates HBM."""
-        return (64 if self.chained else 80) * 1024 // self.weight_stage_bytes
-
-    @property
-    def boxes_ahead(self) -> int:
-        """How far L2 prefetches lead the loads. They keep HBM busy through the hand-off from the previous kernel."""
-        return 192 * 1024 // self.weight_stage_bytes
+        room = SHARED_BYTES_PER_SM // self.blocks_per_sm - RESERVED_BYTES_PER_CTA - sum(self._buffers.values())
+        return min(MAX_STAGES, room // WEIGHT_STAGE_BYTES)
 
     @property
     def shared(self) -> SharedLayout:
-        return SharedLayout(
-            {
-                "weights": self.weight_stages * self.weight_stage_bytes,
-                "activations": ACTIVATION_BYTES,
-                "chain": CHAIN_DEPTH // mma.DEPTH * CHAIN_SLAB_BYTES if self.chained else 0,
-                "inbox": ClusterReducer.BYTES,
-                "barriers": BarrierPool.BYTES,
-                "mailbox": 16,
-            }
-        )
+        return SharedLayout({"weights": self.weight_stages * WEIGHT_STAGE_BYTES, **self._buffers})
 
-
-@dataclass(frozen=True)
-class Piece:
-    """What one epilogue thread holds: four neighbouring features of one token, in fp32. A warp shares its token."""
-
-    token: tuple[Int32, Int32]  # (outer, inner)
-    feature: Int32  # the first of the four
-    values: Vector
-    live: Boolean  # false in the lanes past a 64-row tile, which repeat the values of others
-
-
-@dataclass(frozen=True)
-class Product:
-    """weights[head, first_row + i · rows : first_row + (i + 1) · rows] · activationsᵀ, for each i below `tiles`."""
-
-    weights: TmaMap  # [head, feature, depth]
-    activations: TmaMap | None  # [outer, inner, head, depth]; None takes the chained tile
-    depth: int | Int32
-    rows: int
-    finish: Callable[[Piece], Vector | None]  # the epilogue
-    head: int | Int32 = 0
-    activation_head: int | Int32 = 0
-    first_row: int | Int32 = 0
-    tiles: int = 1
-    feeds_chain: bool = False  # `finish` then returns the 16-bit values that make up the chained tile
-
-    def corner(self, tile: Int32, slab: Int32) -> tuple[Int32, Int32, Int32]:
-        return self.head, self.first_row + tile * self.rows, slab * mma.DEPTH
+    @property
+    def _buffers(self) -> dict[str, int]:
+        quantised = self.input is Input.QUANTISED
+        return {
+            "activations": (2 if quantised else 3) * self.tile_bytes,
+            "chain": self.chain_depth // mma.DEPTH * self.tile_bytes,
+            "widened": WIDENED_STAGES * 2 * self.tile_bytes * self.widened,
+            "raw": 3 * (SMOOTH_BYTES + 2 * self.tile_bytes) * quantised,
+            "inbox": ClusterReducer.BYTES * (self.split > 1),
+            "factors": self.factor_stages * self.tokens * 4,
+            "notes": self.tokens * 4 * (quantised or self.blocks),
+            "scratch": self.scratch_bytes,
+            "barriers": BarrierPool.BYTES,
+            "mailbox": 16,
+        }

@@ -1,24 +1,28 @@
-"""Projections of few tokens: weights stream through the tensor cores on M, and tokens sit on N.
+"""Projections: weights stream through the tensor cores on M, and tokens sit on N.
 
-    warps  role              takes from      gives to
-    0-3    epilogue          accumulators    global memory, chain
-    4      weight loader                     weights        starts before the previous kernel has finished
-    5      activation loader                 activations
-    6      MMA issuer        weights, activations or chain  accumulators
+    warps  role               takes from                    gives to
+    0-3    epilogue           accumulators, factors         global memory, chain
+    4-7    input stage        raw                           activations, factors
+    8      weight loader                                    weights      starts before the previous kernel ends
+    9      activation loader                                activations, or raw
+    10     MMA issuer         weights, activations, chain   accumulators
+    11     the operator's errand
 
-    ring          stages   one stage                  lives in
-    weights       4 to 10  64 or 128 rows × 64 deep   shared memory
-    activations   3 to 8   N tokens × 64 deep         shared memory
-    chain         1        N tokens × 128 deep        shared memory
-    accumulators  4        rows × N                   TMEM, 64 columns each
+    ring          one stage                         lives in
+    weights       128 rows × 128 bytes: a slab      shared memory
+    activations   N tokens × a slab                 shared memory
+    raw           N tokens × 128 16-bit values      shared memory
+    factors       N fp32 values                     shared memory
+    chain         N tokens × a product's rows       shared memory
+    accumulators  128 rows × N                      TMEM
 
 An operator subclasses `StreamKernel` and lists the `Product`s of one work item. With a split, each CTA of the cluster
-takes a part of the depth, and the epilogues add their parts through distributed shared memory.
+takes a part of the depth, and the epilogues add their parts through distributed shared memory. Where the GPU has no
+int8 MMA, the epilogue warps stand between the first two rings and the MMA issuer, and fill a ring of widened operands.
 """
 
-import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -26,46 +30,25 @@ from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Int32, const_expr, select_
+from cutlass import Boolean, Int32, if_generate
 
 from cute_kernels.kernels.stream import config as budget
-from cute_kernels.kernels.stream.config import Piece, Product, StreamConfig
-from cute_kernels.kernels.stream.schedule import Item, Schedule
-from cute_kernels.runtime.launch import Launch, Operand, TensorMap
-from pipelines import cluster, mma, pdl, tmem
-from pipelines.barriers import BarrierPool, NamedBarrier
-from pipelines.cluster import ClusterReducer
-from pipelines.integers import ceil_divide, divide
-from pipelines.loops import nonempty_range
-from pipelines.memory import Registers, element_type, store_shared, swizzled
-from pipelines.ring import Mma, Ring, Stage, Tma, Warps
-from pipelines.roles import GROUP_THREADS, GROUP_WARPS, Warpgroup, dispatch
+from cute_kernels.kernels.stream.config import BOXES_AHEAD, PREFETCH_BATCH, ROWS, SLAB, Input, StreamConfig
+from cute_kernels.kernels.stream.cta import Cta, Share
+from cute_kernels.kernels.stream.epilogue import finish
+from cute_kernels.kernels.stream.parts import Feed, Operator
+from cute_kernels.runtime.launch import Launch, Operand, Size, TensorMap
+from pipelines import mma, pdl, tmem
+from pipelines.barriers import NamedBarrier
+from pipelines.integers import divide
+from pipelines.memory import Registers
+from pipelines.roles import GROUP_THREADS, Warpgroup, dispatch
 from pipelines.tma import TmaMap
 
-_NO_STAGE: Any = nullcontext()
 
-
-def weight_map(weights: Operand, rows: int) -> TensorMap:
-    return TensorMap.of(weights, (1, rows, mma.DEPTH), mma.SWIZZLE, constant=True)
-
-
-def activation_map(activations: Operand, schedule: Schedule) -> TensorMap:
-    return TensorMap.of(activations, (schedule.box_outer, schedule.box_inner, 1, mma.DEPTH), mma.SWIZZLE)
-
-
-class Operator(ABC):
-    """The operator's side of a launch on the device: a frozen dataclass of the kernel's parameters."""
-
-    schedule: Schedule
-
-    @abstractmethod
-    def products(self, unit: Int32) -> list[Product]: ...
-
-    def prefetch(self, item: Item) -> None:  # noqa: B027
-        """Ask for what the first item's epilogues will load, which would otherwise queue behind the weights."""
-
-    def side_job(self) -> None:  # noqa: B027
-        """Work for the epilogue warps while they wait for their first accumulator. It makes its own PDL wait."""
+def weight_map(weights: Operand, rows: Size, transposed: bool = False) -> TensorMap:
+    depth = SLAB // weights.dtype.itemsize
+    return TensorMap.of(weights, (1, depth, rows) if transposed else (1, rows, depth), mma.SWIZZLE, constant=True)
 
 
 @dataclass(frozen=True)
@@ -74,7 +57,7 @@ class StreamKernel(ABC):
     config: StreamConfig
 
     @abstractmethod
-    def tensor_maps(self, arguments: Mapping[str, Any]) -> dict[str, TensorMap]:
+    def tensor_maps(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """The arguments that TMA reads. The rest reach the device as they are."""
 
     @abstractmethod
@@ -87,177 +70,126 @@ class StreamKernel(ABC):
             params={**arguments, **self.tensor_maps(arguments)},
             shared_bytes=self.config.shared.size,
             cluster=self.config.split,
-            blocks_per_sm=budget.BLOCKS_PER_SM,
+            blocks_per_sm=self.config.blocks_per_sm,
         )
 
     def run(self, params: Mapping[str, Any]) -> None:
-        at = self.config.shared.addresses()
-        for param in params.values():
-            if isinstance(param, TmaMap):
-                param.prefetch()
-        with tmem.allocated(budget.TMEM_COLUMNS, at["mailbox"], self.config.split) as columns:
-            cta = _Cta.set_up(self.config, self.bind(params), at, columns)
-            groups = (
-                Warpgroup(budget.EPILOGUE_REGISTERS, [cta.finish]),
-                Warpgroup(budget.ISSUE_REGISTERS, [cta.load_weights, cta.load_activations, cta.multiply]),
-            )
-            dispatch(groups, budget.BLOCKS_PER_SM)
+        config, at = self.config, self.config.shared.addresses()
+        for tensor_map in _maps(params):
+            tensor_map.prefetch()
+        with tmem.allocated(config.tmem_columns, at["mailbox"], config.split) as columns:
+            cta = Cta.set_up(config, self.bind(params), at, columns)
+            roles = ([finish], [_stage_inputs], [_load_weights, _load_activations, _multiply, _run_errand])
+            groups = [
+                Warpgroup(registers, [partial(role, cta) for role in group])
+                for registers, group in zip(config.registers, roles, strict=True)
+            ]
+            dispatch(groups, config.blocks_per_sm)
 
 
-@dataclass(frozen=True)
-class _Cta:
-    config: StreamConfig
-    operator: Operator
-    schedule: Schedule
-    weights: Ring
-    activations: Ring
-    chain: Any  # a Ring, if the config is chained
-    accumulators: Ring
-    reducer: ClusterReducer
+def _maps(params: Mapping[str, Any]) -> list[TmaMap]:
+    groups = (vars(param).values() for param in params.values() if hasattr(param, "__dataclass_fields__"))
+    return [each for group in (params.values(), *groups) for each in group if isinstance(each, TmaMap)]
 
-    @classmethod
-    def set_up(cls, config: StreamConfig, operator: Operator, at: Mapping[str, Int32], columns: Int32) -> "_Cta":
-        pool, schedule = BarrierPool(at["barriers"]), operator.schedule
-        weights = Ring.create(pool, at["weights"], config.weight_stage_bytes, config.weight_stages, Tma(), Mma())
-        activations = Ring.create(
-            pool, at["activations"], schedule.n * mma.SWIZZLE, budget.MAX_ACTIVATION_STAGES, Tma(), Mma()
-        )
-        activations = dataclasses.replace(activations, stages=schedule.activation_stages)
-        chain = Ring.create(pool, at["chain"], 0, 1, Warps(GROUP_WARPS, shared=True), Mma()) if config.chained else None
-        accumulators = Ring.create(
-            pool, columns, budget.MAX_TOKENS, budget.ACCUMULATOR_STAGES, Mma(), Warps(GROUP_WARPS, tmem=True)
-        )
-        reducer = ClusterReducer.create(pool, config.split, at["inbox"], NamedBarrier(1, GROUP_THREADS))
-        pool.publish(config.split)
-        return cls(config, operator, schedule, weights, activations, chain, accumulators, reducer)
 
-    @property
-    def first_item(self) -> Item:
-        return self.schedule.item(self.schedule.first_item(self.config.split))
+def _corner(cta: Cta, share: Share, row: Int32, slab: Int32) -> tuple[Int32, Int32, Int32]:
+    head, depth = share.product.head, slab * (SLAB // share.stored.itemsize)
+    return (head, depth, row) if cta.config.transposed else (head, row, depth)
 
-    def _for_each_product(self, step: Callable[[Item, Product], None]) -> None:
-        """Every role walks the same products in the same order, which is what keeps the rings in step."""
-        schedule = self.schedule
-        for index in nonempty_range(schedule.first_item(self.config.split), schedule.items, schedule.clusters):
-            item = schedule.item(index)
-            for product in self.operator.products(item.unit):
-                step(item, product)
 
-    def _slabs(self, product: Product) -> tuple[Int32, Int32]:
-        """This CTA's part of the depth, in slabs of 64. The launcher makes sure that no part is empty."""
-        slabs, split = ceil_divide(product.depth, mma.DEPTH), self.config.split
-        rank = cute.arch.block_idx_in_cluster() if split > 1 else 0
-        return divide(slabs * rank, split)[0], divide(slabs * (rank + 1), split)[0]
-
-    def load_weights(self) -> None:
-        loaded = Registers.holding(Int32(0))
-        self._for_each_product(partial(self._load_weights, loaded))
-        # Any sooner, and the next kernel's weights would compete with these.
-        pdl.let_next_kernel_start()
-
-    @cute.jit
-    def _load_weights(self, loaded: cutlass.Constexpr, item: cutlass.Constexpr, product: cutlass.Constexpr) -> None:
-        first, end = self._slabs(product)
-        for tile in cutlass.range(product.tiles, unroll=1):
-            for slab in nonempty_range(first, end):
-                with self.weights.acquire(product.rows * mma.SWIZZLE) as stage, cute.arch.elect_one():
-                    product.weights.load(product.corner(tile, slab), stage.address, stage.barrier)
+def _load_weights(cta: Cta) -> None:
+    loaded = Registers.holding(Int32(0))
+    for share in cta.shares():
+        for row in share.tile_rows():
+            for slab in share.slabs():
+                with cta.weights.acquire(share.product.rows * SLAB) as stage, cute.arch.elect_one():
+                    share.product.weights.load(_corner(cta, share, row, slab), stage.address, stage.barrier)
                 count = loaded.get()[0] + 1
                 loaded.set(count)
-                past_ring = count - self.config.weight_stages
-                if (past_ring >= 0) & (past_ring & (budget.PREFETCH_BATCH - 1) == 0):
-                    self._prefetch(count)
-
-    @cute.jit
-    def _prefetch(self, loaded: Int32) -> None:
-        """Keep the first item's boxes coming into L2, well ahead of the ring. A lane asks for one."""
-        lane, ahead = cute.arch.lane_idx(), self.config.boxes_ahead
-        is_new = (lane >= ahead - budget.PREFETCH_BATCH) | (loaded == self.config.weight_stages)
-        box = Int32(select_(is_new & (lane < ahead), loaded + lane, -1))
-        for product in self.operator.products(self.first_item.unit):
-            first, end = self._slabs(product)
-            if (box >= 0) & (box < product.tiles * (end - first)):
-                tile, slab = divide(box, end - first) if const_expr(product.tiles > 1) else (0, box)
-                product.weights.prefetch_box(product.corner(tile, first + slab))
-            box -= product.tiles * (end - first)
-
-    def load_activations(self) -> None:
-        item = self.first_item
-        product = self.operator.products(item.unit)[0]
-        assert product.activations is not None
-        first, end = self._slabs(product)
-        slab = cutlass.min(first + cute.arch.lane_idx(), end - 1)
-        product.activations.prefetch_box((*item.corner, product.activation_head, slab * mma.DEPTH))
-        pdl.wait_for_inputs()
-        self._for_each_product(self._load_activations)
-
-    @cute.jit
-    def _load_activations(self, item: cutlass.Constexpr, product: cutlass.Constexpr) -> None:
-        if const_expr(product.activations is not None):
-            first, end = self._slabs(product)
-            size = self.schedule.box_outer * self.schedule.box_inner * mma.SWIZZLE
-            for _ in cutlass.range(product.tiles, unroll=1):
-                for slab in nonempty_range(first, end):
-                    with self.activations.acquire(size) as stage, cute.arch.elect_one():
-                        corner = (*item.corner, product.activation_head, slab * mma.DEPTH)
-                        product.activations.load(corner, stage.address, stage.barrier)
-
-    def multiply(self) -> None:
-        self._for_each_product(self._multiply)
-
-    @cute.jit
-    def _multiply(self, item: cutlass.Constexpr, product: cutlass.Constexpr) -> None:
-        first, end = self._slabs(product)
-        chained = product.activations is None
-        full_chain = self.chain.wait() if const_expr(chained) else _NO_STAGE
-        with full_chain as chain:
-            for _ in cutlass.range(product.tiles, unroll=1):
-                with self.accumulators.acquire() as accumulator:
-                    for slab in nonempty_range(first, end):
-                        activations = _NO_STAGE if const_expr(chained) else self.activations.wait()
-                        with self.weights.wait() as weights, activations as stage:
-                            tokens = _chain_slab(chain, slab) if const_expr(chained) else stage.address
-                            mma.multiply(
-                                accumulator.address,
-                                mma.KMajor(weights.address),
-                                mma.KMajor(tokens),
-                                element_type(self.config.dtype),
-                                m=product.rows,
-                                n=self.schedule.n,
-                                accumulate=slab > first,
-                            )
-
-    def finish(self) -> None:
-        # An accumulator fills only after the activation loader's PDL wait, so the epilogue needs none of its own.
-        self.operator.prefetch(self.first_item)
-        self.operator.side_job()
-        self._for_each_product(self._finish)
-        if self.chain:
-            self.chain.drain()  # the MMA issuer's last commit must land before the CTA exits
-
-    @cute.jit
-    def _finish(self, item: cutlass.Constexpr, product: cutlass.Constexpr) -> None:
-        free_chain = self.chain.acquire() if const_expr(product.feeds_chain) else _NO_STAGE
-        with free_chain as chain:
-            for tile in cutlass.range(product.tiles, unroll=1):
-                with self.accumulators.wait() as accumulator:
-                    for first in nonempty_range(0, item.tokens, cluster.COLUMNS):
-                        (part,) = tmem.load([accumulator.address + first], cluster.COLUMNS)
-                        for column, values in self.reducer.reduce(part, product.rows):
-                            if first + column < item.tokens:
-                                self._finish_token(item, product, tile, first + column, values, chain)
-
-    def _finish_token(
-        self, item: Item, product: Product, tile: Int32, column: Int32, values: cutlass.Vector, chain: Stage
-    ) -> None:
-        row = cute.arch.lane_idx() * cluster.ROWS_PER_LANE
-        feature = product.first_row + tile * product.rows + row
-        result = product.finish(Piece(self.schedule.token(item, column), feature, values, row < product.rows))
-        if product.feeds_chain:
-            assert product.rows * product.tiles == budget.CHAIN_DEPTH
-            slab, depth = divide(row, mma.DEPTH)
-            store_shared(swizzled(_chain_slab(chain, slab), column, depth * 2, mma.SWIZZLE), result)
+                past_ring = count - cta.config.weight_stages
+                if_generate((past_ring >= 0) & (past_ring & (PREFETCH_BATCH - 1) == 0), partial(_prefetch, cta, count))
+    pdl.let_next_kernel_start()
 
 
-def _chain_slab(chain: Stage, slab: Int32) -> Int32:
-    return chain.address + slab * budget.CHAIN_SLAB_BYTES
+def _prefetch(cta: Cta, loaded: Int32) -> None:
+    """Keep the first item's boxes coming into L2, well ahead of the ring. A lane asks for one."""
+    lane, schedule, before = cute.arch.lane_idx(), cta.operator.schedule, 0
+    is_new = (lane < BOXES_AHEAD) & ((lane >= BOXES_AHEAD - PREFETCH_BATCH) | (loaded == cta.config.weight_stages))
+    for share in cta.shares_of(cta.first_item):
+        box, slabs = loaded + lane - before, share.end - share.first
+        tile, slab = divide(box, slabs) if share.tiles > 1 else (0, box)
+        corner = _corner(cta, share, share.first_row + tile * share.product.rows, share.first + slab)
+        wanted = is_new & (box >= 0) & (box < share.tiles * slabs)
+        if_generate(wanted, partial(share.product.weights.prefetch_box, corner))
+        before += share.tiles * slabs
+    # Any sooner, and the next kernel's weights would compete with these.
+    if_generate((loaded + BOXES_AHEAD >= before) & (schedule.items == schedule.clusters), pdl.let_next_kernel_start)
+
+
+def _load_activations(cta: Cta) -> None:
+    if cta.config.input is Input.COMPUTED:
+        return
+    share, *_ = cta.shares_of(cta.first_item)
+    slab = cutlass.min(share.first + cute.arch.lane_idx(), share.end - 1)
+    assert share.product.activations is not None
+    share.product.activations.prefetch(_token_corner(share, slab))
+    pdl.wait_for_inputs()
+    ring = cta.activations if cta.config.input is Input.LOADED else cta.raw
+    for share in cta.shares():
+        if (activations := share.product.activations) is not None:
+            size = activations.stage_bytes(cta.config, cta.operator.schedule)
+            for _ in share.tile_rows():
+                for slab in share.slabs():
+                    with ring.acquire(size) as stage, cute.arch.elect_one():
+                        activations.load(cta.config, _token_corner(share, slab), stage)
+
+
+def _token_corner(share: Share, slab: Int32) -> tuple[Int32, ...]:
+    return *share.item.corner, share.product.activation_head, slab * (SLAB // share.stored.itemsize)
+
+
+def _stage_inputs(cta: Cta) -> None:
+    pdl.wait_for_inputs()
+    rings, barrier = (cta.raw, cta.activations, cta.factors), NamedBarrier(2, GROUP_THREADS)
+    for share in cta.shares():
+        if share.product.stage is not None:
+            for _ in share.tile_rows():
+                slabs, buffers = (share.first, share.end), (cta.at["notes"], cta.at["scratch"])
+                share.product.stage(Feed(cta.config, share.item, *slabs, *rings, *buffers, barrier))
+    cta.operator.side_job()
+
+
+def _run_errand(cta: Cta) -> None:
+    pdl.wait_for_inputs()
+    cta.operator.errand()
+
+
+def _multiply(cta: Cta) -> None:
+    for share in cta.shares():
+        with cta.chain.wait() if share.product.chained else nullcontext() as chain:
+            for _ in share.tile_rows():
+                if cta.config.blocks and not share.product.chained:
+                    for slab in share.slabs():
+                        with cta.accumulators.acquire() as accumulator:
+                            _multiply_slab(cta, share, slab, chain, accumulator.address, False)
+                else:
+                    with cta.accumulators.acquire() as accumulator:
+                        for slab in share.slabs():
+                            _multiply_slab(cta, share, slab, chain, accumulator.address, slab > share.first)
+
+
+def _multiply_slab(
+    cta: Cta, share: Share, slab: Int32, chain: Any, accumulator: Int32, accumulate: bool | Boolean
+) -> None:
+    config, chained, n = cta.config, share.product.chained, cta.operator.schedule.n
+    if config.widened:
+        with cta.widened.wait() as stage:
+            for half in range(1 if chained else 2):
+                a = mma.InTmem(stage.address + half * mma.TMEM_COLUMNS)
+                b = mma.KMajor(cta.chain_slab(chain, slab) if chained else cta.widened_tokens(stage, half))
+                mma.multiply(accumulator, a, b, mma.input_type(config.dtype), ROWS, n, half > 0 or accumulate)
+        return
+    with cta.weights.wait() as weights, nullcontext() if chained else cta.activations.wait() as stage:
+        tile = mma.NMajor(weights.address, SLAB // 2) if config.transposed else mma.KMajor(weights.address)
+        b = mma.KMajor(cta.chain_slab(chain, slab) if stage is None else stage.address)
+        mma.multiply(accumulator, tile, b, mma.input_type(share.stored), ROWS, n, accumulate)

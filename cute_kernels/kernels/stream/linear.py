@@ -1,4 +1,4 @@
-"""out[token, head] = activations[token, head] · weights[head]ᵀ, with nothing fused. Both halves of `mla_output`."""
+"""out[token, head] = activations[token, head] · weights[head]ᵀ. Both halves of `mla_output`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,47 +6,96 @@ from functools import partial
 from typing import Any
 
 import cutlass
-import cutlass.cute as cute
-from cutlass import Int32
+from cutlass import Boolean, Float32, Int32, select_
 
-from cute_kernels.kernels.stream.config import Product
-from cute_kernels.kernels.stream.kernel import Operator, StreamKernel, activation_map, weight_map
-from cute_kernels.kernels.stream.schedule import Schedule
-from cute_kernels.runtime.launch import TensorMap
+from cute_kernels.kernels.stream.config import StreamConfig
+from cute_kernels.kernels.stream.inputs import Activations
+from cute_kernels.kernels.stream.kernel import StreamKernel, weight_map
+from cute_kernels.kernels.stream.parts import Operator, Piece, Product
+from cute_kernels.kernels.stream.quantise import larger, magnitude
+from cute_kernels.kernels.stream.schedule import Item, Schedule
 from pipelines.integers import ceil_divide, divide
-from pipelines.memory import GlobalTensor
+from pipelines.memory import GlobalTensor, TensorArgument
+from pipelines.roles import thread_in_group
 from pipelines.tma import TmaMap
 
-TILE_ROWS = 128
+
+@dataclass(frozen=True)
+class Peaks:
+    """Leaves the next kernel, which quantises this one's result, a few values whose largest is the token's peak."""
+
+    out: TensorArgument  # [token, 4 · unit]
+    smooth: TensorArgument  # [channel], or None
+
+    def prefetch(self, channel: Int32) -> None:
+        if self.smooth is not None:
+            self.smooth.prefetch((channel,))
+
+    def factor(self, channel: Int32, counts: Boolean) -> Float32:
+        return Float32(1) if self.smooth is None else self.smooth.load_if(counts, (channel,))
+
+    def store(self, piece: Piece, unit: Int32, counts: Boolean, rounded: list[Any], factor: Float32) -> None:
+        sizes = [magnitude(Float32(select_(counts, value.to(Float32) * factor, 0.0))) for value in rounded]
+        piece.store_partials(self.out, unit, sizes, larger)
 
 
 @dataclass(frozen=True)
 class Linear(StreamKernel):
-    def tensor_maps(self, arguments: Mapping[str, Any]) -> dict[str, TensorMap]:
+    def tensor_maps(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         return {
-            "weights": weight_map(arguments["weights"], TILE_ROWS),
-            "activations": activation_map(arguments["activations"], arguments["schedule"]),
+            "weights": weight_map(arguments["weights"], arguments["rows"]),
+            "activations": arguments["activations"].mapped(self.config, arguments["schedule"]),
         }
 
     def bind(self, params: Mapping[str, Any]) -> Operator:
-        return _Linear(**params)
+        return _Linear(self.config, **params)
 
 
 @dataclass(frozen=True)
 class _Linear(Operator):
+    config: StreamConfig
     schedule: Schedule
     weights: TmaMap  # [head, features, depth]
-    activations: TmaMap  # [outer, inner, head, depth]
-    out: GlobalTensor  # [outer, inner, head, features]
+    scales: GlobalTensor | None  # 8-bit weights have one head
+    activations: Activations
+    out: GlobalTensor  # [token, head, features]
+    peaks: Peaks | None
+    rows: Int32
     features: Int32
     depth: Int32
 
     def products(self, unit: Int32) -> list[Product]:
-        head, tile = divide(unit, ceil_divide(self.features, TILE_ROWS))
-        store = partial(self._store, head)
-        return [Product(self.weights, self.activations, self.depth, TILE_ROWS, store, head, head, tile * TILE_ROWS)]
+        head, first_row = self._place(unit)
+        return [
+            Product(
+                weights=self.weights,
+                depth=self.depth,
+                rows=self.rows,
+                finish=partial(self._store, unit, head),
+                head=head,
+                activation_head=head,
+                first_row=first_row,
+                features=self.features,
+                scales=self.scales,
+                prepare=partial(self._smoothing, head),
+                **self.activations.plug(self.config),
+            )
+        ]
 
-    @cute.jit
-    def _store(self, head: Int32, piece: cutlass.Constexpr) -> None:
-        if piece.feature < self.features:
-            self.out.store((*piece.token, head, piece.feature), piece.values)
+    def prefetch(self, item: Item) -> None:
+        if self.peaks:
+            head, first_row = self._place(item.unit)
+            self.peaks.prefetch(head * self.features + cutlass.min(first_row + thread_in_group(), self.features - 1))
+
+    def _place(self, unit: Int32) -> tuple[Int32, Int32]:
+        head, tile = divide(unit, ceil_divide(self.features, self.rows))
+        return head, tile * self.rows
+
+    def _smoothing(self, head: Int32, feature: Int32, live: Boolean) -> Float32 | None:
+        return self.peaks.factor(head * self.features + feature, live) if self.peaks else None
+
+    def _store(self, unit: Int32, head: Int32, piece: Piece) -> None:
+        rounded = [value.to(self.out.dtype) for value in piece.values]
+        piece.store(self.out, (head, piece.feature), rounded)
+        if self.peaks:
+            self.peaks.store(piece, unit, piece.live, rounded, piece.prepared)

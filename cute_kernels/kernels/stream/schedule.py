@@ -6,8 +6,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Int32
 
-from cute_kernels.kernels.stream.config import ACTIVATION_BYTES, MAX_ACTIVATION_STAGES, MAX_TOKENS
-from pipelines import mma
+from pipelines.cluster import COLUMNS
 from pipelines.integers import divide
 
 
@@ -15,7 +14,14 @@ from pipelines.integers import divide
 class Item:
     unit: Int32  # the operator's own: a head, or a tile of weight rows
     corner: tuple[Int32, Int32]  # of the token tile
+    box_inner: Int32
+    token: Int32  # the first, counted along the grid's rows. The tile's others follow it
     tokens: Int32
+
+    def place(self, column: Int32) -> tuple[Int32, Int32]:
+        """Where a token of the tile lies in the grid."""
+        outer, inner = divide(column, self.box_inner)
+        return self.corner[0] + outer, self.corner[1] + inner
 
 
 @dataclass(frozen=True)
@@ -33,19 +39,21 @@ class Schedule:
     tiles: Int32
     items: Int32
     clusters: Int32
-    n: Int32  # of the MMA. Columns past the box come from stale shared memory, and nothing reads them
-    activation_stages: Int32
+    n: Int32  # of the MMA. Columns past the box come from stale shared memory, and nothing uses them
 
     @classmethod
-    def plan(cls, outer: int, inner: int, units: int, max_clusters: int) -> "Schedule":
-        box_inner = min(inner, MAX_TOKENS)
-        box_outer = min(outer, MAX_TOKENS // box_inner)
+    def plan(cls, outer: int, inner: int, units: int, max_clusters: int, tile_tokens: int) -> "Schedule":
+        box_inner = min(inner, tile_tokens)
+        box_outer = min(outer, tile_tokens // box_inner)
         tiles_per_row = -(-inner // box_inner)
         tiles = -(-outer // box_outer) * tiles_per_row
-        n = -(-box_outer * box_inner // 16) * 16
-        stages = min(MAX_ACTIVATION_STAGES, ACTIVATION_BYTES // (n * mma.SWIZZLE))
+        n = -(-box_outer * box_inner // COLUMNS) * COLUMNS
         items = units * tiles
-        return cls(outer, inner, box_outer, box_inner, tiles_per_row, tiles, items, min(items, max_clusters), n, stages)
+        return cls(outer, inner, box_outer, box_inner, tiles_per_row, tiles, items, min(items, max_clusters), n)
+
+    @property
+    def box_tokens(self) -> Int32:
+        return self.box_outer * self.box_inner
 
     def first_item(self, split: int) -> Int32:
         return divide(cute.arch.block_idx()[0], split)[0]
@@ -56,8 +64,4 @@ class Schedule:
         tile_outer, tile_inner = divide(tile, self.tiles_per_row)
         outer, inner = tile_outer * self.box_outer, tile_inner * self.box_inner
         tokens = cutlass.min(self.box_outer, self.outer - outer) * cutlass.min(self.box_inner, self.inner - inner)
-        return Item(unit, (outer, inner), tokens)
-
-    def token(self, item: Item, column: Int32) -> tuple[Int32, Int32]:
-        outer, inner = divide(column, self.box_inner)
-        return item.corner[0] + outer, item.corner[1] + inner
+        return Item(unit, (outer, inner), self.box_inner, outer * self.inner + inner, tokens)

@@ -1,0 +1,104 @@
+"""What an operator plugs into the template: products, each with an input stage and an epilogue."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import cutlass.cute as cute
+from cutlass import Boolean, Float32, Int32, Numeric, select_
+
+from cute_kernels.kernels.stream.config import StreamConfig
+from cute_kernels.kernels.stream.schedule import Item, Schedule
+from pipelines.barriers import NamedBarrier
+from pipelines.memory import GlobalTensor
+from pipelines.reduce import Combine, scatter_over_lanes
+from pipelines.ring import Ring
+from pipelines.roles import GROUP_WARPS, warp_in_group
+from pipelines.tma import TmaMap
+
+if TYPE_CHECKING:
+    from cute_kernels.kernels.stream.inputs import Activations
+
+
+@dataclass(frozen=True)
+class Feed:
+    """What an input stage gets for one tile. The four input warps run it together, after the PDL wait."""
+
+    config: StreamConfig
+    item: Item
+    first: Int32  # the slabs of this CTA
+    end: Int32
+    raw: Ring  # to take from, if the input is QUANTISED: a slab's smoothing factors, then 256 bytes a token
+    activations: Ring  # to fill for each slab, unless the input is LOADED: one swizzled row of 128 bytes a token
+    factors: Ring  # to fill if the product has factors, for the tile or for each block: one fp32 a token
+    notes: Int32  # four bytes of shared memory a token, if the input is QUANTISED or in blocks
+    scratch: Int32
+    barrier: NamedBarrier
+
+
+@dataclass(frozen=True)
+class Piece:
+    """What one epilogue thread holds: one feature of some neighbouring tokens. All 128 threads finish together."""
+
+    feature: Int32
+    live: Boolean  # whether the feature exists
+    token: Int32  # the first
+    count: Int32  # how many of the values belong to a token. It may be negative, or more than there are
+    values: list[Numeric]  # fp32, with the scales applied. An int8 product without scales leaves its int32 sums
+    prepared: Any  # what the product's `prepare` returned
+    scratch: Int32
+    barrier: NamedBarrier
+
+    def store(self, out: GlobalTensor, index: Sequence[Int32], values: Sequence[Numeric]) -> None:
+        """Write out[token, *index] for each token. The values have its type already."""
+        count, at = select_(self.live, self.count, 0), out.part((self.token, *index))
+        for i, value in enumerate(values):
+            at.store_bits_if(i < count, (), value)
+            at = GlobalTensor(at.dtype, at.address + out.strides[0] * (out.dtype.width // 8), ())
+
+    def store_partials(self, out: GlobalTensor, unit: Int32, values: Sequence[Float32], combine: Combine) -> None:
+        """Combine each token's values over a warp's features, into out[token, 4 · unit + warp]."""
+        lane, total = cute.arch.lane_idx(), scatter_over_lanes(values, combine)
+        index = self.token + lane, unit * GROUP_WARPS + warp_in_group()
+        out.store_bits_if((lane < self.count) & (lane < len(values)), index, total)
+
+
+@dataclass(frozen=True)
+class Product:
+    """weights[head, first_row + i · rows : first_row + (i + 1) · rows] · activationsᵀ, for each i below `tiles`."""
+
+    weights: TmaMap  # [head, feature, depth]
+    activations: "Activations | None"  # None if they are computed, or chained
+    depth: int | Int32
+    rows: int | Int32
+    finish: Callable[[Piece], None] | None  # the epilogue. Without one, the result becomes the chained tile
+    head: int | Int32 = 0
+    activation_head: int | Int32 = 0
+    first_row: int | Int32 = 0
+    tiles: int = 1
+    features: int | Int32 = 2**31 - 1  # of a head, if the last tile may overhang them
+    stage: Callable[[Feed], None] | None = None  # the input stage
+    has_factors: bool = False  # whether that stage gives each token a factor
+    scales: GlobalTensor | None = None  # of 8-bit weights: [row], or [row / 64, slab]
+    first_scale: int | Int32 = 0  # the row that belongs to the head's feature 0
+    prepare: Callable[[Int32, Boolean], Any] | None = None  # loads for a feature, made before the result is awaited
+    chained: bool = False  # whether it takes the chained tile. Its weights then have 16 bits
+
+
+class Operator(ABC):
+    """The operator's side of a launch on the device: a frozen dataclass of the kernel's parameters."""
+
+    schedule: Schedule
+
+    @abstractmethod
+    def products(self, unit: Int32) -> list[Product]: ...
+
+    def prefetch(self, item: Item) -> None:  # noqa: B027
+        """Ask for what will be loaded later, and would then queue behind the weights. The epilogue warps run this."""
+
+    def side_job(self) -> None:  # noqa: B027
+        """Work for the input warps, after their last stage."""
+
+    def errand(self) -> None:  # noqa: B027
+        """Light work for one spare warp, from the PDL wait on."""
