@@ -1,5 +1,7 @@
 """Conversions between packed 8-bit and 16-bit values. A word is 32 bits, and its first value is its lowest."""
 
+from collections.abc import Sequence
+
 import cutlass.cute as cute
 import torch
 from cutlass import BFloat16, Float16, Float32, Int32, Numeric, Vector
@@ -28,7 +30,8 @@ def widen(words: Vector, stored: torch.dtype, dtype: type[Numeric]) -> Vector:
     if stored.itemsize == 2:
         if element_type(stored) is dtype:
             return words
-        return _narrow(words.bitcast(element_type(stored)).to(Float32), _PAIRS[dtype], Int32)
+        assert stored is torch.bfloat16  # which is the upper half of an fp32
+        return pack([x.bitcast(Float32) for word in words.to_elements() for x in (word << 16, word & -0x10000)], dtype)
     if stored is torch.int8:
         code = _INT8_TO_FP16 if dtype is Float16 else _INT8_TO_BF16
     else:
@@ -41,15 +44,17 @@ def widen(words: Vector, stored: torch.dtype, dtype: type[Numeric]) -> Vector:
 
 def scale_pairs(words: Vector, factor: Float32, dtype: type[Numeric]) -> Vector:
     """Multiply words of two `dtype` values by `factor`, which is rounded to `dtype` first: mind fp16's range."""
-    (pair,) = _narrow(vector([factor, factor]), _PAIRS[dtype], Int32).to_elements()
+    (pair,) = pack([factor, factor], dtype).to_elements()
     code = f"mul.{_PAIRS[dtype]} {{$w0}}, {{$r0}}, {{$r1}};"
     return vector(
         [cute.arch.inline_ptx(code, write_only_types=[Int32], read_only_args=[w, pair]) for w in words.to_elements()]
     )
 
 
-def _narrow(values: Vector, to: str, packed: type[Numeric]) -> Vector:
-    code = f"cvt.rn.satfinite.{to}.f32 {{$w0}}, {{$r1}}, {{$r0}};"  # the first source goes to the upper half
-    elements = values.to_elements()
-    pairs = zip(elements[::2], elements[1::2], strict=True)
-    return vector([cute.arch.inline_ptx(code, write_only_types=[packed], read_only_args=list(pair)) for pair in pairs])
+def pack(values: Sequence[Float32], dtype: type[Numeric], saturate: bool = True) -> Vector:
+    """Round fp32 values into words of two `dtype` values."""
+    # The first source goes to the upper half.
+    code = f"cvt.rn{'.satfinite' * saturate}.{_PAIRS[dtype]}.f32 {{$w0}}, {{$r1}}, {{$r0}};"
+    bits = [value.bitcast(Int32) for value in values]  # a float operand would cost a move
+    pairs = zip(bits[::2], bits[1::2], strict=True)
+    return vector([cute.arch.inline_ptx(code, write_only_types=[Int32], read_only_args=list(pair)) for pair in pairs])

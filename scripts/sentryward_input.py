@@ -18,6 +18,15 @@ class Rewrite:
     replacement: Any
 
 
+def _butterfly(redux: re.Match) -> str:
+    operation, result, source = redux.groups()
+    steps = (
+        f"shfl.sync.bfly.b32 %other, {result}, {bit}, 31, -1; {operation}.s32 {result}, {result}, %other;"
+        for bit in (1, 2, 4, 8, 16)
+    )
+    return f"{{ .reg .b32 %other; mov.b32 {result}, {source}; {' '.join(steps)} }}"
+
+
 _LOC_LINES = r"(?:\s*\.loc.*)*\s*"
 REWRITES = (
     # Discarding is what the MMA does when it is given no collector usage.
@@ -43,6 +52,8 @@ REWRITES = (
     Rewrite("no descriptor prefetch", r"prefetch\.tensormap\s.*;", ""),
     # Both read one 16-byte row for each lane into four registers. Only the order of the bytes in them differs.
     Rewrite("16-bit ldmatrix", r"m16n16\.x2\.trans\.shared\.b8", "m8n8.x4.trans.shared.b16"),
+    # sentryward follows known values through shuffles and not through `redux`. Ours are all of whole warps.
+    Rewrite("redux as shuffles", r"redux\.sync\.(add|max)\.s32\s+(%r\d+), (%r\d+), [^;]*;", _butterfly),
     # Not an identity but a branch decision: the barrier stays, and some thread is taken to have voted true.
     Rewrite(
         "vote assumed true",
@@ -84,7 +95,7 @@ def configuration(launch: Launch) -> dict[str, Any]:
         elif isinstance(param, Operand):
             owner = objects.setdefault(param.memory.data_ptr(), name)
             declarations.append(at | {"type": "pointer", "space": "global", "object": owner})
-            if param.dtype in (torch.int32, torch.int64):
+            if param.dtype in (torch.int32, torch.int64) and not name.startswith("results."):  # it is only read
                 tables.append(at | _table_fields(param.memory))
         else:
             arguments.append(at | param)

@@ -50,7 +50,7 @@ def _prolog(tokens: int, hidden: int, rank: int, heads: int, nope: int = 128, bl
     return ck.mla_prolog(_ragged(tokens, hidden), w, rotary, rotary, slots, cache)
 
 
-_SHORT, _LONG = [900, 0, 130, 1, 0, 0, 0], [2100, 1]  # more items than their ring holds; more than eight splits
+_SHORT, _LONG = [900, 0, 130, 1, 0, 0, 0], [3300, 300]  # more items than their ring holds; 13 parts and 2
 
 
 def _decode(heads: int, lengths: list[int], dtype: torch.dtype) -> object:
@@ -71,7 +71,7 @@ def _gqa_decode(heads: int, lengths: list[int], tokens: list[int], **options: An
         v,
         k_scale=growth,
         v_scale=growth.flip(0),
-        block_table=(torch.arange(160, dtype=torch.int32) % 48).expand(len(lengths), 160),
+        block_table=(torch.arange(240, dtype=torch.int32) % 48).expand(len(lengths), 240),
         seq_lens=torch.tensor(lengths, dtype=torch.int32),
         cu_seqlens_q=torch.tensor([0, *tokens], dtype=torch.int32).cumsum(0, dtype=torch.int32),
         max_seqlen_q=2,
@@ -141,11 +141,11 @@ WORKLOADS = (
     Workload("prolog on one SM", 1, partial(_prolog, tokens=34, hidden=192, rank=168, heads=3)),
     Workload("prolog in blocks", 14, partial(_prolog, 18, hidden=1040, rank=1088, heads=1, nope=192, blocks=True)),
     Workload("decode on one SM", 1, partial(_decode, 8, _SHORT, torch.bfloat16)),
-    Workload("decode in splits", 10, partial(_decode, 8, _LONG, torch.bfloat16)),
+    Workload("decode in splits", 16, partial(_decode, 8, _LONG, torch.bfloat16)),
     Workload("32-row decode on one SM", 1, partial(_decode, 24, _SHORT, torch.float16)),
-    Workload("32-row decode in splits", 10, partial(_decode, 24, _LONG, torch.float16)),
+    Workload("32-row decode in splits", 16, partial(_decode, 24, _LONG, torch.float16)),
     Workload("GQA decode on one SM", 1, partial(_gqa_decode, 6, _SHORT, [2, 1, 3, 0, 4, 4, 0], softcap=30.0)),
-    Workload("GQA decode in splits", 20, partial(_gqa_decode, 16, [0] * 130 + _LONG, [0] * 130 + [1, 1])),
+    Workload("GQA decode in splits", 32, partial(_gqa_decode, 16, [0] * 130 + _LONG, [0] * 130 + [1, 1])),
     *(
         Workload(f"{kind} prefill {name}", sms, partial(_prefill, dim, stored, **options))
         for kind, dim, stored in (("16-bit", 64, torch.bfloat16), ("int8", 256, torch.int8))

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import cutlass
@@ -15,25 +15,22 @@ from cute_kernels.kernels.softmax import LOG2_E, NO_KEY_YET, exp2, log2
 from cute_kernels.runtime.executor import Executor
 from cute_kernels.runtime.launch import Launch
 from pipelines import pdl
-from pipelines.loops import nonempty_range
 from pipelines.memory import GlobalTensor, Registers, TensorArgument, vector
 
 State = tuple[Float32, Vector]
 _CHANNELS_A_THREAD = 4
-_PARTS_AT_ONCE = 8  # whose loads are in flight together
+_FIRST_PARTS, _PARTS_AT_ONCE = 4, 8  # whose loads are in flight together. In a large batch the first few are all
 
 
 def merge(states: Sequence[State]) -> State:
-    """An empty state, whose LSE is -inf, may have any values."""
+    """An empty state has an LSE of -inf and finite values."""
     top = reduce(cute.arch.fmax, (lse for lse, _ in states), Float32(NO_KEY_YET))
     weights = [exp2((lse - top) * LOG2_E) for lse, _ in states]
     total = sum(weights[1:], weights[0])
     inverse = Float32(select_(total == 0, 0.0, cute.arch.rcp_approx(total)))
-    first, *others = (
-        vector([Float32(select_(weight == 0, 0.0, value)) for value in values.to_elements()]) * weight
-        for weight, (_, values) in zip(weights, states, strict=True)
-    )
-    return top + log2(total) * math.log(2), sum(others, first) * inverse
+    terms = [[weight * x for x in values.to_elements()] for weight, (_, values) in zip(weights, states, strict=True)]
+    merged = [sum(others, first) * inverse for first, *others in zip(*terms, strict=True)]
+    return top + log2(total) * math.log(2), vector(merged)
 
 
 @dataclass(frozen=True)
@@ -76,23 +73,28 @@ def _merge_row(splits: cutlass.Constexpr, out: cutlass.Constexpr[GlobalTensor], 
     channel = cute.arch.thread_idx()[0] * _CHANNELS_A_THREAD
     followers, *index = splits.records.load((cta, row, 0), 4).to_elements()
     if followers > 0:
-        merged_lse, values = _merge_parts(splits, cta, row, channel, followers + 1)
-        out.store((*index, channel), values)
+        load = partial(_load_parts, splits, cta, row, channel, followers)
+        lse_so_far, values = merge(load(0, _FIRST_PARTS))
+        so_far = Registers.holding(lse_so_far, *values.to_elements())
+        for first in cutlass.range(_FIRST_PARTS, followers + 1, _PARTS_AT_ONCE, unroll=1):
+            _add_parts(so_far, load(first, _PARTS_AT_ONCE))
+        out.store((*index, channel), vector(so_far.get()[1:]))
         if channel == 0:
-            lse.store(index, merged_lse)
+            lse.store(index, so_far.get()[0])
 
 
-def _merge_parts(splits: Splits, cta: Int32, row: Int32, channel: Int32, parts: Int32) -> State:
-    def load(part: Int32) -> State:
-        index, exists = (Int32(part == 0), cta + part * splits.step, row), part < parts
-        return splits.lse.load_if(exists, index), splits.values.load_if(exists, (*index, channel), _CHANNELS_A_THREAD)
+def _load_parts(
+    splits: Splits, cta: Int32, row: Int32, channel: Int32, last: Int32, first: int | Int32, count: int
+) -> list[State]:
+    states = []
+    for part in (first + i for i in range(count)):
+        index, exists = (Int32(part == 0), cta + part * splits.step, row), part <= last
+        lse = Float32(select_(exists, splits.lse.load_if(exists, index), -Float32.inf))
+        states.append((lse, splits.values.load_if(exists, (*index, channel), _CHANNELS_A_THREAD)))
+    return states
 
-    so_far = Registers.holding(Float32(-Float32.inf), *[Float32(0)] * _CHANNELS_A_THREAD)
-    for first in nonempty_range(0, parts, _PARTS_AT_ONCE):
-        loaded = [load(first + i) for i in range(_PARTS_AT_ONCE)]
-        states = [(Float32(select_(first + i < parts, lse, -Float32.inf)), v) for i, (lse, v) in enumerate(loaded)]
-        lse, *values = so_far.get()
-        lse, merged = merge([(lse, vector(values)), *states])
-        so_far.set(lse, *merged.to_elements())
+
+def _add_parts(so_far: Registers, parts: list[State]) -> None:
     lse, *values = so_far.get()
-    return lse, vector(values)
+    lse, merged = merge([(lse, vector(values)), *parts])
+    so_far.set(lse, *merged.to_elements())

@@ -11,7 +11,7 @@ from cute_kernels.kernels.merge import merge
 from cute_kernels.runtime.launch import Launch
 from pipelines import pdl
 from pipelines.integers import divide
-from pipelines.memory import TensorArgument
+from pipelines.memory import TensorArgument, vector
 
 THREADS = 128
 CHANNELS = 8
@@ -64,6 +64,8 @@ class _Merge:
     def _blend(self, index: tuple[Int32, ...], channel: Int32) -> tuple[Float32, Vector]:
         def load(state: State) -> tuple[Float32, Vector]:
             lse, values = state.lse.load(index), state.out.load((*index, channel), CHANNELS).to(Float32)
-            return Float32(select_(lse == Float32.inf, -Float32.inf, lse)), values  # FlashMLA's mark of an empty row
+            is_empty = (lse == Float32.inf) | (lse == -Float32.inf)  # and then its values may be unwritten
+            values = [Float32(select_(is_empty, 0.0, value)) for value in values.to_elements()]
+            return Float32(select_(is_empty, -Float32.inf, lse)), vector(values)
 
         return merge([load(self.a), load(self.b)])

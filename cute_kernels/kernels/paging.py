@@ -38,6 +38,10 @@ class OptionalTensor:
         """Zero, if it is not wanted or was not given. Nothing here waits for the load."""
         return self.values.load_if((self.given != 0) & wanted, index, count)
 
+    def moved(self, origin: Index[Int32]) -> "OptionalTensor":
+        """The same strides from another origin, so that many loads near it share one address calculation."""
+        return OptionalTensor(dataclasses.replace(self.values, address=self.values.part(origin).address), self.given)
+
     def otherwise(self, loaded: Any, default: Any) -> Any:
         kind = type(loaded)
         return kind(select_(self.given != 0, loaded, kind(default)))

@@ -21,20 +21,20 @@ def refusal(call: AttentionCall) -> str | None:
 
 
 def run(executor: Executor, call: AttentionCall) -> None:
-    from cute_kernels.kernels.narrow.config import BOX_ROWS, Format
+    from cute_kernels.kernels.narrow.config import BOX_ROWS, Format, Scales
     from cute_kernels.kernels.narrow.launcher import Decode
     from cute_kernels.kernels.paging import Keys, Queries
     from cute_kernels.kernels.softmax import Logits, Mask
 
-    scales = {"k": call.k_scale, "v": call.v_scale}
-    key_groups, value_groups = (1 if scale is None else scale.groups for scale in scales.values())
-    format = Format.separate(call.k.dtype, (call.head_dim, call.value_dim), (key_groups, value_groups))
+    k_scale, v_scale = (None if scale is None else scale.values for scale in (call.k_scale, call.v_scale))
+    dims = (call.head_dim, call.value_dim)
+    format = Format.separate(call.k.dtype, dims, (Scales.of("k", k_scale), Scales.of("v", v_scale)))
     decode = Decode(
         "attention_decode",
         format,
         q={"q": call.q},
         cache={"k": call.k, "v": call.v},
-        scales={name: None if scale is None else scale.values for name, scale in scales.items() if format.scales},
+        scales={"k": k_scale, "v": v_scale} if format.scales else {},
         queries=Queries.of(executor, call.q, call.cu_seqlens_q, call.takes),
         keys=Keys.of(executor, call.k, call.block_table, call.seq_lens, call.cu_seqlens_k, BOX_ROWS),
         mask=Mask.of(call.causal, call.window),

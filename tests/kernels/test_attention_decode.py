@@ -180,6 +180,14 @@ def test_strided_views_give_the_same_bits(kernels):
     assert padded.isnan().sum() == padded.numel() - results[0].numel()
 
 
+@pytest.mark.full
+def test_group_scales_that_allow_no_vector_load(kernels):
+    case = Attention.random([140, 30], **FINE)
+    k_scale = case.options["k_scale"].transpose(0, 3).contiguous().transpose(0, 3)
+    v_scale = torch.nn.functional.pad(case.options["v_scale"], (1, 3))[..., 1:5]
+    check(kernels, case.replace(k_scale=k_scale, v_scale=v_scale), sms=4)
+
+
 def test_pool_beyond_4_gib(kernels):
     small = Attention.random([30], kv_heads=1)
     pool = torch.empty(2**32 // (16 * 256) + 8, 16, 1, 256, dtype=torch.uint8, device=DEVICE)
@@ -190,9 +198,9 @@ def test_pool_beyond_4_gib(kernels):
 
 
 def test_every_team_finds_its_start_among_many_requests(kernels):
-    """More than 32² requests take three rounds of the search. Most have no tokens, which keeps this quick."""
+    """More than 128 requests take two rounds of the search. Most have no tokens, which keeps this quick."""
     lengths, tokens = [0] * 1100, [0] * 1100
-    for request in (0, 31, 34, 35, 36, 700, 1084, 1099):
+    for request in (0, 8, 9, 35, 36, 700, 1084, 1099):
         lengths[request], tokens[request] = 100 + request % 7 * 40, 1
     check(kernels, Attention.random(lengths, tokens, kv_heads=1), sms=7, max_seqlen_q=1)
 

@@ -1,6 +1,7 @@
 """The narrow attention kernel's compile-time shape, and the budgets that follow from it."""
 
 import itertools
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -18,7 +19,7 @@ CHUNK_COLUMNS = 64  # of TMEM, for 128 × 128 converted values
 KEY_STAGES = 2
 ITEM_STAGES, ITEM_BYTES = 4, 64
 SCALE_ROW_BYTES = KEYS * 4
-SCALES_AHEAD = 128 * 1024  # bytes of K and V that stream in while one batch of scales makes its two round trips
+SCALES_AHEAD = 128 * 1024  # bytes of K and V that stream in while one batch of scales is on its way
 BARRIER_BYTES = 1024
 
 THREADS = 512
@@ -47,25 +48,42 @@ class Chunk:
 
 
 @dataclass(frozen=True)
+class Scales:
+    """A tensor of scales, with one for each key and group of channels. That may be a view with strides of 0."""
+
+    source: str
+    groups: int = 1
+    at_once: int = 1  # groups that one aligned vector load brings
+
+    @classmethod
+    def of(cls, source: str, tensor: torch.Tensor | None) -> "Scales":
+        if tensor is None:
+            return cls(source)
+        *strides, inner = tensor.stride()
+        steps = [stride for size, stride in zip(tensor.shape, strides, strict=False) if size > 1]
+        at_once = math.gcd(4, tensor.shape[-1], tensor.data_ptr() // tensor.itemsize, *steps)
+        return cls(source, tensor.shape[-1], at_once if inner == 1 else 1)
+
+
+@dataclass(frozen=True)
 class Format:
     """What a key's row of the cache holds. The budgets and the roles' loops follow from this."""
 
     chunks: tuple[Chunk, ...]
     key_group: int  # channels that share a scale
     value_group: int
-    scales: tuple[tuple[str, int], ...]  # each scale tensor and its groups: the key's is first, the value's last
-    vector_scales: bool = False  # whether a row's scales are side by side and aligned
+    scales: tuple[Scales, ...]  # the key's are first and the value's last. A 16-bit cache has none
 
     @classmethod
-    def separate(cls, stored: torch.dtype, dims: tuple[int, int], groups: tuple[int, int]) -> "Format":
-        """K and V in tensors of their own. A scale for a tensor or a head is one for each token, with stride 0."""
+    def separate(cls, stored: torch.dtype, dims: tuple[int, int], scales: tuple[Scales, Scales]) -> "Format":
+        """K and V in tensors of their own."""
         chunks = tuple(
             Chunk(source, first, min(dim - first, CHUNK_CHANNELS), stored, query, value=query is None)
             for source, query, dim in zip("kv", ("q", None), dims, strict=True)
             for first in range(0, dim, CHUNK_CHANNELS)
         )
-        scales = tuple(zip("kv", groups, strict=True)) if stored.itemsize == 1 else ()
-        return cls(chunks, dims[0] // groups[0], dims[1] // groups[1], scales)
+        key_group, value_group = (dim // scale.groups for dim, scale in zip(dims, scales, strict=True))
+        return cls(chunks, key_group, value_group, scales if stored.itemsize == 1 else ())
 
     @property
     def keys(self) -> list[Chunk]:
@@ -85,7 +103,7 @@ class Format:
 
     @property
     def scale_count(self) -> int:
-        return sum(groups for _, groups in self.scales)
+        return sum(scales.groups for scales in self.scales)
 
     @property
     def copies(self) -> int:
@@ -111,8 +129,7 @@ FP8_DS_MLA = Format(
     ),
     key_group=128,
     value_group=128,
-    scales=(("latent", 4),),
-    vector_scales=True,
+    scales=(Scales("latent", groups=4, at_once=4),),
 )
 
 

@@ -5,7 +5,7 @@ from functools import partial
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Float32, Int32
+from cutlass import Boolean, Float32, Int32, Numeric
 
 from cute_kernels.kernels.narrow.config import BOX_BYTES, KEYS, SCALE_ROW_BYTES
 from cute_kernels.kernels.narrow.cta import Cta
@@ -63,42 +63,51 @@ def load_queries_and_scales(cta: Cta) -> None:
 @cute.jit
 def _load_query_and_scales(cta: cutlass.Constexpr, item: cutlass.Constexpr) -> None:
     config, schedule = cta.config, cta.p.schedule
+    entries = Registers.holding(*_entries(cta, item, item.start))
     size = len(config.query_slabs) * schedule.box_tokens * schedule.box_heads * mma.SWIZZLE
     with cta.query.acquire(size) as stage, cute.arch.elect_one():
         for i, (name, channel) in enumerate(config.query_slabs):
             slab = stage.address + i * config.rows * mma.SWIZZLE
             cta.p.queries[name].load((item.batch, item.token, item.head, channel), slab, stage.barrier)
 
-    for first in cutlass.range(item.start, item.end, config.scale_batch * KEYS, unroll=1):
-        tiles = [first + i * KEYS for i in range(config.scale_batch)]
-        for i, keys in enumerate(_fetch_scales(cta, item, tiles)):
-            if cutlass.const_expr(i == 0) or tiles[i] < item.end:
+    batch = config.scale_batch * KEYS
+    for first in cutlass.range(item.start, item.end, batch, unroll=1):
+        fetched = [_fetch_scales(cta, item, first + i * KEYS, entry) for i, entry in enumerate(entries.get())]
+        entries.set(*_entries(cta, item, first + batch))
+        for i, keys in enumerate(fetched):
+            if cutlass.const_expr(i == 0):  # noqa: SIM114
+                _stage_scales(cta, keys)
+            elif first + i * KEYS < item.end:
                 _stage_scales(cta, keys)
 
 
-_Fetched = tuple[Boolean, list[tuple[str, cutlass.Numeric]]]  # whether a key exists, and each scale with its tensor
+def _own_keys(tile: Int32) -> Int32:
+    return tile + cute.arch.lane_idx() * _KEYS_A_LANE
 
 
-def _fetch_scales(cta: Cta, item: Item, tiles: list[Int32]) -> list[list[_Fetched]]:
-    """For each tile, this lane's four keys. Nothing here uses a scale, so all the loads overlap."""
-    keys, format = cta.p.schedule.keys, cta.config.format
-    firsts = [tile + cute.arch.lane_idx() * _KEYS_A_LANE for tile in tiles]
-    entries = [keys.entry(item.sequence, first, _KEYS_A_LANE) for first in firsts]
+def _entries(cta: Cta, item: Item, first: Int32) -> list[Numeric]:
+    tiles = (first + i * KEYS for i in range(cta.config.scale_batch))
+    return [cta.p.schedule.keys.entry(item.sequence, _own_keys(tile), _KEYS_A_LANE) for tile in tiles]
 
-    def fetch(first: Int32, place: Place, key: int) -> _Fetched:
-        exists, row, scales = place.exists & item.sequence.holds(first + key), place.row + key, []
-        for name, groups in format.scales:
-            load = partial(cta.p.scales[name].load_if, exists)
-            if format.vector_scales:
-                scales += [(name, scale) for scale in load((place.page, row, item.kv_head, 0), groups).to_elements()]
-            else:
-                scales += [(name, load((place.page, row, item.kv_head, group))) for group in range(groups)]
-        return exists, scales
 
-    places = (
-        (first, keys.place(item.sequence, first, _KEYS_A_LANE, e)) for first, e in zip(firsts, entries, strict=True)
-    )
-    return [[fetch(first, place, key) for key in range(_KEYS_A_LANE)] for first, place in places]
+_Fetched = tuple[Boolean, list[tuple[str, Numeric]]]  # whether a key exists, and each scale with its tensor's name
+
+
+def _fetch_scales(cta: Cta, item: Item, tile: Int32, entry: Numeric) -> list[_Fetched]:
+    """For this lane's four keys. Nothing here uses a scale, so all the loads overlap."""
+    format, first = cta.config.format, _own_keys(tile)
+    place = cta.p.schedule.keys.place(item.sequence, first, _KEYS_A_LANE, entry)
+    tensors = {name: scale.moved((place.page, place.row, item.kv_head, 0)) for name, scale in cta.p.scales.items()}
+
+    def fetch(key: int) -> _Fetched:
+        exists, fetched = place.exists & item.sequence.holds(first + key), []
+        for scales in format.scales:
+            for group in range(0, scales.groups, scales.at_once):
+                loaded = tensors[scales.source].load_if(exists, (0, key, 0, group), scales.at_once)
+                fetched += [(scales.source, scale) for scale in loaded.to_elements()]
+        return exists, fetched
+
+    return [fetch(key) for key in range(_KEYS_A_LANE)]
 
 
 def _stage_scales(cta: Cta, keys: list[_Fetched]) -> None:

@@ -8,8 +8,10 @@ So only a CTA's first and last items can be parts of a split unit, and that boun
 """
 
 import dataclasses
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import reduce
 
 import cutlass
 import cutlass.cute as cute
@@ -23,7 +25,7 @@ from pipelines.loops import nonempty_range
 from pipelines.memory import Registers, load_shared, store_shared, vector
 
 MIN_SHARE = 2  # slots: less is not worth a partial result
-_REQUESTS_AT_ONCE = 4  # whose lengths each lane has in flight
+_RUNS_A_LANE = 4
 
 
 @dataclass(frozen=True)
@@ -113,29 +115,27 @@ class Schedule:
     def _find_start(self, team: Int32) -> tuple[Int32, Int32, Int32]:
         """The team's first request, its first slot in that request, and the slots of every team.
 
-        The lanes each add up a run of requests. The run that has the first slot is cut up in turn, until it is one.
+        The warp adds up 128 runs of requests. The run that has the first slot is cut up in turn, until it is one.
         """
         state = Registers.holding(Int32(0), cutlass.max(self.queries.spans, 2), Int32(0), Int32(0))
         while state.get()[1] > 1:
             first, count, slot, share = state.get()
-            run = ceil_divide(count, 32)
-            ends = _running_sums(self._slots(first + cute.arch.lane_idx() * run, run))
-            even = cutlass.max(ceil_divide(cute.arch.shuffle_sync(ends, 31), self.teams), MIN_SHARE)
+            run = ceil_divide(count, 32 * _RUNS_A_LANE)
+            ends = _running_sums(self._slots(first + cute.arch.lane_idx() * _RUNS_A_LANE * run, run))
+            even = cutlass.max(ceil_divide(cute.arch.shuffle_sync(ends[-1], 31), self.teams), MIN_SHARE)
             slot, share = Int32(select_(share == 0, team * even, slot)), Int32(select_(share == 0, even, share))
-            runs_before = cute.arch.warp_redux_sync(Int32(ends <= slot), "add")
-            slots_before = cute.arch.warp_redux_sync(Int32(select_(ends <= slot, ends, 0)), "max")
-            state.set(first + runs_before * run, run, slot - slots_before, share)
+            runs_before = cute.arch.warp_redux_sync(sum(Int32(end <= slot) for end in ends), "add")
+            slots_before = reduce(cutlass.max, [Int32(select_(end <= slot, end, 0)) for end in ends])
+            state.set(first + runs_before * run, run, slot - cute.arch.warp_redux_sync(slots_before, "max"), share)
         first, _, slot, share = state.get()
         return first, slot, share
 
-    def _slots(self, first: Int32, count: Int32) -> Int32:
-        total = Registers.holding(Int32(0))
-        for done in nonempty_range(0, count, _REQUESTS_AT_ONCE):
-            indices = (
-                select_(done + i < count, first + done + i, self.queries.spans) for i in range(_REQUESTS_AT_ONCE)
-            )
-            total.set(sum((self._request(Int32(index)).slots for index in indices), *total.get()))
-        return total.get()[0]
+    def _slots(self, first: Int32, run: Int32) -> list[Int32]:
+        """Of each of this lane's runs. Their lengths are in flight together."""
+        totals = Registers.holding(*[Int32(0)] * _RUNS_A_LANE)
+        for done in nonempty_range(0, run):
+            totals.set(*[total + self._request(first + i * run + done).slots for i, total in enumerate(totals.get())])
+        return totals.get()
 
     def _request(self, index: Int32) -> _Request:
         span, sequence = self.queries.span(index), self.keys.sequence(index, index < self.queries.requests)
@@ -170,9 +170,11 @@ class Schedule:
         )
 
 
-def _running_sums(value: Int32) -> Int32:
+def _running_sums(values: list[Int32]) -> list[Int32]:
+    """Over the whole warp, whose lanes each have some neighbouring values."""
+    own = list(itertools.accumulate(values))
+    total = own[-1]
     for step in (1, 2, 4, 8, 16):
-        value += Int32(
-            select_(cute.arch.lane_idx() >= step, cute.arch.shuffle_sync_up(value, step, mask_and_clamp=0), 0)
-        )
-    return value
+        earlier = cute.arch.shuffle_sync_up(total, step, mask_and_clamp=0)
+        total += Int32(select_(cute.arch.lane_idx() >= step, earlier, 0))
+    return [total - own[-1] + value for value in own]

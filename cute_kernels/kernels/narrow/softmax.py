@@ -17,6 +17,7 @@ from cute_kernels.kernels.narrow.cta import Cta
 from cute_kernels.kernels.narrow.results import output_column
 from cute_kernels.kernels.softmax import HEADROOM, NO_KEY_YET, SLACK, exp2, finish, sink_logit
 from pipelines import tmem
+from pipelines.convert import pack
 from pipelines.integers import clamp
 from pipelines.memory import Registers, load_shared, store_shared, swizzled, vector
 from pipelines.reduce import broadcast
@@ -70,7 +71,7 @@ def _read_scales(cta: Cta) -> tuple[Boolean, list[Float32], list[Float32]]:
         scales = [load_shared(own + (1 + i) * SCALE_ROW_BYTES, Float32) for i in range(format.scale_count)]
     if not format.scales:
         return is_key, [], [Float32(1)]
-    return is_key, scales[: format.scales[0][1]], scales[-format.scales[-1][1] :]
+    return is_key, scales[: format.scales[0].groups], scales[-format.scales[-1].groups :]
 
 
 def _scaled_scores(cta: Cta, scales: list[Float32]) -> list[Float32]:
@@ -139,4 +140,6 @@ def _write_weights(cta: Cta, probabilities: list[Float32], scales: list[Float32]
             for row in range(0, rows, 8):
                 byte = (copy * rows + row) * 2
                 address = swizzled(weights.address + tile * KEYS * row_bytes, thread_in_group(), byte, row_bytes)
-                store_shared(address, vector([p * scale for p in probabilities[row : row + 8]]).to(cta.dtype))
+                store_shared(
+                    address, pack([p * scale for p in probabilities[row : row + 8]], cta.dtype, saturate=False)
+                )
