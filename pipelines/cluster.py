@@ -48,7 +48,7 @@ class ClusterReducer:
             words = tuple(value.bitcast(Int32) for value in values[first : first + width])
             pointer = cute.make_ptr(Int32, at, AddressSpace.smem, assumed_align=4 * width)
             cute.arch.store_async_dsmem(pointer, words, mbarrier(self.full), first // owned)
-        _wait_in_cluster(self.full, phase)
+        wait_in_cluster(self.full, phase)
         self.phase.set(phase ^ 1)
 
         sums = []
@@ -61,7 +61,7 @@ class ClusterReducer:
 
 
 @cute.jit
-def _wait_in_cluster(barrier: Int32, phase: Int32) -> None:
+def wait_in_cluster(barrier: Int32, phase: Int32) -> None:
     """`st.async` releases at cluster scope, so its data is acquired at that scope too."""
     while not primitives.mbarrier_try_wait_parity(shared_pointer(barrier), phase, scope="cluster", order="acquire"):
         pass

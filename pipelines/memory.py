@@ -7,7 +7,7 @@ from typing import Any
 import cutlass
 import cutlass.cute as cute
 import torch
-from cutlass import AddressSpace, Boolean, Int16, Int32, Int64, Numeric, Vector, dsl_user_op
+from cutlass import AddressSpace, Boolean, Int16, Int32, Int64, Numeric, Vector, dsl_user_op, select_
 from cutlass.experimental import primitives
 
 SHARED_BYTES_PER_SM = 228 * 1024
@@ -72,6 +72,15 @@ class GlobalTensor:
         )
         values = [word.bitcast(self.dtype) for word in (loaded if len(words) > 1 else [loaded])]
         return values[0] if count is None else vector(values)
+
+    @staticmethod
+    def select(tensors: Sequence["GlobalTensor"], index: Int32) -> "GlobalTensor":
+        """One of several tensors of one type and rank, or the first if `index` is past them."""
+        fields = [tensors[0].address, *tensors[0].strides]
+        for i, other in enumerate(tensors[1:], 1):
+            pairs = zip((other.address, *other.strides), fields, strict=True)
+            fields = [Int64(select_(index == i, new, old)) for new, old in pairs]
+        return GlobalTensor(tensors[0].dtype, fields[0], tuple(fields[1:]))
 
     def part(self, index: Sequence[Int32]) -> "GlobalTensor":
         """What is left when the leading dimensions are fixed at `index`."""

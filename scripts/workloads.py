@@ -95,6 +95,22 @@ def _append_mla() -> object:
     return caches
 
 
+def _glm(tokens: int, hidden: int, depth_innermost: bool, cached: bool = False) -> object:
+    weight = _random(384, hidden, dtype=torch.int8, std=30).T
+    tensors = [
+        *_random(4, hidden, std=4),
+        weight if depth_innermost else weight.contiguous(),
+        _random(384, dtype=torch.int32, std=99),
+        _random(384, dtype=torch.float32),
+        *_random(4, 128),
+    ]
+    w = ck.GlmQkvWeights(*tensors, kv_heads=1)
+    k_cache, v_cache = torch.zeros(2, 4, 4, 1, 128, dtype=torch.int8)
+    cache: dict[str, Any] = {"k_cache": k_cache, "v_cache": v_cache, "slots": torch.arange(tokens)} if cached else {}
+    x, residual = _random(2, tokens, hidden)
+    return ck.glm_qkv(x, residual, w, *_random(2, tokens, 32), **cache), cache
+
+
 def _merge_states() -> object:
     lse = _random(2, 5, 3, dtype=torch.float32)
     lse[0, 0] = lse[1, :, 0] = -torch.inf
@@ -140,6 +156,11 @@ WORKLOADS = (
     Workload("int8 output of many tokens", 1, partial(_output, 66, heads=3, value=144, hidden=520, stored=torch.int8)),
     Workload("prolog on one SM", 1, partial(_prolog, tokens=34, hidden=192, rank=168, heads=3)),
     Workload("prolog in blocks", 14, partial(_prolog, 18, hidden=1040, rank=1088, heads=1, nope=192, blocks=True)),
+    Workload("GLM in one launch", 8, partial(_glm, 10, 4224, False, cached=True)),
+    Workload("GLM in one launch, with one slab a CTA", 8, partial(_glm, 1, 1024, False)),
+    Workload("GLM in one launch and one wave", 32, partial(_glm, 1, 4224, False)),
+    Workload("GLM in two launches and one wave", 3, partial(_glm, 1, 896, True)),
+    Workload("GLM in two launches", 1, partial(_glm, 20, 896, True, cached=True)),
     Workload("decode on one SM", 1, partial(_decode, 8, _SHORT, torch.bfloat16)),
     Workload("decode in splits", 16, partial(_decode, 8, _LONG, torch.bfloat16)),
     Workload("32-row decode on one SM", 1, partial(_decode, 24, _SHORT, torch.float16)),

@@ -7,6 +7,7 @@ import torch
 
 from scripts.cases import CASES, WrongResult
 from scripts.cases.attention import Attention
+from scripts.cases.glm import GlmQkv
 from scripts.cases.mla_decode import MlaDecode
 from scripts.cases.mla_output import MlaOutput
 from scripts.cases.mla_prolog import MlaProlog
@@ -18,6 +19,7 @@ TINY = {
     "int8 prolog": partial(MlaProlog.random, tokens=5, heads=2, hidden=256, rank=128, int8=True),
     "int8 output": partial(MlaOutput.random, tokens=5, heads=2, hidden=256, int8=True),
     "output": partial(MlaOutput.random, tokens=5, heads=2, hidden=256),
+    "glm": partial(GlmQkv.random, tokens=5, heads=2, hidden=256),
     "decode": DECODE,
     "decode of three tokens": partial(DECODE, tokens=3, keys=9),
     "decode in fp16": partial(DECODE, format="auto", dtype=torch.float16),

@@ -1,6 +1,7 @@
 """New keys and values → their slots in a paged cache, quantised."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -15,7 +16,7 @@ MAX_GROUP_WIDTH = 1024  # a warp holds a group in registers
 
 
 @dataclass(frozen=True, eq=False)
-class _Part:
+class Part:
     """The checked arguments for K or for V."""
 
     name: str
@@ -50,28 +51,42 @@ def append_kv(
     check_tensor("k", k, FLOATS, (..., "kv_heads", "D"))
     check_tensor("v", v, (k.dtype,), (*k.shape[:-1], "Dv"))
     check_tensor("slots", slots, INDICES, k.shape[:-2])
+    scales = (k_scale, v_scale, k_scale_out, v_scale_out)
+    keys, values = checked_parts(k, v, k_cache, v_cache, slots, *scales, kv_dtype)
+    executor = executor_for(k.device)
+    if executor is None:
+        run_reference(keys, values, slots)
+    else:
+        _run_kernel(executor, keys, values, slots)
+
+
+def checked_parts(
+    k: torch.Tensor,
+    v: torch.Tensor,
+    k_cache: torch.Tensor,
+    v_cache: torch.Tensor,
+    slots: torch.Tensor,
+    k_scale: torch.Tensor | float | None,
+    v_scale: torch.Tensor | float | None,
+    k_scale_out: torch.Tensor | None,
+    v_scale_out: torch.Tensor | None,
+    kv_dtype: torch.dtype | None,
+) -> tuple[Part, Part]:
     keys = _checked("k", k, k_cache, k_scale, k_scale_out, kv_dtype)
     values = _checked("v", v, v_cache, v_scale, v_scale_out, kv_dtype)
     check_tensor("v_cache", values.cache, (values.cache.dtype,), (*k_cache.shape[:3], "Dv"))
-    device = checks.common_device(
+    checks.common_device(
         k=k, v=v, k_cache=k_cache, v_cache=v_cache, slots=slots, k_scale=keys.scale, v_scale=values.scale
     )
+    return keys, values
 
-    executor = executor_for(device)
-    if executor is None:
-        reference.append_kv(
-            k,
-            v,
-            keys.cache,
-            values.cache,
-            slots,
-            k_scale=k_scale,
-            v_scale=v_scale,
-            k_scale_out=k_scale_out,
-            v_scale_out=v_scale_out,
-        )
-    else:
-        _run_kernel(executor, keys, values, slots)
+
+def run_reference(keys: Part, values: Part, slots: torch.Tensor) -> None:
+    scales: dict[str, Any] = {
+        f"{part.name}_scale{'_out' * part.computes_scale}": part.constant_scale if part.scale is None else part.scale
+        for part in (keys, values)
+    }
+    reference.append_kv(keys.new, values.new, keys.cache, values.cache, slots, **scales)
 
 
 def _checked(
@@ -81,7 +96,7 @@ def _checked(
     scale: torch.Tensor | float | None,
     scale_out: torch.Tensor | None,
     kv_dtype: torch.dtype | None,
-) -> _Part:
+) -> Part:
     if 0 in new.shape[-2:]:
         raise ValueError(f"{name} has shape {list(new.shape)}; it must have at least one head and one channel")
     cache = kv.typed(f"{name}_cache", cache, kv_dtype, new.dtype)
@@ -90,15 +105,15 @@ def _checked(
     checks.check_bulk(f"{name}_cache", cache)
     checks.check_writable(f"{name}_cache", cache)
     if scale_out is None:
-        return _Part(name, new, cache, *kv.split_scale(f"{name}_scale", scale, cache), computes_scale=False)
+        return Part(name, new, cache, *kv.split_scale(f"{name}_scale", scale, cache), computes_scale=False)
     if scale is not None:
         raise ValueError(f"{name}_scale and {name}_scale_out were both given; a scale is either read or computed")
     check_tensor(f"{name}_scale_out", scale_out, FLOATS, (*cache.shape[:3], "groups"))
     checks.check_writable(f"{name}_scale_out", scale_out)
-    return _Part(name, new, cache, *kv.split_scale(f"{name}_scale_out", scale_out, cache), computes_scale=True)
+    return Part(name, new, cache, *kv.split_scale(f"{name}_scale_out", scale_out, cache), computes_scale=True)
 
 
-def _run_kernel(executor: Executor, keys: _Part, values: _Part, slots: torch.Tensor) -> None:
+def _run_kernel(executor: Executor, keys: Part, values: Part, slots: torch.Tensor) -> None:
     from cute_kernels.kernels.append import CHANNELS, THREADS, AppendKv, RowFormat, Rows
 
     checks.check_kernel_dtype("k", keys.new.dtype)

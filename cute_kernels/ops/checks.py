@@ -82,3 +82,16 @@ def check_not_empty(**tensors: torch.Tensor) -> None:
     for name, tensor in tensors.items():
         if tensor.numel() == 0:
             raise ValueError(f"{name} has shape {list(tensor.shape)}; no size may be zero")
+
+
+def may_overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Of two matrices with a last stride of 1. Column slices of one buffer are seen to be apart."""
+    if a.numel() == 0 or b.numel() == 0:
+        return False
+    a, b = sorted((a, b), key=torch.Tensor.data_ptr)
+    offset, pitch, width = b.data_ptr() - a.data_ptr(), a.stride(0) * a.itemsize, a.shape[1] * a.itemsize
+    if offset >= (len(a) - 1) * pitch + width:
+        return False
+    if pitch == 0 or pitch != b.stride(0) * b.itemsize:
+        return True
+    return not width <= offset % pitch <= pitch - b.shape[1] * b.itemsize

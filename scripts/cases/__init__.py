@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from scripts.cases.attention import Attention
+from scripts.cases.glm import GlmQkv
 from scripts.cases.mla_decode import MlaDecode
 from scripts.cases.mla_output import MlaOutput
 from scripts.cases.mla_prolog import MlaProlog
@@ -32,6 +33,7 @@ _add("prolog-4096", "4096 tokens, 128 heads", 335, 450, MlaProlog.random, tokens
 _add("output-bf16", "32 tokens, 128 heads", 35.6, 42, MlaOutput.random, tokens=32, heads=128)
 _add("output-int8", "int8, 32 tokens, 128 heads", 19.3, 25, MlaOutput.random, tokens=32, heads=128, int8=True)
 _add("output-tp8", "32 tokens, 16 heads", 4.5, 9.5, MlaOutput.random, tokens=32, heads=16)
+_add("glm", "8 tokens, 5120 → 1792", 1.33, 5, GlmQkv.random, tokens=8)
 _add("decode-656", "batch 32, 128 heads, 4096 keys", 24.3, 32, MlaDecode.random, batch=32, heads=128, keys=4096)
 _add("decode-656-tp8", "batch 64, 16 heads, 8192 keys", 48, 55, MlaDecode.random, batch=64, heads=16, keys=8192)
 

@@ -40,6 +40,7 @@ class StreamConfig:
     blocks: bool = False  # whether the scales change with every slab
     widened: bool = False  # whether int8 must become `dtype` first, as on sm_103a
     transposed: bool = False  # whether the 8-bit weights are [head, depth, feature]
+    constant_weights: bool = True  # whether they may be loaded while the previous kernel is still running
     chain_depth: int = 0  # the rows of a result that is another product's activations
     scratch_bytes: int = 0  # for the operator's own use
 

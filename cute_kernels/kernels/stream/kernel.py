@@ -98,6 +98,12 @@ def _corner(cta: Cta, share: Share, row: Int32, slab: Int32) -> tuple[Int32, Int
 
 
 def _load_weights(cta: Cta) -> None:
+    if not cta.config.constant_weights:
+        share, *_ = cta.shares_of(cta.first_item)
+        slab = share.first + cute.arch.lane_idx()
+        prefetch = partial(share.product.weights.prefetch_box, _corner(cta, share, share.first_row, slab))
+        if_generate(slab < cutlass.min(share.end, share.first + BOXES_AHEAD), prefetch)
+        pdl.wait_for_inputs()
     loaded = Registers.holding(Int32(0))
     for share in cta.shares():
         for row in share.tile_rows():

@@ -1,0 +1,202 @@
+"""GLM's residual, input norm and static quantisation: as the input stage of its product, or as a launch ahead of it.
+
+The norm's bias and the fixed scales mean that 1/rms cannot wait until after the product, as it does in the MLA prolog.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import cutlass
+import cutlass.cute as cute
+import torch
+from cutlass import AddressSpace, BFloat16, Boolean, Float32, Int32, Vector, if_generate
+
+from cute_kernels.kernels.paging import OptionalTensor
+from cute_kernels.kernels.stream.config import SLAB
+from cute_kernels.kernels.stream.parts import Feed
+from cute_kernels.reference.glm import EPS
+from cute_kernels.runtime.launch import Launch
+from pipelines import pdl
+from pipelines.barriers import MBARRIER_BYTES, BarrierPool, mbarrier, sync_all
+from pipelines.cluster import wait_in_cluster
+from pipelines.integers import divide
+from pipelines.memory import GlobalTensor, Registers, SharedLayout, TensorArgument, load_shared, store_shared, swizzled
+from pipelines.quantise import to_bytes
+from pipelines.reduce import warp_sum
+from pipelines.roles import thread_in_group, warp_in_group
+
+SPAN = 8  # channels to a load: 16 bytes
+SPLIT = 8  # CTAs along the depth
+STAGE_TOKENS = 8  # half a warp each
+STAGE_SLABS = 5  # that a CTA holds in registers
+
+
+@dataclass(frozen=True)
+class InputNorm:
+    x: TensorArgument  # [tokens, hidden]
+    residual: OptionalTensor
+    total: TensorArgument  # the new residual
+    weight: TensorArgument  # [hidden], and so are the next three
+    bias: TensorArgument
+    scale: TensorArgument
+    offset: TensorArgument
+    hidden: Int32
+
+    @property
+    def vectors(self) -> tuple[GlobalTensor, ...]:
+        return self.weight, self.bias, self.scale, self.offset
+
+    def load(self, wanted: Boolean, token: Int32, channel: Int32) -> tuple[Vector, Vector]:
+        has_residual = wanted & (self.residual.given != 0)
+        return _span(self.x, wanted, (token, channel)), _span(self.residual.values, has_residual, (token, channel))
+
+    def factor(self, squares: Float32) -> Float32:
+        return cute.math.rsqrt(squares / Float32(self.hidden) + EPS, fastmath=True)
+
+
+def _span(tensor: GlobalTensor, wanted: Boolean, index: Sequence[Int32]) -> Vector:
+    """Zeros where it is not wanted."""
+    return GlobalTensor(Int32, tensor.part(index).address, ()).load_if(wanted, (), SPAN // 2)
+
+
+def _floats(words: Vector) -> Vector:
+    return words.bitcast(BFloat16).to(Float32)
+
+
+def _squares(sums: Sequence[Vector]) -> Float32:
+    return sum(sum(value * value for value in values.to_elements()) for values in sums)
+
+
+def _codes(values: Vector, factor: Float32, vectors: Sequence[Vector]) -> Vector:
+    weight, bias, scale, offset = map(_floats, vectors)
+    normalised = (values * factor * weight + bias).to(BFloat16).to(Float32)
+    return to_bytes((normalised * scale + offset).to_elements(), torch.int8)
+
+
+@dataclass(frozen=True)
+class NormStage:
+    """Each CTA of a cluster takes its own channels of eight tokens, and they trade their sums of squares.
+
+    Tiles use two mailboxes in turn. A CTA that has heard from everyone may send for its next tile while a peer still
+    reads this one's, but cannot get further ahead without that peer.
+    """
+
+    MAIL_BYTES = STAGE_TOKENS * SPLIT * 4
+    VECTOR_BYTES = 3 * 32 * 16  # the CTA's channels of one vector, in whole loads of a warp
+    BYTES = 4 * VECTOR_BYTES + 2 * MAIL_BYTES + 2 * MBARRIER_BYTES
+
+    norm: InputNorm
+    vectors: Int32
+    mail: Int32  # [turn][token][source rank]
+    arrived: Int32
+    turn: Registers
+
+    @classmethod
+    def create(cls, norm: InputNorm, scratch: Int32) -> "NormStage":
+        """Before the kernel publishes its barriers."""
+        mail = scratch + 4 * cls.VECTOR_BYTES
+        arrived = BarrierPool(mail + 2 * cls.MAIL_BYTES).take(2, STAGE_TOKENS * SPLIT)
+        return cls(norm, scratch, mail, arrived, Registers.holding(Int32(0)))
+
+    def prefetch(self, tokens: Int32) -> None:
+        """Every thread asks for sectors of the first tokens at once, or their loads would queue behind the weights."""
+        norm, (sector, column) = self.norm, divide(cute.arch.thread_idx()[0], STAGE_TOKENS)
+        first = divide(norm.hidden, SPLIT)[0] * cute.arch.block_idx_in_cluster()
+
+        def channel(sector: Int32) -> Int32:
+            return cutlass.min(first + sector * 2 * SPAN, norm.hidden - 1)
+
+        for rows in (norm.x, GlobalTensor.select((norm.x, norm.residual.values), norm.residual.given)):
+            rows.prefetch((cutlass.min(column, tokens - 1), channel(sector)))
+        sector = (cute.arch.warp_idx() >> 2) * 16 + (cute.arch.lane_idx() & 15)  # three warps to a vector
+        GlobalTensor.select(norm.vectors, warp_in_group()).prefetch((channel(sector),))
+
+    def run(self, feed: Feed) -> None:
+        column, offset = thread_in_group() >> 4, (thread_in_group() & 15) * SPAN
+        token, end = feed.item.token + column, cutlass.min(feed.end * SLAB, self.norm.hidden)
+        channels = [(feed.first + i) * SLAB + offset for i in range(STAGE_SLABS)]
+        exist = [(column < feed.item.tokens) & (channel < end) for channel in channels]
+        loads = [self.norm.load(exists, token, channel) for exists, channel in zip(exist, channels, strict=True)]
+        (turn,) = self.turn.get()
+        if_generate(turn == 0, partial(self._keep_vectors, feed, end))
+        sums = [_floats(x) + _floats(residual) for x, residual in loads]
+        factor = self.norm.factor(self._add_over_cluster(_squares(sums), column, turn))
+        self.turn.set(turn + 1)
+
+        def fill(i: int) -> None:
+            at = self.vectors + (i * SLAB + offset) * 2
+            codes = _codes(sums[i], factor, [load_shared(at + j * self.VECTOR_BYTES, Int32, 4) for j in range(4)])
+            with feed.activations.acquire() as stage:
+                store_shared(swizzled(stage.address, column, offset, SLAB), codes)
+
+        def write_residual() -> None:
+            for exists, channel, values in zip(exist, channels, sums, strict=True):
+                if_generate(exists, partial(self.norm.total.store, (token, channel), values))
+
+        fill(0)
+        for i in range(1, STAGE_SLABS):
+            if_generate(feed.first + i < feed.end, partial(fill, i))
+        if_generate(feed.item.unit == 0, write_residual)
+
+    def _keep_vectors(self, feed: Feed, end: Int32) -> None:
+        """A warp copies one to shared memory. There are too few registers to hold them, and L2 is too far."""
+        source, lane = GlobalTensor.select(self.norm.vectors, warp_in_group()), cute.arch.lane_idx()
+        offsets = [(first + lane) * SPAN for first in range(0, self.VECTOR_BYTES // 16, 32)]
+        spans = [_span(source, feed.first * SLAB + offset < end, (feed.first * SLAB + offset,)) for offset in offsets]
+        for offset, words in zip(offsets, spans, strict=True):
+            store_shared(self.vectors + warp_in_group() * self.VECTOR_BYTES + offset * 2, words)
+        feed.barrier.sync()
+
+    def _add_over_cluster(self, squares: Float32, column: Int32, turn: Int32) -> Float32:
+        for bit in (1, 2, 4, 8):
+            squares += cute.arch.shuffle_sync_bfly(squares, bit)
+        row = self.mail + (turn & 1) * self.MAIL_BYTES + column * SPLIT * 4
+        arrived, peer = self.arrived + (turn & 1) * MBARRIER_BYTES, thread_in_group() & 15
+        slot = cute.make_ptr(Int32, row + cute.arch.block_idx_in_cluster() * 4, AddressSpace.smem)
+
+        def send() -> None:
+            # `st.async` releases only its own data. The arrival tells the peer that the last tile's mail has been read.
+            cute.arch.mbarrier_arrive_and_expect_tx(mbarrier(arrived), 4, peer)
+            cute.arch.store_async_dsmem(slot, squares.bitcast(Int32), mbarrier(arrived), peer)
+
+        cute.arch.sync_warp()
+        if_generate(peer < SPLIT, send)
+        wait_in_cluster(arrived, (turn >> 1) & 1)
+        return sum((load_shared(row, Float32, 4) + load_shared(row + 16, Float32, 4)).to_elements())
+
+
+@dataclass(frozen=True)
+class Normalise:
+    """One CTA a token. A thread writes only what it has read, so the residual may be updated in place."""
+
+    THREADS, LOADS = 512, 2
+    MAX_HIDDEN = THREADS * LOADS * SPAN
+    SHARED = SharedLayout({"squares": THREADS // 32 * 4})
+
+    name: str = "glm_norm"
+
+    def describe(self, arguments: Mapping[str, Any]) -> Launch:
+        return Launch((arguments["codes"].shape[0], 1, 1), self.THREADS, arguments, self.SHARED.size)
+
+    def run(self, params: Mapping[str, Any]) -> None:
+        norm, token, at = params["norm"], cute.arch.block_idx()[0], self.SHARED.addresses()["squares"]
+        pdl.let_next_kernel_start()
+        pdl.wait_for_inputs()
+        channels = [(cute.arch.thread_idx()[0] * self.LOADS + i) * SPAN for i in range(self.LOADS)]
+        exists = channels[0] < norm.hidden
+        loads = [norm.load(exists, token, channel) for channel in channels]
+        vectors = [[_span(each, exists, (channel,)) for each in norm.vectors] for channel in channels]
+        sums = [_floats(x) + _floats(residual) for x, residual in loads]
+        squares = warp_sum(_squares(sums))
+        if_generate(cute.arch.lane_idx() == 0, partial(store_shared, at + cute.arch.warp_idx() * 4, squares))
+        sync_all()
+        factor = norm.factor(sum(load_shared(at, Float32, self.THREADS // 32).to_elements()))
+
+        def write() -> None:
+            for channel, values, own_vectors in zip(channels, sums, vectors, strict=True):
+                norm.total.store((token, channel), values)
+                params["codes"].store((token, channel), _codes(values, factor, own_vectors))
+
+        if_generate(exists, write)

@@ -1,0 +1,108 @@
+"""Launches the kernels of a checked `glm_qkv` or `attention_pre_quant` call."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from cute_kernels.ops import checks
+from cute_kernels.ops.append_kv import Part
+from cute_kernels.reference.cache import LARGEST
+from cute_kernels.reference.glm import HEAD_DIM
+from cute_kernels.runtime.executor import Executor
+
+if TYPE_CHECKING:
+    from cute_kernels.ops.glm import GlmCall
+
+FEW_TOKENS, MANY_TOKENS = 32, 128  # in a tile
+_CLUSTER_SHARE = 128 / 148  # of the SMs, at two CTAs each: uneven GPCs leave some out of every cluster
+
+
+def run(executor: Executor, call: "GlmCall") -> None:
+    from cute_kernels.kernels import glm_norm
+    from cute_kernels.kernels.stream.config import SLAB, Input
+    from cute_kernels.kernels.stream.glm import GlmQkv, glm_config
+    from cute_kernels.kernels.stream.inputs import Activations
+    from cute_kernels.kernels.stream.schedule import Schedule
+
+    _check_sizes(call)
+    (tokens, hidden), w, units, sms = call.x.shape, call.w, sum(call.w.heads), executor.target.sms
+    heads, source, launches = _heads(executor, call), _input_norm(executor, call), []
+    if tokens == 0:
+        return
+    slabs, clusters = -(-hidden // SLAB), max(2 * round(sms * _CLUSTER_SHARE) // glm_norm.SPLIT, 1)
+    # Every cluster reads the residual, so one launch cannot also write it in place.
+    in_place = any(each is not None and checks.may_overlap(call.outputs[3], each) for each in (call.x, call.residual))
+    if tokens <= FEW_TOKENS and not in_place and glm_norm.SPLIT <= slabs <= glm_norm.SPLIT * glm_norm.STAGE_SLABS:
+        input, tile, split = Input.COMPUTED, FEW_TOKENS, glm_norm.SPLIT
+        schedule = Schedule.plan(1, tokens, units, clusters, glm_norm.STAGE_TOKENS)
+    else:
+        codes = executor.empty((tokens, hidden), torch.uint8)
+        launches.append(executor.prepare(glm_norm.Normalise(), norm=source, codes=codes))
+        input, source = Input.LOADED, Activations(codes[None, :, None])
+        splits = slabs >= glm_norm.SPLIT and (tokens <= FEW_TOKENS or units * -(-tokens // FEW_TOKENS) <= 2 * clusters)
+        tile, split = (FEW_TOKENS, glm_norm.SPLIT) if splits else (MANY_TOKENS, 1)
+        schedule = Schedule.plan(1, tokens, units, clusters if splits else sms, tile)
+
+    transposed = w.weight.stride(0) != 1
+    kernel = GlmQkv("glm_qkv", glm_config(tile, split, input, executor.target.arch == "sm_103a", transposed))
+    weights = (w.weight if transposed else w.weight.T).view(torch.uint8)[None]
+    arguments = {"schedule": schedule, "weights": weights, "source": source, "heads": heads, "hidden": hidden}
+    for launch in (*launches, executor.prepare(kernel, **arguments)):
+        launch()
+
+
+def _check_sizes(call: "GlmCall") -> None:
+    from cute_kernels.kernels.glm_norm import Normalise
+
+    checks.check_tensor("hidden_states", call.x, (torch.bfloat16,), (...,))
+    if call.x.shape[1] % 16 or call.x.shape[1] > Normalise.MAX_HIDDEN:
+        raise ValueError(
+            f"hidden_states has shape {list(call.x.shape)}; the kernels need a hidden size that is a multiple of 16, "
+            f"up to {Normalise.MAX_HIDDEN}"
+        )
+    if call.cos.shape[2] % 4:
+        raise ValueError(f"cos has {call.cos.shape[2]} columns; the kernels need a multiple of 4")
+
+
+def _input_norm(executor: Executor, call: "GlmCall") -> Any:
+    from cute_kernels.kernels.glm_norm import InputNorm
+    from cute_kernels.kernels.paging import OptionalTensor
+
+    w, residual = call.w, OptionalTensor.of(executor, call.residual, 2, call.x.dtype)
+    vectors = (w.norm_weight, w.norm_bias, w.input_scale_reciprocal, w.input_offset)
+    return InputNorm(call.x, residual, call.outputs[3], *vectors, call.x.shape[1])
+
+
+def _heads(executor: Executor, call: "GlmCall") -> Any:
+    from cute_kernels.kernels.paging import OptionalTensor
+    from cute_kernels.kernels.stream.glm import Heads
+
+    w, (q, k, v, _) = call.w, call.outputs
+    pages, page_size = call.caches[0].cache.shape[:2] if call.caches else (0, 1)
+    k_cache, v_cache = (_head_cache(executor, part) for part in call.caches or (None, None))
+    return Heads(
+        *(w.quant_bias, w.deq_scale, w.q_norm_weight, w.q_norm_bias, w.k_norm_weight, w.k_norm_bias),
+        *(call.cos[:, 0], call.sin[:, 0], q, k, v),
+        k_cache=k_cache,
+        v_cache=v_cache,
+        slots=OptionalTensor.of(executor, call.slots, 1, torch.int64),
+        pool_slots=pages * page_size,
+        page_size=page_size,
+        q_heads=w.heads[0],
+        kv_heads=w.kv_heads,
+        pairs=call.cos.shape[2],
+    )
+
+
+def _head_cache(executor: Executor, part: Part | None) -> Any:
+    from cute_kernels.kernels.paging import OptionalTensor
+    from cute_kernels.kernels.stream.glm import LANE_CHANNELS, STORED, HeadCache
+
+    scale = None if part is None or part.scale is None else part.scale.expand(*part.cache.shape[:3], -1)
+    scales, groups = OptionalTensor.of(executor, scale, 4, torch.float32), 1 if scale is None else scale.shape[3]
+    if part is None:
+        return HeadCache(executor.empty((1, 1, 1, 1), torch.uint8), 0, scales, 1.0, 1, 0.0)
+    if HEAD_DIM // groups < LANE_CHANNELS:
+        raise ValueError(f"{part.name} has {HEAD_DIM // groups} channels to a scale; the kernel needs {LANE_CHANNELS}")
+    stored, largest = STORED.index(part.cache.dtype), LARGEST[part.cache.dtype] if part.computes_scale else 0.0
+    return HeadCache(part.cache.view(torch.uint8), stored, scales, part.constant_scale, 32 // groups, largest)

@@ -1,0 +1,18 @@
+"""The short examples run, and print what their operators should give."""
+
+import runpy
+
+import pytest
+
+PRINTED = {
+    "mla_prolog": "the cached latent rows have an RMS of 1.00",
+    "mla_output": "y is [3, 1024], and differs from the 16-bit result by 1%",
+    "append_mla": "fp8_ds_mla: the latent is off by 3%\nint8: the latent is off by 1%",
+    "glm_qkv": "q is [8, 12, 128], and the cached keys are off k by 3%",
+}
+
+
+@pytest.mark.parametrize("name", PRINTED)
+def test_example(name, capsys):
+    runpy.run_module(f"examples.{name}")
+    assert PRINTED[name] in capsys.readouterr().out
