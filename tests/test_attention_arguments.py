@@ -131,3 +131,20 @@ def test_what_only_the_reference_takes_is_named(operator, changes, message):
         operator(**call)
     assert (written.float() == 7).all()
     operator(**call)
+
+
+@pytest.mark.parametrize("path", [contextlib.nullcontext, ptxcheck.checking], ids=["reference", "kernels"])
+@pytest.mark.parametrize(("first_head", "name"), [(0, "q"), (1, "q"), (2, "k"), (5, "v")])
+def test_an_output_over_an_input_is_refused(path, first_head, name):
+    buffer = torch.full((2, 3, 8, 64), 7.0).bfloat16()
+    q, k, v, _ = buffer.split(2, 2)
+    with path(), pytest.raises(ValueError, match=f"out may overlap {name}"):
+        ck.attention(q, k, v, out=buffer[:, :, first_head : first_head + 2])
+    assert (buffer == 7).all()
+
+
+@pytest.mark.parametrize("tokens", [1, 3])
+@pytest.mark.parametrize("dim", [0, 2], ids=["one after another", "columns of one row"])
+def test_an_output_beside_the_inputs_is_taken(tokens, dim):
+    q, k, v, out = torch.stack(tuple(torch.randn(4, 2, tokens, 2, 64)), dim).unbind(dim)
+    assert torch.equal(ck.attention(q, k, v, out=out), ck.attention(q, k, v))
