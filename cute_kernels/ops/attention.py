@@ -213,6 +213,8 @@ def _batched(tensor: torch.Tensor) -> torch.Tensor:
 def _expanded(scale: torch.Tensor | None, cache: torch.Tensor) -> Scale | None:
     if scale is None:
         return None
+    for dim, stride in enumerate(scale.stride()):  # a scale that the caller has expanded is no finer for it
+        scale = scale.narrow(dim, 0, min(scale.shape[dim], 1)) if stride == 0 else scale
     pages, page, heads, groups = _batched(scale).shape
     values = scale.expand(*_batched(cache).shape[:3], groups)
     return Scale(values, "group" if groups > 1 else "token" if pages * page > 1 else "head" if heads > 1 else "tensor")

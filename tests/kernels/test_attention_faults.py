@@ -95,6 +95,12 @@ def test_scales_that_are_not_powers_of_two_are_honoured(run, format):
     dataclasses.replace(case, rounds_scales=format is BY_TOKEN).check(*run(case))
 
 
+def test_a_scale_that_was_expanded_gives_the_same_bits(run):
+    case = problem([50, 9], 2, kv_heads=2, pow2=False)
+    expanded = {name: case.options[name].expand(*case.k.shape[:3], 2) for name in ("k_scale", "v_scale")}
+    assert all(map(same_bits, run(case.replace(**expanded)), run(case)))
+
+
 @BOTH_FORMATS
 def test_missing_pages_are_skipped_though_page_0_is_nan(run, format):
     case = problem([400, 100], 2, format)
