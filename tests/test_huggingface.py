@@ -58,3 +58,11 @@ def test_a_static_cache_is_refused(tokens, padding):
 def test_training_is_refused():
     with pytest.raises(ValueError, match="no gradient"):
         tiny_model("gemma3", OURS).train()(torch.full((1, 4), 5))
+
+
+@pytest.mark.parametrize("padding", [0, 2])
+def test_a_gradient_is_refused_in_evaluation_mode_too(padding):
+    mask = padding_mask(4, (padding, 4))
+    loss = tiny_model("gemma3", OURS)(mask * 5, attention_mask=mask).logits.sum()
+    with pytest.raises(RuntimeError, match="no gradient"):
+        loss.backward()

@@ -14,6 +14,18 @@ NAME = "cute_kernels"
 _STATIC_CACHE = "the keys have room after the last query, as a StaticCache's do; use a DynamicCache"
 
 
+class _NoGradient(torch.autograd.Function):
+    """Without this, the residual stream would carry a gradient that silently leaves attention out."""
+
+    @staticmethod
+    def forward(context: Any, out: torch.Tensor, *inputs: torch.Tensor) -> torch.Tensor:
+        return out.detach()
+
+    @staticmethod
+    def backward(context: Any, *gradients: torch.Tensor) -> None:
+        raise RuntimeError('ck.attention has no gradient; use attn_implementation="sdpa"')
+
+
 def register(name: str = NAME) -> str:
     """Make `name` a choice of `attn_implementation`, and return it."""
     from transformers import AttentionInterface, AttentionMaskInterface
@@ -61,8 +73,8 @@ def attention_forward(
             ragged = attention(q[queries], k[keys], v[keys], cu_seqlens_q=starts[0], cu_seqlens_k=starts[1], **options)
             out = q.new_zeros((*q.shape[:3], v.shape[3]))
             out[queries] = cast(torch.Tensor, ragged)
-            return out, None
-    return cast(torch.Tensor, attention(q, k, v, **options)), None
+            return _NoGradient.apply(out, q, k, v), None
+    return _NoGradient.apply(attention(q, k, v, **options), q, k, v), None
 
 
 def _real_tokens(mask: torch.Tensor, batch: int, causal: bool, window: int | None) -> tuple[torch.Tensor, torch.Tensor]:
