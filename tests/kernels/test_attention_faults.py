@@ -202,3 +202,34 @@ def test_attention_straight_after_append_kv(kernels, kernel, scale):
 def test_awkward_lengths_and_masks(run, lengths, tokens, window):
     case = problem(lengths, tokens, causal=True, window=window)
     case.check(*run(case))
+
+
+@ONLY_IN_PTXCHECK
+def test_launches_replayed_with_other_lengths_and_requests(monkeypatch):
+    """As a CUDA graph does it: the host's part runs once, and then only the contents of the tensors change."""
+    case, started, prepare = problem([300, 40, 200], [1, 20, 2], causal=True), [], ptxcheck.Session.prepare
+
+    def record(session, program, **arguments):
+        start = prepare(session, program, **arguments)
+        return lambda: started.append(start)
+
+    monkeypatch.setattr(ptxcheck.Session, "prepare", record)
+    with ptxcheck.checking(sms=4):
+        out, lse = case.run()
+        for lengths, starts in (([300, 40, 200], [0, 1, 21, 23]), ([130, 0, 199], [0, 18, 18, 19])):
+            case.options["seq_lens"][:], case.options["cu_seqlens_q"][:] = indices(lengths), indices(starts)
+            for start in started:
+                start()
+            case.check(out, lse)
+
+
+@ONLY_IN_PTXCHECK
+def test_decode_moves_within_5_percent_of_the_least_bytes():
+    lengths = [1024, 700]
+    case = problem(lengths, 1, heads=8, page=64)
+    with ptxcheck.checking(sms=2) as report:
+        out, _ = case.run()
+    moved = sum(
+        launch.counts.get(f"global bytes {way}", 0) for launch in report.launches for way in ("loaded", "stored")
+    )
+    assert 1 <= moved / (sum(lengths) * 2 * 128 + case.q.nbytes + out.nbytes) <= 1.05
