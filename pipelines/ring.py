@@ -39,7 +39,13 @@ class Party:
 
     def enter(self, loc: Any) -> None: ...
 
-    def leave(self, stage: Stage, loc: Any) -> None: ...
+    def fence(self, loc: Any) -> None: ...
+
+    def signal(self, barrier: Int32, loc: Any = None) -> None: ...
+
+    def leave(self, stage: Stage, loc: Any) -> None:
+        self.fence(loc)
+        self.signal(stage.barrier, loc)
 
 
 @dataclass(frozen=True)
@@ -53,10 +59,7 @@ class Mma(Party):
 
     pair: bool = False
 
-    def leave(self, stage: Stage, loc: Any) -> None:
-        self.commit(stage.barrier, loc)
-
-    def commit(self, barrier: Int32, loc: Any = None) -> None:
+    def signal(self, barrier: Int32, loc: Any = None) -> None:
         ranks, group = (0b11, tcgen05.CtaGroup.TWO) if self.pair else (None, tcgen05.CtaGroup.ONE)
         with cute.arch.elect_one():
             tcgen05.commit(mbarrier(barrier), ranks, group, loc=loc)
@@ -79,14 +82,16 @@ class Warps(Party):
         if self.tmem:
             tmem.fence_after_sync(loc=loc)
 
-    def leave(self, stage: Stage, loc: Any) -> None:
+    def fence(self, loc: Any) -> None:
         if self.tmem:
             tmem.fence_before_sync(loc=loc)
         if self.shared:
             cute.arch.fence_view_async_shared(loc=loc)  # the other side works in the async proxy
         cute.arch.sync_warp(loc=loc)
+
+    def signal(self, barrier: Int32, loc: Any = None) -> None:
         with cute.arch.elect_one():
-            cute.arch.mbarrier_arrive(mbarrier(stage.barrier), 0 if self.pair else None, loc=loc)
+            cute.arch.mbarrier_arrive(mbarrier(barrier), 0 if self.pair else None, loc=loc)
 
 
 @dataclass(frozen=True)
@@ -111,12 +116,10 @@ class Ring:
 
     @staticmethod
     def select(rings: Sequence["Ring"], index: Int32) -> "Ring":
-        """One of several like rings, for warps that share their code. A thread must always pick the same."""
-        ring, *others = rings
-        for i, other in enumerate(others, 1):
-            names = ("base", "full", "empty")
-            ring = replace(ring, **{n: Int32(select_(index == i, getattr(other, n), getattr(ring, n))) for n in names})
-        return ring
+        """One of several evenly spaced rings, for warps that share their code. A thread must always pick the same."""
+        first, second = rings[0], rings[min(1, len(rings) - 1)]
+        steps = {name: getattr(second, name) - getattr(first, name) for name in ("base", "full", "empty")}
+        return replace(first, **{name: getattr(first, name) + index * step for name, step in steps.items()})
 
     @dsl_user_op
     def acquire(self, size: Int32 | None = None, *, loc: Any = None, ip: Any = None) -> AbstractContextManager[Stage]:
@@ -129,9 +132,10 @@ class Ring:
 
     @dsl_user_op
     def skip(self, *, loc: Any = None, ip: Any = None) -> None:
-        """As the consumer, wait for a stage and hand it straight back."""
-        with self.wait(loc=loc):
-            pass
+        """As the consumer, wait for a stage and hand it back untouched, which takes no fences."""
+        index, phase = self.cursors[1].get()
+        cute.arch.mbarrier_wait(mbarrier(self.full + index * MBARRIER_BYTES), phase, loc=loc)
+        self.release(fence=False, loc=loc)
 
     @dsl_user_op
     def peek(self, ahead: bool = False, *, loc: Any = None, ip: Any = None) -> Stage:
@@ -144,10 +148,12 @@ class Ring:
         return Stage(self.base + index * self.stride, self.empty + index * MBARRIER_BYTES)
 
     @dsl_user_op
-    def release(self, *, loc: Any = None, ip: Any = None) -> None:
-        """Hand back the stage that `peek` gave."""
+    def release(self, fence: bool = True, *, loc: Any = None, ip: Any = None) -> None:
+        """Hand back the stage that `peek` gave. The fence may be left out if the warp has just made the same one."""
         index, phase = self.cursors[1].get()
-        self.consumer.leave(Stage(self.base + index * self.stride, self.empty + index * MBARRIER_BYTES), loc)
+        if fence:
+            self.consumer.fence(loc)
+        self.consumer.signal(self.empty + index * MBARRIER_BYTES, loc)
         self.cursors[1].set(*self._next(index, phase))
 
     @dsl_user_op

@@ -53,7 +53,7 @@ REWRITES = (
     # Both read one 16-byte row for each lane into four registers. Only the order of the bytes in them differs.
     Rewrite("16-bit ldmatrix", r"m16n16\.x2\.trans\.shared\.b8", "m8n8.x4.trans.shared.b16"),
     # sentryward follows known values through shuffles and not through `redux`. Ours are all of whole warps.
-    Rewrite("redux as shuffles", r"redux\.sync\.(add|max)\.s32\s+(%r\d+), (%r\d+), [^;]*;", _butterfly),
+    Rewrite("redux as shuffles", r"redux\.sync\.(add|max|min)\.s32\s+(%r\d+), (%r\d+), [^;]*;", _butterfly),
     # Not an identity but a branch decision: the barrier stays, and some thread is taken to have voted true.
     Rewrite(
         "vote assumed true",

@@ -73,6 +73,8 @@ def cut_down(case: Case, items: int, tokens: int, keys: int) -> Case:
         limits = {"schedule.items": items * clusters, "schedule.inner": tokens}
     elif "schedule.teams" in params:  # they share the keys evenly
         limits = {"schedule.queries.requests": items, "schedule.keys.max_length": keys * params["schedule.teams"]}
+    elif "schedule.pairs" in params:  # they deal out the items, which ragged queries make fewer with fewer tokens
+        limits = {"schedule.queries.tokens": items * tokens, "schedule.keys.max_length": keys}
     else:
         return case
     lowered = {name: limit for name, limit in limits.items() if params.get(name, 0) > limit}

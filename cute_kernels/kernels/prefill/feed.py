@@ -96,13 +96,17 @@ class Feed:
             coming = self._look_up(item, tile + 1, entries)
             entries = self._entries(item, tile + 2)
             for panel in cutlass.range_constexpr(cut.panels):
-                with self.to_convert.wait() as landed:
-                    if const_expr(cut.raw_stages):
-                        with self.panels.acquire() as stage:
-                            self._widen(landed.address, stage.address, panel, scales)
-                            self._clear_absent(stage.address, exist)
-                    else:
-                        self._clear_absent(landed.address, exist)
+                if const_expr(cut.raw_stages):
+                    raw = self.to_convert.peek()
+                    with self.panels.acquire() as stage:
+                        self._widen(raw.address, stage.address, panel, scales)
+                        self._clear_absent(stage.address, exist)
+                    self.to_convert.release(fence=False)  # the panel's fence covers the reads too
+                elif const_expr(self.is_values):
+                    with self.to_convert.wait() as stage:
+                        self._clear_absent(stage.address, exist)
+                else:
+                    self.to_convert.skip()
 
     def _own_keys(self, item: Item, tile: Int32) -> list[Int32]:
         return [self._corner(item, tile, block)[0] + _own_row() for block in range(self.cut.key_blocks)]

@@ -172,7 +172,7 @@ class _Cta:
         self._for_each_item(self.multiply)
         # No commit may land in a CTA that has exited. They land in order, so both CTAs wait for one more.
         if cute.arch.block_idx_in_cluster() == 0:
-            Mma(pair=True).commit(self.last_commit)
+            Mma(pair=True).signal(self.last_commit)
         cute.arch.mbarrier_wait(mbarrier(self.last_commit), 0)
 
     @cute.jit
@@ -248,6 +248,7 @@ class _Cta:
         factor = factor * p.out_scale * _of_head(p.value_scales, item)
         for _ in cutlass.range_constexpr(self.config.lag):  # the slots come round once more, after the last PV
             scores.skip()
+        tmem.fence_after_sync()
         p.results.store(item, row, output, channels, factor, lse)
         tmem.fence_before_sync()
 
