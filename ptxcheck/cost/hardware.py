@@ -12,12 +12,14 @@ from dataclasses import dataclass, replace
 SMS = 148
 SCHEDULERS = 4
 SMS_FOR_LARGE_CLUSTERS = 128  # E: GPCs are uneven, so clusters of more than two cannot cover every SM
+_FLOPS_PER_CLOCK = 8192  # SA: of one SM, in 16 bits
 
 
 @dataclass(frozen=True)
 class Hardware:
     ghz: float = 1.965  # SA
     sustained_pflops: float = 1.5  # E: what power allows in 16 bits on real data. Published kernels reach 1.36 to 1.77
+    power_knee: float = 0.4  # fit, FlashInfer at B 128 and q 4: the tensor cores' use at which the clock starts to fall
     burst_us: float = 0.0  # E: a run shorter than this escapes that limit
 
     # Global memory
@@ -66,6 +68,12 @@ class Hardware:
 
     def clocks(self, microseconds: float) -> float:
         return microseconds * 1000 * self.ghz
+
+    def ghz_at(self, tensor_use: float) -> float:
+        """A clock's energy grows in step with the tensor cores' use, and at full use they get the sustained rate."""
+        slowest = self.sustained_pflops * 1e6 / (_FLOPS_PER_CLOCK * SMS)
+        past_knee = max(0, tensor_use - self.power_knee) / (1 - self.power_knee)
+        return self.ghz / (1 + past_knee * (self.ghz / slowest - 1))
 
 
 # Both ends of what is unpublished or disputed.

@@ -23,7 +23,8 @@ from ptxcheck.session import Progress, Session
 
 POWER = "tensor cores, at the power limit"
 _SATURATED = 0.8
-_FLOPS_PER_CYCLE = 8192  # of one SM, in 16 bits
+_HELD_BACK = 1.25  # power is what binds once it makes a run this much longer
+_CLOCK_TRIES = 4
 
 
 @dataclass(frozen=True)
@@ -31,8 +32,8 @@ class Estimate:
     """Every figure here is modelled. Those in the tables are shares of the whole time."""
 
     microseconds: float
-    unthrottled_microseconds: float  # at the nominal clock, which still tells kernels apart when power binds
-    ghz: float  # below the nominal clock if power binds
+    unthrottled_microseconds: float  # at the nominal clock
+    ghz: float  # below the nominal clock if power has lowered it
     binds: str
     critical_path: dict[str, float]  # by cause, largest first
     utilisation: dict[str, float]  # by unit, on the busiest SM
@@ -75,17 +76,16 @@ class Model(Session):
         """The time from the first launch to the end of the last, with a cold L2."""
         if not self.samples:
             raise ValueError("nothing has been launched, so there is nothing to model")
-        nominal, times = hardware.ghz, []
-        for _ in range(4):  # a lower clock does not slow HBM, so it takes a few tries to find
+        ghz, times = hardware.ghz, []
+        for _ in range(_CLOCK_TRIES):  # a lower clock does not slow HBM, so it changes the tensor cores' use
             recorder = RecordedTimeline() if timeline else Timeline()
-            gpu = TimedGpu(self.samples, self.sample_sms, hardware, recorder)
+            gpu = TimedGpu(self.samples, self.sample_sms, replace(hardware, ghz=ghz), recorder)
             end = gpu.run()
-            microseconds = end[0] / hardware.clocks(1)
-            times.append(microseconds)
-            floor = gpu.full_rate_cycles * _FLOPS_PER_CYCLE / hardware.sustained_pflops / 1e9
-            if floor < hardware.burst_us or floor < 1.01 * microseconds:
+            times.append(end[0] / gpu.hardware.clocks(1))
+            ghz = hardware.ghz_at(gpu.full_rate_cycles / SMS / end[0])
+            if times[0] < hardware.burst_us or ghz > 0.985 * gpu.hardware.ghz:
                 break
-            hardware = replace(hardware, ghz=hardware.ghz * microseconds / floor)
+        throttled, hardware = times[-1] > _HELD_BACK * times[0], gpu.hardware
         if timeline and isinstance(recorder, RecordedTimeline):
             recorder.write(timeline, hardware.ghz)
 
@@ -93,9 +93,9 @@ class Model(Session):
         for sm in gpu.sms:
             busy |= Counter(sm.busy())
         path, utilisation = _shares(critical_path(end), end[0]), _shares(busy, end[0])
-        busiest, throttled = next(iter(utilisation)), hardware.ghz < nominal
+        busiest = next(iter(utilisation))
         return Estimate(
-            max(microseconds, floor) if throttled else microseconds,
+            times[-1],
             times[0],
             hardware.ghz,
             POWER if throttled else busiest if utilisation[busiest] >= _SATURATED else next(iter(path)),

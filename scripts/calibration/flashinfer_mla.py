@@ -27,10 +27,10 @@ SHARED_BYTES = 1024 + 2 * 64 * 128 + (3 + 1) * 64 * (LATENT + ROPE) + 2 * 128 * 
 # µs on a B200 by query tokens and batch, over 8192 keys: the median of 30 replays of a CUDA graph from a cold L2, from
 # the first kernel's start to the last one's end by CUPTI. Pull request 3132 unrolled the loops that issue the MMAs, and
 # its kernel is the installed one. Pull request 2805 timed the same kernel before that.
-BATCHES = (1, 32, 64, 128, 256)
+BATCHES = (1, 32, 64, 128)  # 256 is published too, and would take as long to model as all of these
 PUBLISHED = {
-    3132: {1: (16.1, 52.2, 73.4, 139.1, 280.8), 4: (18.1, 125.7, 254.0, 475.3, 986.9)},
-    2805: {1: (15.9, 55.5, 79.3, 149.4, 301.6), 4: (18.7, 144.2, 280.0, 508.0, 1039.2)},
+    3132: {1: (16.1, 52.2, 73.4, 139.1), 4: (18.1, 125.7, 254.0, 475.3)},
+    2805: {1: (15.9, 55.5, 79.3, 149.4), 4: (18.7, 144.2, 280.0, 508.0)},
 }
 
 

@@ -116,16 +116,20 @@ def test_an_l2_left_dirty_is_written_back():
     assert dirty - clean == pytest.approx(8, abs=0.5)
 
 
-def test_power_holds_a_long_run_of_mmas_to_the_sustained_rate():
-    """The probe uses one SM, so it gets one SM's share of the limit."""
+def test_the_clock_falls_from_the_knee_to_the_sustained_rate():
+    assert EXPECTED.ghz_at(0) == EXPECTED.ghz_at(EXPECTED.power_knee) == EXPECTED.ghz > EXPECTED.ghz_at(0.5)
+    assert EXPECTED.ghz_at(1) * 1e9 * 8192 * 148 == pytest.approx(1.5e15)
+
+
+def test_power_slows_a_long_run_of_mmas_but_may_spare_a_burst():
     with ptxcheck.modelling() as model:
         mma_cycles.Multiply(1, 128, 256, "SS", length=32, runs=20)(model)
-    flops, limit = 2 * 128 * 256 * 16 * 32 * 20, 1.5 / 148
-    held, burst = (model.estimate(replace(end, sustained_pflops=limit)) for end in (EXPECTED, HOPEFUL))
+    (sample,) = model.samples
+    model.samples = [replace(sample, strata=[replace(sample.strata[0], weight=148)])]  # the same on every SM
+    held, burst = model.estimate(EXPECTED), model.estimate(replace(EXPECTED, burst_us=100))
     assert (held.binds, burst.binds) == (POWER, "tensor cores")
-    assert flops / held.microseconds == pytest.approx(1.5e9 / 148, rel=0.02)
-    assert held.unthrottled_microseconds < 0.8 * held.microseconds
-    assert held.ghz < burst.ghz == EXPECTED.ghz
+    assert 1.4e9 < 148 * 2 * 128 * 256 * 16 * 32 * 20 / held.microseconds < 1.5e9
+    assert held.unthrottled_microseconds == pytest.approx(burst.microseconds)
 
 
 def test_the_ends_of_the_unknowns_bracket_the_estimate():
