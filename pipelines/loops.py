@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+import cutlass.cute as cute
 from cutlass import Int32, LoopUnroll, for_generate, yield_out
 from cutlass._mlir import ir
 from cutlass._mlir.dialects import llvm
@@ -14,3 +15,12 @@ def nonempty_range(first: int | Int32, end: int | Int32, step: int | Int32 = 1) 
     for index in for_generate(first, end, step, unroll=LoopUnroll(count=1)):
         yield Int32(index)
         yield_out()
+
+
+def lane_after(value: Int32) -> Int32:
+    """The lane, made to depend on a loop's index, which is not negative.
+
+    Addresses that follow from it then stay in the loop. Hoisted, they would hold registers throughout, and spill.
+    """
+    code = "shr.u32 {$w0}, {$r0}, 31;"  # zero, though the compiler cannot tell
+    return cute.arch.lane_idx() + cute.arch.inline_ptx(code, write_only_types=[Int32], read_only_args=[value])

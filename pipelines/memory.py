@@ -106,6 +106,19 @@ class GlobalTensor:
             loc=loc,
         )
 
+    @dsl_user_op
+    def store_column(
+        self, index: Sequence[Int32], values: Sequence[Numeric], count: Int32, *, loc: Any = None, ip: Any = None
+    ) -> None:
+        """Write the first `count` of some 8-bit or 16-bit values along the first dimension, from `index` on."""
+        bits, step = self.dtype.width, self.strides[0] * (self.dtype.width // 8)
+        addresses = [self.part(index).address + i * step for i in range(4)]  # several, to hide the additions' latency
+        for i, value in enumerate(values):
+            code = f"{{ .reg .pred p; setp.gt.s32 p, {{$r0}}, {i}; @p st.global.b{bits} [{{$r1}}], {{$r2}}; }}"
+            word = Int16(value) if bits == 8 else value.bitcast(Int16)
+            cute.arch.inline_ptx(code, read_only_args=[count, addresses[i % 4], word], loc=loc)
+            addresses[i % 4] += 4 * step
+
     def prefetch(self, index: Sequence[Int32]) -> None:
         """Ask for an element's 32 bytes in L2. This may run before the PDL wait."""
         primitives.prefetch_l2(self._at(index))
@@ -139,6 +152,18 @@ def load_shared(
 @dsl_user_op
 def store_shared(address: Int32, value: Any, *, loc: Any = None, ip: Any = None) -> None:
     _store(shared_pointer(address, value.dtype), value, loc)
+
+
+@dsl_user_op
+def store_shared_if(wanted: Boolean, address: Int32, value: Any, *, loc: Any = None, ip: Any = None) -> None:
+    """Write 4 or 8 bytes, with no branch."""
+    packed = value if isinstance(value, Vector) else vector([value])
+    bits = packed.dtype.width * packed.numel()
+    cute.arch.inline_ptx(
+        f"{{ .reg .pred p; setp.ne.b32 p, {{$r0}}, 0; @p st.shared.b{bits} [{{$r1}}], {{$r2}}; }}",
+        read_only_args=[Int32(wanted), address, packed.bitcast({32: Int32, 64: Int64}[bits])[0]],
+        loc=loc,
+    )
 
 
 @dsl_user_op

@@ -1,6 +1,7 @@
 """Programmatic dependent launch: a kernel starts while the one before it in the stream is still running."""
 
 import cutlass.cute as cute
+from cutlass import Boolean, Int32
 
 
 def wait_for_inputs() -> None:
@@ -15,3 +16,8 @@ def wait_for_inputs() -> None:
 def let_next_kernel_start() -> None:
     """Call this only once TMEM is held. The next kernel could otherwise take the columns and then wait for this one."""
     cute.arch.griddepcontrol_launch_dependents()
+
+
+def let_next_kernel_start_if(wanted: Boolean) -> None:
+    code = "{ .reg .pred p; setp.ne.b32 p, {$r0}, 0; @p griddepcontrol.launch_dependents; }"
+    cute.arch.inline_ptx(code, read_only_args=[Int32(wanted)])

@@ -127,6 +127,23 @@ class Ring:
         return self._hold(self.producer, self.cursors[0], self.empty, self.full, size, loc)
 
     @dsl_user_op
+    def acquire_several(self, count: int, *, loc: Any = None, ip: Any = None) -> AbstractContextManager[list[Stage]]:
+        """`count` stages at once, which are all handed over at the end of the block."""
+
+        @contextlib.contextmanager
+        def hold() -> Iterator[list[Stage]]:
+            with contextlib.ExitStack() as stack:
+                position, stages = self.cursors[0].get(), []
+                for _ in range(count):
+                    one = self._hold(self.producer, Registers.holding(*position), self.empty, self.full, None, loc)
+                    stages.append(stack.enter_context(one))
+                    position = list(self._next(*position))
+                yield stages
+            self.cursors[0].set(*position)
+
+        return hold()
+
+    @dsl_user_op
     def wait(self, *, loc: Any = None, ip: Any = None) -> AbstractContextManager[Stage]:
         return self._hold(self.consumer, self.cursors[1], self.full, self.empty, None, loc)
 

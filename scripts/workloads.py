@@ -30,23 +30,20 @@ def _ragged(tokens: int, *row: int) -> torch.Tensor:
 
 
 def _output(tokens: int, heads: int, value: int, hidden: int, stored: torch.dtype | None = None) -> object:
-    w_o, scale = _random(heads * value, hidden, std=0.05), None
-    smooth = _random(heads * value, dtype=torch.float32) if stored else None
+    """int8 is smoothed and has a scale a column. e4m3 has blocks."""
+    w_o, scales = _random(heads * value, hidden, std=0.05), dict[str, Any]()
     if stored:
-        w_o, scale = ck.quantise_weight(w_o, stored)
-    w = ck.MlaOutputWeights.pack(
-        _random(heads, 512, value, std=0.05), w_o, dequant_scale_w_o=scale, smooth_scales=smooth
-    )
+        w_o, scales["dequant_scale_w_o"] = ck.quantise_weight(w_o, stored, blocks=stored is not torch.int8)
+        scales["smooth_scales"] = _random(heads * value) if stored is torch.int8 else None
+    w = ck.MlaOutputWeights.pack(_random(heads, 512, value, std=0.05), w_o, **scales)
     return ck.mla_output(_ragged(tokens, heads, 512), w)
 
 
-def _prolog(tokens: int, hidden: int, rank: int, heads: int, nope: int = 128, blocks: bool = False) -> object:
-    shapes = ((hidden, rank), (rank, heads * (nope + 64)), (heads, nope, 512), (hidden, 576), (rank,), (512,))
-    weights, scales = [_random(*shape, std=0.05) for shape in shapes], dict[str, Any]()
-    for i, name in {0: "w_dq", 1: "w_uq_qr", 3: "w_dkv_kr"}.items() if blocks else ():
-        weights[i], scales[f"dequant_scale_{name}"] = ck.quantise_weight(weights[i], torch.float8_e4m3fn, blocks=True)
+def _prolog(tokens: int, hidden: int, rank: int, heads: int) -> object:
+    shapes = ((hidden, rank), (rank, heads * 192), (heads, 128, 512), (hidden, 576), (rank,), (512,))
+    w = ck.MlaPrologWeights.pack(*(_random(*shape, std=0.05) for shape in shapes))
     slots, rotary = torch.arange(tokens).view(2, -1) - 1, _random(tokens // 2, 64)
-    w, cache = ck.MlaPrologWeights.pack(*weights, **scales), ck.MlaCache.allocate(4, 16, "fp8_ds_mla")
+    cache = ck.MlaCache.allocate(4, 16, "fp8_ds_mla")
     return ck.mla_prolog(_ragged(tokens, hidden), w, rotary, rotary, slots, cache)
 
 
@@ -150,12 +147,16 @@ WORKLOADS = (
     Workload("append to an e4m3 cache", 1, partial(_append, torch.float8_e4m3fn, 128)),
     Workload("append to MLA caches", 1, _append_mla),
     Workload("append to an int8 cache", 1, partial(_append, torch.int8, 192)),
-    Workload("output on one SM", 1, partial(_output, tokens=34, heads=3, value=128, hidden=392)),
-    Workload("int8 output on a cluster", 4, partial(_output, 18, heads=9, value=240, hidden=136, stored=torch.int8)),
-    Workload("int8 output of two tokens", 4, partial(_output, 2, heads=9, value=240, hidden=136, stored=torch.int8)),
-    Workload("int8 output of many tokens", 1, partial(_output, 66, heads=3, value=144, hidden=520, stored=torch.int8)),
-    Workload("prolog on one SM", 1, partial(_prolog, tokens=34, hidden=192, rank=168, heads=3)),
-    Workload("prolog in blocks", 14, partial(_prolog, 18, hidden=1040, rank=1088, heads=1, nope=192, blocks=True)),
+    Workload("output on one SM", 1, partial(_output, tokens=18, heads=3, value=128, hidden=520)),
+    Workload("int8 output on a cluster", 2, partial(_output, 18, heads=9, value=256, hidden=640, stored=torch.int8)),
+    Workload("int8 output of two tokens", 2, partial(_output, 2, heads=9, value=256, hidden=896, stored=torch.int8)),
+    Workload("int8 output of many tokens", 1, partial(_output, 34, heads=33, value=128, hidden=264, stored=torch.int8)),
+    Workload("output in blocks", 1, partial(_output, 18, heads=3, value=128, hidden=392, stored=torch.float8_e4m3fn)),
+    Workload("output in blocks, two tokens", 1, partial(_output, 2, 4, 128, hidden=392, stored=torch.float8_e4m3fn)),
+    Workload("prolog on one SM", 1, partial(_prolog, tokens=18, hidden=328, rank=168, heads=3)),
+    Workload("prolog of a long query", 1, partial(_prolog, tokens=2, hidden=64, rank=3600, heads=1)),
+    Workload("prolog on a cluster", 2, partial(_prolog, tokens=18, hidden=64, rank=1664, heads=3)),
+    Workload("long query on a cluster", 2, partial(_prolog, tokens=2, hidden=64, rank=3600, heads=1)),
     Workload("GLM in one launch", 8, partial(_glm, 10, 4224, False, cached=True)),
     Workload("GLM in one launch, with one slab a CTA", 8, partial(_glm, 1, 1024, False)),
     Workload("GLM in one launch and one wave", 32, partial(_glm, 1, 4224, False)),

@@ -89,13 +89,18 @@ class MlaCacheWriter:
         )
 
     def write(
-        self, slot: Numeric, latent: Sequence[Vector], rope: Sequence[Numeric], in_place: bool | Boolean = False
+        self,
+        slot: Numeric,
+        latent: Sequence[Vector],
+        rope: Sequence[Numeric],
+        in_place: bool | Boolean = False,
+        lane: Int32 | None = None,
     ) -> None:
         """Each lane brings four neighbouring values of every group, and one rotated pair.
 
         The pair goes to channels `lane` and `32 + lane`, or `in_place` to `2 · lane` and the next.
         """
-        lane = cute.arch.lane_idx()
+        lane = cute.arch.lane_idx() if lane is None else lane
         channels = [group * GROUP + lane * 4 for group in range(len(latent))]
         columns = [Int32(select_(Boolean(in_place), 2 * lane + half, half * ROPE // 2 + lane)) for half in range(2)]
         # Every load comes before the first store, so that they overlap.

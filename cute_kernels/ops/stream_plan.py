@@ -82,7 +82,7 @@ def _cheapest(config: StreamConfig, grid: tuple[int, int], shape: tuple[int, int
         schedule, _ = build((1, COLUMNS) if few else grid, *choice)
         n, rate = schedule.n, min(_LINK_RATE, _L2_RATE * sms / (schedule.clusters * split))
         least = max(2 * n, ROWS + n, _QUANTISE_SLAB * (config.input is Input.QUANTISED))
-        # A chained item makes two passes over the activations, and then a short one without them.
+        # A chained item loads two tiles with each slab, and then a few without activations.
         passes, exchanges, results = (2.3, 1 + split, 6) if config.chain_depth else (1, 1, 1)
         streaming = passes * -(-slabs // split) * max(least, (rows + n) * SLAB / rate)
         finishing = (split > 1) * exchanges * _EXCHANGE * n / COLUMNS + results * _FINISH_TOKEN * n / split

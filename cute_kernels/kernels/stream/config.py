@@ -9,8 +9,8 @@ from pipelines import mma, tmem
 from pipelines.barriers import BarrierPool
 from pipelines.cluster import ClusterReducer
 from pipelines.memory import RESERVED_BYTES_PER_CTA, SHARED_BYTES_PER_SM, SharedLayout
+from pipelines.roles import GROUP_THREADS
 
-THREADS = 384
 ROWS = 128  # the MMA's M. A product may load fewer, and nothing reads the other lanes
 SLAB = mma.SWIZZLE  # the bytes of depth in one stage
 WEIGHT_STAGE_BYTES = ROWS * SLAB
@@ -18,7 +18,9 @@ MAX_STAGES = 6
 FEW_TOKENS = 32  # up to here, a kernel quantises its own activations
 SMOOTH_BYTES = SLAB * 4
 WIDENED_STAGES, WIDENED_COLUMNS = 2, 2 * mma.TMEM_COLUMNS
-BOXES_AHEAD = 20  # how far L2 prefetches lead the loads. They keep HBM busy through the hand-off between kernels
+# How far L2 prefetches lead the loads. They keep HBM busy through the hand-off between kernels, but many more would
+# push out of L2 what the earlier kernel has still to read.
+BOXES_AHEAD = 14
 PREFETCH_BATCH = 4  # boxes
 
 
@@ -48,6 +50,7 @@ class StreamConfig:
         assert self.tokens in (16, 32, 64, 128, 256) and self.split in (1, 2, 4, 8)
         assert self.input is not Input.QUANTISED or self.tokens == FEW_TOKENS
         assert not self.blocks or (self.tokens <= ROWS and not self.widened)
+        assert self.epilogue_groups == 1 or self.runs_side_by_side
         assert self.chain_depth % mma.DEPTH == 0 and self.scratch_bytes % 16 == 0
         assert self.weight_stages >= 2 and self.accumulator_stages >= 2 and self.shared.fits(self.blocks_per_sm)
 
@@ -59,7 +62,23 @@ class StreamConfig:
     @property
     def registers(self) -> tuple[int, int, int]:
         """Of the epilogue, input and issue warps."""
-        return (104, 88, 48) if self.blocks_per_sm == 2 else (232, 200, 72)
+        if self.blocks_per_sm == 2:
+            return 104, 88, 48
+        return (144, 160, 64) if self.epilogue_groups == 2 else (232, 200, 72)
+
+    @property
+    def epilogue_groups(self) -> int:
+        """A chained product of many tokens is short and has large results, so two warpgroups take turns at them."""
+        return 2 if self.chain_depth and self.tokens == 256 else 1
+
+    @property
+    def threads(self) -> int:
+        return (self.epilogue_groups + 2) * GROUP_THREADS
+
+    @property
+    def runs_side_by_side(self) -> bool:
+        """Whether products may share a pass over their activations. A cluster would rather overlap its exchanges."""
+        return not self.blocks and not self.widened and self.split == 1
 
     @property
     def tmem_columns(self) -> int:

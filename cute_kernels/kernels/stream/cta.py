@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import cutlass
@@ -21,24 +22,35 @@ from pipelines.loops import nonempty_range
 from pipelines.ring import Mma, Party, Ring, Stage, Tma, Warps
 from pipelines.roles import GROUP_WARPS
 
+Tile = tuple[Product, Int32]  # with its first row
+
 
 @dataclass(frozen=True)
 class Share:
-    """A CTA's part of one product. A cluster splits the depth, or the tiles of a product that is chained."""
+    """A CTA's part of one product, or of several side by side.
+
+    A cluster splits the depth, or the tiles of a product that is chained.
+    """
 
     item: Item
-    product: Product
+    products: list[Product]
     stored: torch.dtype  # the weights' type
-    first_row: Int32
+    first_tile: int | Int32
     tiles: int
     first: Int32  # slabs. The launcher makes sure that there is one
     end: Int32
 
-    def tile_rows(self) -> Iterator[Int32]:
-        """The first row of each tile."""
-        if self.tiles == 1:
-            return iter([self.first_row])
-        return (self.first_row + tile * self.product.rows for tile in nonempty_range(0, self.tiles))
+    @property
+    def product(self) -> Product:
+        """The one whose activations and input stage they all use."""
+        return self.products[0]
+
+    def tiles_at(self, index: int | Int32) -> list[Tile]:
+        return [(each, Int32(each.first_row + (self.first_tile + index) * each.rows)) for each in self.products]
+
+    def passes(self) -> Iterator[list[Tile]]:
+        """Each goes over the slabs once."""
+        return map(self.tiles_at, nonempty_range(0, self.tiles) if self.tiles > 1 else [0])
 
     def slabs(self) -> Iterator[Int32]:
         return nonempty_range(self.first, self.end)
@@ -63,8 +75,7 @@ class Cta:
     def set_up(cls, config: StreamConfig, operator: Operator, at: Mapping[str, Int32], columns: Int32) -> "Cta":
         pool, schedule, sizes = BarrierPool(at["barriers"]), operator.schedule, config.shared.buffers
         spare = columns + config.accumulator_stages * config.tokens
-        warps = Warps(GROUP_WARPS)
-        shared_warps, tmem_warps = Warps(GROUP_WARPS, shared=True), Warps(GROUP_WARPS, tmem=True)
+        shared_warps, epilogue = Warps(GROUP_WARPS, shared=True), partial(Warps, GROUP_WARPS * config.epilogue_groups)
         reader = shared_warps if config.widened else Mma()
 
         def ring(base: Int32, stride: int, stages: int, producer: Party, consumer: Party) -> Any:
@@ -86,15 +97,15 @@ class Cta:
             token_ring(
                 "activations", schedule.n * SLAB, Tma() if config.input is Input.LOADED else shared_warps, reader
             ),
-            ring(columns, config.tokens, config.accumulator_stages, Mma(), tmem_warps),
+            ring(columns, config.tokens, config.accumulator_stages, Mma(), epilogue(tmem=True)),
             token_ring("raw", budget.SMOOTH_BYTES + schedule.box_tokens * 2 * SLAB, Tma(), shared_warps),
-            ring(at["factors"], config.tokens * 4, config.factor_stages, warps, warps),
-            ring(at["chain"], 0, int(config.chain_depth > 0), shared_warps, Mma()),
+            ring(at["factors"], config.tokens * 4, config.factor_stages, Warps(GROUP_WARPS), epilogue()),
+            ring(at["chain"], 0, int(config.chain_depth > 0), epilogue(shared=True), Mma()),
             ring(
                 spare,
                 budget.WIDENED_COLUMNS,
                 budget.WIDENED_STAGES * config.widened,
-                Warps(GROUP_WARPS, shared=True, tmem=True),
+                epilogue(shared=True, tmem=True),
                 Mma(),
             ),
             ClusterReducer.create(pool, config.split, at["inbox"]) if config.split > 1 else None,
@@ -116,17 +127,23 @@ class Cta:
     def shares_of(self, item: Item) -> Iterator[Share]:
         split = self.config.split
         rank = cute.arch.block_idx_in_cluster() if split > 1 else 0
+        groups: list[list[Product]] = []
         for product in self.operator.products(item.unit):
+            if product.joins and self.config.runs_side_by_side:
+                groups[-1].append(product)
+            else:
+                groups.append([product])
+        for products in groups:
+            product = products[0]
             stored = self.config.dtype if product.chained else self.config.weights
             slabs = ceil_divide(product.depth, SLAB // stored.itemsize)
             if product.chained:
                 assert product.tiles % split == 0
                 tiles = product.tiles // split
-                first_row = product.first_row + rank * tiles * product.rows
-                yield Share(item, product, stored, Int32(first_row), tiles, Int32(0), slabs)
+                yield Share(item, products, stored, rank * tiles, tiles, Int32(0), slabs)
             else:
                 first, end = (divide(slabs * (rank + i), split)[0] for i in range(2))
-                yield Share(item, product, stored, Int32(product.first_row), product.tiles, first, end)
+                yield Share(item, products, stored, 0, product.tiles, first, end)
 
     def chain_slab(self, chain: Stage, slab: Int32) -> Int32:
         return chain.address + slab * self.config.tile_bytes

@@ -1,6 +1,7 @@
 """The epilogue warps. Thread t owns row t of every tile: it adds the parts, applies the scales, and calls `finish`."""
 
 from contextlib import nullcontext
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -10,8 +11,8 @@ import torch
 from cutlass import Boolean, Float32, Int32, Numeric, if_generate, select_
 
 from cute_kernels.kernels.stream.config import ROWS, SLAB
-from cute_kernels.kernels.stream.cta import Cta, Share
-from cute_kernels.kernels.stream.parts import Piece
+from cute_kernels.kernels.stream.cta import Cta, Share, Tile
+from cute_kernels.kernels.stream.parts import Piece, Product
 from cute_kernels.kernels.stream.widen import widen_slab
 from pipelines import mma, pdl, tmem
 from pipelines.barriers import NamedBarrier
@@ -27,13 +28,17 @@ SCALE_ROWS = 64  # that share a block scale, once packed
 
 def finish(cta: Cta) -> None:
     cta.operator.prefetch(cta.first_item)
-    for share in cta.shares_of(cta.first_item):
+    shares = list(cta.shares_of(cta.first_item))
+    for share in shares:
         _prefetch_scales(cta, share)
-    pdl.wait_for_inputs()
+    # An accumulator fills only after another role's PDL wait, so only loads that come before it need one here.
+    if any(product.prepare or product.scales for share in shares for product in share.products):
+        pdl.wait_for_inputs()
     for share in cta.shares():
-        with cta.chain.acquire() if share.product.finish is None else nullcontext() as chain:
-            for row in share.tile_rows():
-                _finish_tile(cta, share, row, chain)
+        feeds_chain = any(product.finish is None for product in share.products)
+        with cta.chain.acquire() if feeds_chain else nullcontext() as chain:
+            for tiles in share.passes():
+                _finish_pass(cta, share, [_Row.of(tile, chain) for tile in tiles])
     for ring in (cta.chain, cta.widened):
         if ring:
             ring.drain()  # the MMA issuer's last commit must land before the CTA exits
@@ -42,31 +47,48 @@ def finish(cta: Cta) -> None:
 
 
 def _prefetch_scales(cta: Cta, share: Share) -> None:
-    product, thread = share.product, thread_in_group()
-    if product.scales is not None:
-        for tile in range(share.tiles):
-            feature = share.first_row + tile * product.rows + cutlass.min(thread, product.rows - 1)
+    thread = thread_in_group()
+    for product, first_row in (tile for index in range(share.tiles) for tile in share.tiles_at(index)):
+        if product.scales is not None:
+            feature = first_row + cutlass.min(thread, product.rows - 1)
             row = product.first_scale + cutlass.min(feature, product.features - 1)
             slab = cutlass.min(share.first + (thread & 15) * 8, share.end - 1)
             product.scales.prefetch((divide(row, SCALE_ROWS)[0], slab) if cta.config.blocks else (row,))
 
 
-def _finish_tile(cta: Cta, share: Share, first_row: Int32, chain: Any) -> None:
-    product, feature = share.product, first_row + thread_in_group()
-    live = (thread_in_group() < product.rows) & (feature < product.features)
-    prepared = product.prepare(feature, live) if product.prepare else None
-    hand_out = partial(_hand_out, cta, share, feature, live, prepared, chain)
-    if cta.config.blocks and not product.chained:
-        _add_blocks(cta, share, divide(product.first_scale + feature, SCALE_ROWS)[0], live)
-        hand_out(cta.spare_columns, None, None)
+@dataclass(frozen=True)
+class _Row:
+    """This thread's row of a tile, with what can be loaded before the result is there."""
+
+    product: Product
+    feature: Int32
+    live: Boolean
+    prepared: Any
+    scale: Float32 | None  # unless there is one for each block
+    chain: Any
+
+    @classmethod
+    def of(cls, tile: Tile, chain: Stage | None) -> "_Row":
+        product, feature = tile[0], tile[1] + thread_in_group()
+        live, scale = (thread_in_group() < product.rows) & (feature < product.features), None
+        if product.scales is not None and len(product.scales.strides) == 1:
+            scale = product.scales.load_if(live, (product.first_scale + feature,))
+        return cls(product, feature, live, product.prepare(feature, live) if product.prepare else None, scale, chain)
+
+
+def _finish_pass(cta: Cta, share: Share, rows: list[_Row]) -> None:
+    if cta.config.blocks and not share.product.chained:
+        (row,) = rows
+        _add_blocks(cta, share, divide(row.product.first_scale + row.feature, SCALE_ROWS)[0], row.live)
+        _hand_out(cta, share, row, cta.spare_columns, None)
         return
-    scale = product.scales and product.scales.load_if(live, (product.first_scale + feature,))
     if cta.config.widened:
         for _ in share.slabs():
             widen_slab(cta, share)
-    full_factors = cta.factors.wait() if product.has_factors else nullcontext()
-    with full_factors as factors, cta.accumulators.wait() as accumulator:
-        hand_out(accumulator.address, factors, scale)
+    with cta.factors.wait() if share.product.has_factors else nullcontext() as factors:
+        for row in rows:
+            with cta.accumulators.wait() as accumulator:
+                _hand_out(cta, share, row, accumulator.address, factors)
 
 
 def _add_blocks(cta: Cta, share: Share, scale_row: Int32, live: Boolean) -> None:
@@ -86,35 +108,26 @@ def _add_blocks(cta: Cta, share: Share, scale_row: Int32, live: Boolean) -> None
         upcoming.set(following)
 
 
-def _hand_out(
-    cta: Cta,
-    share: Share,
-    feature: Int32,
-    live: Boolean,
-    prepared: Any,
-    chain: Stage,
-    result: Int32,
-    factors: Stage | None,
-    scale: Float32 | None,
-) -> None:
-    config, product, item = cta.config, share.product, share.item
+def _hand_out(cta: Cta, share: Share, row: _Row, result: Int32, factors: Stage | None) -> None:
+    config, product, item = cta.config, row.product, share.item
     split = 1 if product.chained else config.split
     # Each CTA finishes some tokens of the cluster's result, but every CTA needs all of the chained tile.
     copies = split if product.finish is None else 1
-    for first in nonempty_range(0, item.tokens, COLUMNS // copies):
+    start = (cute.arch.warp_idx() >> 2) * COLUMNS if config.epilogue_groups > 1 else 0
+    for first in nonempty_range(start, cutlass.max(item.tokens, start + 1), config.epilogue_groups * COLUMNS // copies):
         values, column = _load_sums(cta, share, result + first, COLUMNS // copies), first
         if split > 1:
             values = cta.reducer.reduce(values * copies)
             column += cute.arch.block_idx_in_cluster() * len(values) if copies == 1 else 0
         if factors is not None:
             values = [Float32(v) * f for v, f in zip(values, _factors(factors, column, len(values)), strict=True)]
-        if scale is not None:
-            values = [Float32(value) * scale for value in values]
+        if row.scale is not None:
+            values = [Float32(value) * row.scale for value in values]
         if product.finish is None:
-            if_generate(live if product.rows < ROWS else True, partial(_chain, cta, chain, feature, column, values))
+            if_generate(row.live if product.rows < ROWS else True, partial(_chain, cta, row, column, values))
         else:
             tokens, barrier = (item.token + column, item.tokens - column), NamedBarrier(1, GROUP_THREADS)
-            product.finish(Piece(feature, live, *tokens, values, prepared, cta.at["scratch"], barrier))
+            product.finish(Piece(row.feature, row.live, *tokens, values, row.prepared, cta.at["scratch"], barrier))
 
 
 def _load_sums(cta: Cta, share: Share, column: Int32, count: int) -> list[Numeric]:
@@ -130,8 +143,8 @@ def _factors(stage: Stage, column: Int32, count: int) -> list[Float32]:
     return [factor for load in loads for factor in load.to_elements()]
 
 
-def _chain(cta: Cta, chain: Stage, feature: Int32, column: Int32, values: list[Float32]) -> None:
-    slab, depth = divide(feature, mma.DEPTH)
+def _chain(cta: Cta, row: _Row, column: Int32, values: list[Float32]) -> None:
+    slab, depth = divide(row.feature, mma.DEPTH)
     for i, value in enumerate(values):
-        at = swizzled(cta.chain_slab(chain, slab), column + i, depth * 2, SLAB)
+        at = swizzled(cta.chain_slab(row.chain, slab), column + i, depth * 2, SLAB)
         store_shared(at, value.to(element_type(cta.config.dtype)))

@@ -16,6 +16,7 @@ from cute_kernels.kernels.stream.quantise import LANES, SPAN, Scale, scale_for
 from cute_kernels.kernels.stream.schedule import Schedule
 from cute_kernels.runtime.launch import TensorMap
 from pipelines import mma
+from pipelines.integers import divide
 from pipelines.loops import nonempty_range
 from pipelines.memory import (
     GlobalTensor,
@@ -23,14 +24,14 @@ from pipelines.memory import (
     TensorArgument,
     element_type,
     load_shared,
-    store_shared,
+    store_shared_if,
     swizzled,
 )
 from pipelines.quantise import largest_magnitude
 from pipelines.ring import Stage
 from pipelines.roles import GROUP_THREADS, thread_in_group
 
-Norm = Callable[[Int32], Float32]  # a further factor for a token, which half a warp works out together
+Norm = Callable[[Int32], Float32]  # a further factor for a token, which its lanes work out together
 _AT_ONCE = GROUP_THREADS // LANES  # tokens
 
 
@@ -72,12 +73,12 @@ class Activations:
     def _stage(self, norm: Norm | None, feed: Feed) -> None:
         if feed.config.blocks:
             for column, source in _columns(feed):
-                _note(feed.notes, column, norm(feed.item.token + source) if norm else Float32(1))
+                _note(feed, feed.notes, column, norm(feed.item.token + source) if norm else Float32(1))
         else:
             with feed.factors.acquire() as factors:
                 for column, source in _columns(feed):
                     scale = self._token_scale(feed, column, feed.item.place(source))
-                    _note(factors.address, column, scale * norm(feed.item.token + source) if norm else scale)
+                    _note(feed, factors.address, column, scale * norm(feed.item.token + source) if norm else scale)
         if feed.config.input is Input.QUANTISED:
             feed.barrier.sync()
             few, many = (partial(self._quantise, feed, turns) for turns in (1, FEW_TOKENS // _AT_ONCE))
@@ -90,7 +91,7 @@ class Activations:
         if self.peaks is None:
             return Float32(1) if self.scales is None else self.scales.load((*place, 0))
         scale = scale_for(_peak(self.peaks.part(place), self.peak_count), feed.config.weights)
-        _note(feed.notes, column, scale)
+        _note(feed, feed.notes, column, scale)
         return scale
 
     def _pass_block_scales(self, feed: Feed) -> None:
@@ -100,7 +101,7 @@ class Activations:
         for slab in nonempty_range(feed.first, feed.end):
             factor = scales.load((slab,)) * norm
             with feed.factors.acquire() as factors:
-                if_generate(column == thread_in_group(), partial(store_shared, factors.address + column * 4, factor))
+                store_shared_if(column == thread_in_group(), factors.address + column * 4, factor)
 
     def _quantise(self, feed: Feed, turns: int) -> None:
         """Half a warp takes `turns` tokens. Those past the tile repeat its last."""
@@ -120,40 +121,42 @@ class Activations:
                 scales = [Scale.of(scale_for(largest_magnitude(row, LANES), config.weights)) for row in rows]
                 with feed.factors.acquire() as factors:
                     for column, scale, norm in zip(columns, scales, notes, strict=True):
-                        _note(factors.address, column, scale.value * norm)
+                        _note(feed, factors.address, column, scale.value * norm)
             words = [scale.codes(row, config.weights) for row, scale in zip(rows, scales, strict=True)]
             with feed.activations.acquire() as stage:
                 for column, word in zip(columns, words, strict=True):
-                    _store_if(column < feed.item.tokens, swizzled(stage.address, column, channel, SLAB), word)
+                    store_shared_if(column < feed.item.tokens, swizzled(stage.address, column, channel, SLAB), word)
+
+
+def lanes_for(config: StreamConfig) -> int:
+    """How many work out one token's factor. Few tokens want a short wait, and many want all their loads in flight."""
+    return LANES if config.tokens <= 64 else 1
 
 
 def _columns(feed: Feed) -> Iterator[tuple[Int32, Int32]]:
-    """A column for each half of a warp, and the one that it reads: columns past the tile repeat its last."""
-    for first in nonempty_range(0, feed.item.tokens, _AT_ONCE):
-        column = first + (thread_in_group() >> 4)
+    """A column for each run of lanes, and the one that it reads: columns past the tile repeat its last."""
+    lanes = lanes_for(feed.config)
+    for first in nonempty_range(0, feed.item.tokens, GROUP_THREADS // lanes):
+        column = first + divide(thread_in_group(), lanes)[0]
         yield column, cutlass.min(column, feed.item.tokens - 1)
 
 
-def _note(table: Int32, column: Int32, value: Float32) -> None:
-    _store_if(thread_in_group() & (LANES - 1) == 0, table + column * 4, value)
+def _note(feed: Feed, table: Int32, column: Int32, value: Float32) -> None:
+    store_shared_if(thread_in_group() & (lanes_for(feed.config) - 1) == 0, table + column * 4, value)
 
 
-def _store_if(wanted: Boolean, address: Int32, value: Any) -> None:
-    if_generate(wanted, partial(store_shared, address, value))
-
-
-def half_warp_loads(row: GlobalTensor, count: Int32, batch: int) -> Iterator[list[tuple[Boolean, Vector]]]:
+def row_loads(row: GlobalTensor, count: Int32, lanes: int, batch: int) -> Iterator[list[tuple[Boolean, Vector]]]:
     """A row in batches of 16 bytes a lane, each with whether it is new. Lanes past the row repeat its end."""
     width = 128 // row.dtype.width
-    for first in nonempty_range(0, count, batch * LANES * width):
-        starts = (first + (i * LANES + (cute.arch.lane_idx() & (LANES - 1))) * width for i in range(batch))
+    for first in nonempty_range(0, count, batch * lanes * width):
+        starts = (first + (i * lanes + (cute.arch.lane_idx() & (lanes - 1))) * width for i in range(batch))
         yield [(start < count, row.load((cutlass.min(start, count - width),), width)) for start in starts]
 
 
 def _peak(row: GlobalTensor, count: Int32) -> Float32:
     """Magnitudes compare as integers, so 16-bit values need no conversion until the end."""
     top = Registers.holding(Int32(0))
-    for loads in half_warp_loads(row, count, 8):
+    for loads in row_loads(row, count, LANES, 8):
         words = [word for _, load in loads for word in load.bitcast(Int32).to_elements()]
         (largest,) = top.get()
         for word in words + ([word << 16 for word in words] if row.dtype.width == 16 else []):

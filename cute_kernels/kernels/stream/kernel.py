@@ -1,12 +1,13 @@
 """Projections: weights stream through the tensor cores on M, and tokens sit on N.
 
     warps  role               takes from                    gives to
-    0-3    epilogue           accumulators, factors         global memory, chain
+    0-3    epilogue ¹         accumulators, factors         global memory, chain
     4-7    input stage        raw                           activations, factors
     8      weight loader                                    weights      starts before the previous kernel ends
     9      activation loader                                activations, or raw
     10     MMA issuer         weights, activations, chain   accumulators
     11     the operator's errand
+    ¹ With a chained tile of 256 tokens there are eight, and the other roles move up.
 
     ring          one stage                         lives in
     weights       128 rows × 128 bytes: a slab      shared memory
@@ -32,9 +33,8 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Int32, if_generate
 
-from cute_kernels.kernels.stream import config as budget
 from cute_kernels.kernels.stream.config import BOXES_AHEAD, PREFETCH_BATCH, ROWS, SLAB, Input, StreamConfig
-from cute_kernels.kernels.stream.cta import Cta, Share
+from cute_kernels.kernels.stream.cta import Cta, Share, Tile
 from cute_kernels.kernels.stream.epilogue import finish
 from cute_kernels.kernels.stream.parts import Feed, Operator
 from cute_kernels.runtime.launch import Launch, Operand, Size, TensorMap
@@ -42,6 +42,7 @@ from pipelines import mma, pdl, tmem
 from pipelines.barriers import NamedBarrier
 from pipelines.integers import divide
 from pipelines.memory import Registers
+from pipelines.ring import Stage
 from pipelines.roles import GROUP_THREADS, Warpgroup, dispatch
 from pipelines.tma import TmaMap
 
@@ -66,7 +67,7 @@ class StreamKernel(ABC):
     def describe(self, arguments: Mapping[str, Any]) -> Launch:
         return Launch(
             grid=(arguments["schedule"].clusters * self.config.split, 1, 1),
-            threads=budget.THREADS,
+            threads=self.config.threads,
             params={**arguments, **self.tensor_maps(arguments)},
             shared_bytes=self.config.shared.size,
             cluster=self.config.split,
@@ -79,11 +80,12 @@ class StreamKernel(ABC):
             tensor_map.prefetch()
         with tmem.allocated(config.tmem_columns, at["mailbox"], config.split) as columns:
             cta = Cta.set_up(config, self.bind(params), at, columns)
-            roles = ([finish], [_stage_inputs], [_load_weights, _load_activations, _multiply, _run_errand])
-            groups = [
-                Warpgroup(registers, [partial(role, cta) for role in group])
-                for registers, group in zip(config.registers, roles, strict=True)
-            ]
+            (epilogue, inputs, issue), issuers = config.registers, (_load_weights, _load_activations, _multiply)
+            groups = (
+                Warpgroup(epilogue, [partial(finish, cta)], copies=config.epilogue_groups),
+                Warpgroup(inputs, [partial(_stage_inputs, cta)]),
+                Warpgroup(issue, [*(partial(role, cta) for role in issuers), cta.operator.errand]),
+            )
             dispatch(groups, config.blocks_per_sm)
 
 
@@ -92,8 +94,9 @@ def _maps(params: Mapping[str, Any]) -> list[TmaMap]:
     return [each for group in (params.values(), *groups) for each in group if isinstance(each, TmaMap)]
 
 
-def _corner(cta: Cta, share: Share, row: Int32, slab: Int32) -> tuple[Int32, Int32, Int32]:
-    head, depth = share.product.head, slab * (SLAB // share.stored.itemsize)
+def _corner(cta: Cta, share: Share, tile: Tile, slab: Int32) -> tuple[Int32, Int32, Int32]:
+    (product, row), depth = tile, slab * (SLAB // share.stored.itemsize)
+    head = product.head
     return (head, depth, row) if cta.config.transposed else (head, row, depth)
 
 
@@ -101,35 +104,40 @@ def _load_weights(cta: Cta) -> None:
     if not cta.config.constant_weights:
         share, *_ = cta.shares_of(cta.first_item)
         slab = share.first + cute.arch.lane_idx()
-        prefetch = partial(share.product.weights.prefetch_box, _corner(cta, share, share.first_row, slab))
+        prefetch = partial(share.product.weights.prefetch_box, _corner(cta, share, share.tiles_at(0)[0], slab))
         if_generate(slab < cutlass.min(share.end, share.first + BOXES_AHEAD), prefetch)
         pdl.wait_for_inputs()
-    loaded = Registers.holding(Int32(0))
-    for share in cta.shares():
-        for row in share.tile_rows():
+    loaded, firsts = Registers.holding(Int32(0)), list(cta.shares_of(cta.first_item))
+    for index, share in enumerate(cta.shares()):
+        for tiles in share.passes():
             for slab in share.slabs():
-                with cta.weights.acquire(share.product.rows * SLAB) as stage, cute.arch.elect_one():
-                    share.product.weights.load(_corner(cta, share, row, slab), stage.address, stage.barrier)
-                count = loaded.get()[0] + 1
+                for tile in tiles:
+                    with cta.weights.acquire(tile[0].rows * SLAB) as stage, cute.arch.elect_one():
+                        tile[0].weights.load(_corner(cta, share, tile, slab), stage.address, stage.barrier)
+                count = loaded.get()[0] + len(tiles)
                 loaded.set(count)
-                past_ring = count - cta.config.weight_stages
-                if_generate((past_ring >= 0) & (past_ring & (PREFETCH_BATCH - 1) == 0), partial(_prefetch, cta, count))
+                if not share.product.chained:
+                    is_due = (count >= PREFETCH_BATCH) & (count & (PREFETCH_BATCH - 1) < len(tiles))
+                    if_generate(is_due, partial(_prefetch, cta, firsts, index, count & -PREFETCH_BATCH))
     pdl.let_next_kernel_start()
 
 
-def _prefetch(cta: Cta, loaded: Int32) -> None:
+def _prefetch(cta: Cta, shares: list[Share], current: int, loaded: Int32) -> None:
     """Keep the first item's boxes coming into L2, well ahead of the ring. A lane asks for one."""
     lane, schedule, before = cute.arch.lane_idx(), cta.operator.schedule, 0
-    is_new = (lane < BOXES_AHEAD) & ((lane >= BOXES_AHEAD - PREFETCH_BATCH) | (loaded == cta.config.weight_stages))
-    for share in cta.shares_of(cta.first_item):
-        box, slabs = loaded + lane - before, share.end - share.first
-        tile, slab = divide(box, slabs) if share.tiles > 1 else (0, box)
-        corner = _corner(cta, share, share.first_row + tile * share.product.rows, share.first + slab)
-        wanted = is_new & (box >= 0) & (box < share.tiles * slabs)
-        if_generate(wanted, partial(share.product.weights.prefetch_box, corner))
-        before += share.tiles * slabs
+    is_new = (lane < BOXES_AHEAD) & ((lane >= BOXES_AHEAD - PREFETCH_BATCH) | (loaded == PREFETCH_BATCH))
+    for index, share in enumerate(shares):
+        slabs, count = share.end - share.first, len(share.products)
+        box, boxes = loaded + lane - before, share.tiles * slabs * count
+        before += boxes
+        if index >= current:
+            step, side = divide(box, count)
+            turn, slab = divide(step, slabs) if share.tiles > 1 else (0, step)
+            for i, tile in enumerate(share.tiles_at(turn)):
+                ask = partial(tile[0].weights.prefetch_box, _corner(cta, share, tile, share.first + slab))
+                if_generate(is_new & (box >= 0) & (box < boxes) & (side == i), ask)
     # Any sooner, and the next kernel's weights would compete with these.
-    if_generate((loaded + BOXES_AHEAD >= before) & (schedule.items == schedule.clusters), pdl.let_next_kernel_start)
+    pdl.let_next_kernel_start_if((loaded + BOXES_AHEAD >= before) & (schedule.items == schedule.clusters))
 
 
 def _load_activations(cta: Cta) -> None:
@@ -144,7 +152,7 @@ def _load_activations(cta: Cta) -> None:
     for share in cta.shares():
         if (activations := share.product.activations) is not None:
             size = activations.stage_bytes(cta.config, cta.operator.schedule)
-            for _ in share.tile_rows():
+            for _ in share.passes():
                 for slab in share.slabs():
                     with ring.acquire(size) as stage, cute.arch.elect_one():
                         activations.load(cta.config, _token_corner(share, slab), stage)
@@ -155,47 +163,46 @@ def _token_corner(share: Share, slab: Int32) -> tuple[Int32, ...]:
 
 
 def _stage_inputs(cta: Cta) -> None:
-    pdl.wait_for_inputs()
+    if any(share.product.stage for share in cta.shares_of(cta.first_item)):
+        pdl.wait_for_inputs()
     rings, barrier = (cta.raw, cta.activations, cta.factors), NamedBarrier(2, GROUP_THREADS)
     for share in cta.shares():
         if share.product.stage is not None:
-            for _ in share.tile_rows():
+            for _ in share.passes():
                 slabs, buffers = (share.first, share.end), (cta.at["notes"], cta.at["scratch"])
                 share.product.stage(Feed(cta.config, share.item, *slabs, *rings, *buffers, barrier))
     cta.operator.side_job()
 
 
-def _run_errand(cta: Cta) -> None:
-    pdl.wait_for_inputs()
-    cta.operator.errand()
-
-
 def _multiply(cta: Cta) -> None:
     for share in cta.shares():
         with cta.chain.wait() if share.product.chained else nullcontext() as chain:
-            for _ in share.tile_rows():
+            for tiles in share.passes():
                 if cta.config.blocks and not share.product.chained:
                     for slab in share.slabs():
                         with cta.accumulators.acquire() as accumulator:
-                            _multiply_slab(cta, share, slab, chain, accumulator.address, False)
+                            _multiply_slab(cta, share, slab, chain, [accumulator], False)
                 else:
-                    with cta.accumulators.acquire() as accumulator:
+                    with cta.accumulators.acquire_several(len(tiles)) as accumulators:
                         for slab in share.slabs():
-                            _multiply_slab(cta, share, slab, chain, accumulator.address, slab > share.first)
+                            _multiply_slab(cta, share, slab, chain, accumulators, slab > share.first)
 
 
 def _multiply_slab(
-    cta: Cta, share: Share, slab: Int32, chain: Any, accumulator: Int32, accumulate: bool | Boolean
+    cta: Cta, share: Share, slab: Int32, chain: Any, accumulators: list[Stage], accumulate: bool | Boolean
 ) -> None:
     config, chained, n = cta.config, share.product.chained, cta.operator.schedule.n
     if config.widened:
+        dtype = mma.input_type(config.dtype)
         with cta.widened.wait() as stage:
             for half in range(1 if chained else 2):
                 a = mma.InTmem(stage.address + half * mma.TMEM_COLUMNS)
                 b = mma.KMajor(cta.chain_slab(chain, slab) if chained else cta.widened_tokens(stage, half))
-                mma.multiply(accumulator, a, b, mma.input_type(config.dtype), ROWS, n, half > 0 or accumulate)
+                mma.multiply(accumulators[0].address, a, b, dtype, ROWS, n, half > 0 or accumulate)
         return
-    with cta.weights.wait() as weights, nullcontext() if chained else cta.activations.wait() as stage:
-        tile = mma.NMajor(weights.address, SLAB // 2) if config.transposed else mma.KMajor(weights.address)
+    with nullcontext() if chained else cta.activations.wait() as stage:
         b = mma.KMajor(cta.chain_slab(chain, slab) if stage is None else stage.address)
-        mma.multiply(accumulator, tile, b, mma.input_type(share.stored), ROWS, n, accumulate)
+        for accumulator in accumulators:
+            with cta.weights.wait() as weights:
+                tile = mma.NMajor(weights.address, SLAB // 2) if config.transposed else mma.KMajor(weights.address)
+                mma.multiply(accumulator.address, tile, b, mma.input_type(share.stored), ROWS, n, accumulate)

@@ -77,7 +77,7 @@ class _Linear(Operator):
                 first_row=first_row,
                 features=self.features,
                 scales=self.scales,
-                prepare=partial(self._smoothing, head),
+                prepare=partial(self._smoothing, self.peaks, head) if self.peaks else None,
                 **self.activations.plug(self.config),
             )
         ]
@@ -91,8 +91,8 @@ class _Linear(Operator):
         head, tile = divide(unit, ceil_divide(self.features, self.rows))
         return head, tile * self.rows
 
-    def _smoothing(self, head: Int32, feature: Int32, live: Boolean) -> Float32 | None:
-        return self.peaks.factor(head * self.features + feature, live) if self.peaks else None
+    def _smoothing(self, peaks: Peaks, head: Int32, feature: Int32, live: Boolean) -> Float32:
+        return peaks.factor(head * self.features + feature, live)
 
     def _store(self, unit: Int32, head: Int32, piece: Piece) -> None:
         rounded = [value.to(self.out.dtype) for value in piece.values]

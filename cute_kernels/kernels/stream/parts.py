@@ -52,10 +52,7 @@ class Piece:
 
     def store(self, out: GlobalTensor, index: Sequence[Int32], values: Sequence[Numeric]) -> None:
         """Write out[token, *index] for each token. The values have its type already."""
-        count, at = select_(self.live, self.count, 0), out.part((self.token, *index))
-        for i, value in enumerate(values):
-            at.store_bits_if(i < count, (), value)
-            at = GlobalTensor(at.dtype, at.address + out.strides[0] * (out.dtype.width // 8), ())
+        out.store_column((self.token, *index), values, Int32(select_(self.live, self.count, 0)))
 
     def store_partials(self, out: GlobalTensor, unit: Int32, values: Sequence[Float32], combine: Combine) -> None:
         """Combine each token's values over a warp's features, into out[token, 4 · unit + warp]."""
@@ -83,6 +80,7 @@ class Product:
     scales: GlobalTensor | None = None  # of 8-bit weights: [row], or [row / 64, slab]
     first_scale: int | Int32 = 0  # the row that belongs to the head's feature 0
     prepare: Callable[[Int32, Boolean], Any] | None = None  # loads for a feature, made before the result is awaited
+    joins: bool = False  # whether it may share the previous product's input stage and pass. Both have one tile
     chained: bool = False  # whether it takes the chained tile. Its weights then have 16 bits
 
 
@@ -98,7 +96,7 @@ class Operator(ABC):
         """Ask for what will be loaded later, and would then queue behind the weights. The epilogue warps run this."""
 
     def side_job(self) -> None:  # noqa: B027
-        """Work for the input warps, after their last stage."""
+        """Work for the input warps, after their last stage. Without a stage, they have made no PDL wait."""
 
     def errand(self) -> None:  # noqa: B027
-        """Light work for one spare warp, from the PDL wait on."""
+        """Light work for one spare warp, which makes its own PDL wait."""

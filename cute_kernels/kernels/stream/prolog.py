@@ -14,27 +14,28 @@ from typing import Any
 import cutlass
 import cutlass.cute as cute
 import torch
-from cutlass import Boolean, Float32, Int32, Vector, if_generate, select_
+from cutlass import Boolean, Float32, Int32, Vector, select_
 
 from cute_kernels.kernels.cache_writer import MlaCacheWriter
 from cute_kernels.kernels.paging import OptionalTensor
 from cute_kernels.kernels.stream.config import ROWS, StreamConfig
-from cute_kernels.kernels.stream.inputs import Activations, half_warp_loads
+from cute_kernels.kernels.stream.inputs import Activations, lanes_for, row_loads
 from cute_kernels.kernels.stream.kernel import StreamKernel, weight_map
 from cute_kernels.kernels.stream.linear import Peaks
 from cute_kernels.kernels.stream.parts import Operator, Piece, Product
 from cute_kernels.kernels.stream.quantise import LANES
 from cute_kernels.kernels.stream.schedule import Item, Schedule
 from cute_kernels.reference.cache import GROUP, LATENT, ROPE
+from pipelines import pdl
 from pipelines.integers import clamp, divide
-from pipelines.loops import nonempty_range
+from pipelines.loops import lane_after, nonempty_range
 from pipelines.memory import GlobalTensor, Registers, vector
 from pipelines.quantise import quantise
 from pipelines.reduce import warp_sum
 from pipelines.roles import GROUP_WARPS, thread_in_group, warp_in_group
 from pipelines.tma import TmaMap
 
-_CQ_BATCH = 6  # loads in flight, of eight values a lane
+_CQ_BATCH = 12  # loads in flight, of four values a lane
 
 
 @dataclass(frozen=True)
@@ -108,6 +109,7 @@ class _Down(Operator):
     @cute.jit
     def errand(self) -> None:
         """A read of the tables misses L2, and in `Up` it would queue behind the weights."""
+        pdl.wait_for_inputs()
         tokens, ctas = self.schedule.outer * self.schedule.inner, self.schedule.clusters * self.config.split
         for token in cutlass.range(cute.arch.block_idx()[0], tokens, ctas, unroll=1):
             self._gather_turns(token)
@@ -169,17 +171,15 @@ class _Up(Operator):
 
     def products(self, unit: Int32) -> list[Product]:
         nope, rows = self.config.chain_depth, _nope_rows(self.config)
-        query = self.query.plug(self.config, self._query_factor)
+        query = self.query.plug(self.config, partial(self._query_factor, lanes_for(self.config)))
         of_query = partial(Product, depth=self.rank, head=unit, scales=self.scales, **query)
-        first_scale, q_scale = unit * (nope + ROPE), self._q_scale
-        # The rotary part goes first: its epilogue loads from memory, and the next product hides that.
+        first_scale, q_scale = unit * (nope + ROPE), self._q_scale if self.q_nope.dtype.width == 8 else None
         rope = partial(of_query, weights=self.w_rope, rows=ROPE, features=ROPE, first_scale=first_scale + nope)
+        plain = partial(of_query, weights=self.w_nope, rows=rows, features=nope, first_scale=first_scale)
         absorb = partial(Product, self.w_uk, None, nope, ROWS, head=unit, tiles=LATENT // ROWS, chained=True)
         return [
             rope(finish=partial(self._store_rope, unit), prepare=q_scale),
-            of_query(
-                weights=self.w_nope, rows=rows, features=nope, first_scale=first_scale, tiles=nope // rows, finish=None
-            ),
+            plain(finish=None, tiles=nope // rows, joins=nope == rows),
             absorb(finish=partial(self._store_nope, unit), prepare=q_scale),
         ]
 
@@ -189,9 +189,7 @@ class _Up(Operator):
         self.slots.prefetch(divide(cutlass.min(self._first_side_token, last), self.schedule.inner))
         self.q_scale.values.prefetch((0,))
 
-    def _q_scale(self, feature: Int32, live: Boolean) -> Float32 | None:
-        if self.q_nope.dtype.width == 16:
-            return None
+    def _q_scale(self, feature: Int32, live: Boolean) -> Float32:
         return self.q_scale.otherwise(self.q_scale.load_if(True, (0,)), self.q_scale_number)
 
     def _as_query(self, values: Sequence[Float32], scale: Float32 | None) -> Sequence[Any]:
@@ -213,12 +211,12 @@ class _Up(Operator):
     def _store_nope(self, head: Int32, piece: Piece) -> None:
         piece.store(self.q_nope, (head, piece.feature), self._as_query(piece.values, piece.prepared))
 
-    def _query_factor(self, token: Int32) -> Float32:
+    def _query_factor(self, lanes: int, token: Int32) -> Float32:
         total = Registers.holding(Float32(0))
-        for loads in half_warp_loads(self.squares.part((token,)), self.partials, 3):
+        for loads in row_loads(self.squares.part((token,)), self.partials, lanes, 16 if lanes == 1 else 2):
             sums = (Float32(select_(is_new, sum(load.to_elements()), 0.0)) for is_new, load in loads)
             total.set(sum(sums, total.get()[0]))
-        squares = cute.arch.warp_reduction(total.get()[0], operator.add, threads_in_group=LANES)
+        squares = cute.arch.warp_reduction(total.get()[0], operator.add, threads_in_group=lanes)
         return _inverse_rms(squares, self.rank, self.eps_cq) * self.gain
 
     @property
@@ -228,21 +226,22 @@ class _Up(Operator):
     @cute.jit
     def side_job(self) -> None:
         """Finish both norms, one warp a token."""
+        tokens = self.schedule.outer * self.schedule.inner
         warps = GROUP_WARPS * self.schedule.clusters * self.config.split
-        for token in cutlass.range(self._first_side_token, self.schedule.outer * self.schedule.inner, warps, unroll=1):
+        for token in cutlass.range(self._first_side_token, tokens, warps, unroll=1):
             self._write_cache(token)
             self._write_cq(token)
 
     def _write_cq(self, token: Int32) -> None:
-        factor = self._query_factor(token)
-        for first in nonempty_range(0, self.rank, _CQ_BATCH * 32 * 8):
-            starts = [first + (i * 32 + cute.arch.lane_idx()) * 8 for i in range(_CQ_BATCH)]
-            loads = [self.compressed.load((token, cutlass.min(start, self.rank - 8)), 8) for start in starts]
+        lane, factor = lane_after(token), self._query_factor(LANES, token)
+        for first in nonempty_range(0, self.rank, _CQ_BATCH * 32 * 4):
+            starts = [first + (i * 32 + lane) * 4 for i in range(_CQ_BATCH)]
+            loads = [self.compressed.load((token, cutlass.min(start, self.rank - 4)), 4) for start in starts]
             for start, load in zip(starts, loads, strict=True):
-                if_generate(start < self.rank, partial(self.cq.store, (token, start), load.to(Float32) * factor))
+                self.cq.store_bits_if(start < self.rank, (token, start), (load.to(Float32) * factor).to(self.cq.dtype))
 
     def _write_cache(self, token: Int32) -> None:
-        lane, dtype = cute.arch.lane_idx(), self.compressed.dtype
+        lane, dtype = lane_after(token), self.compressed.dtype
         channels = [first + lane * 4 for first in range(0, LATENT, GROUP)]
         groups = [self.compressed.load((token, self.rank + channel), 4).to(Float32) for channel in channels]
         factor = _inverse_rms(warp_sum(sum(map(_sum_of_squares, groups))), LATENT, self.eps_ckv)
@@ -253,7 +252,7 @@ class _Up(Operator):
         even, odd = self.compressed.load((token, self.rank + LATENT + 2 * lane), 2).to(Float32).to_elements()
         turn = self.turns.load((token, 4 * lane), 4)
         rope = [(even * turn[0] + odd * turn[1]).to(dtype), (odd * turn[2] + even * turn[3]).to(dtype)]
-        self.cache.write(self.slots.load(divide(token, self.schedule.inner)), latent, rope, self.in_place != 0)
+        self.cache.write(self.slots.load(divide(token, self.schedule.inner)), latent, rope, self.in_place != 0, lane)
 
 
 def _sum_of_squares(values: Vector) -> Float32:

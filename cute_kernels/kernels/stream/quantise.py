@@ -2,13 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import cutlass
 import cutlass.cute as cute
 import torch
-from cutlass import Float32, Int32, Uint8, Vector, if_generate, select_
+from cutlass import Float32, Int32, Vector, select_
 
 from cute_kernels.kernels.stream.config import SLAB
 from cute_kernels.reference.cache import LARGEST
@@ -101,7 +100,7 @@ class Quantise:
                     block, offset = divide(channel, SLAB)
                     scales.store_bits_if((offset == 0) & (channel < row.depth), (block,), scale.value)
                 words = scale.codes(part, self.stored)
-                if_generate(channel < row.depth, partial(out.store, (channel,), words.bitcast(Uint8)))
+                out.store_bits_if(channel < row.depth, (channel,), words)
 
 
 @dataclass(frozen=True)
