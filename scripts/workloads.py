@@ -149,7 +149,7 @@ WORKLOADS = (
     Workload("append to an int8 cache", 1, partial(_append, torch.int8, 192)),
     Workload("output on one SM", 1, partial(_output, tokens=18, heads=3, value=128, hidden=520)),
     Workload("int8 output on a cluster", 2, partial(_output, 18, heads=9, value=256, hidden=640, stored=torch.int8)),
-    Workload("int8 output of two tokens", 2, partial(_output, 2, heads=9, value=256, hidden=896, stored=torch.int8)),
+    Workload("int8 output of two tokens", 2, partial(_output, 2, heads=129, value=16, hidden=384, stored=torch.int8)),
     Workload("int8 output of many tokens", 1, partial(_output, 34, heads=33, value=128, hidden=264, stored=torch.int8)),
     Workload("output in blocks", 1, partial(_output, 18, heads=3, value=128, hidden=392, stored=torch.float8_e4m3fn)),
     Workload("output in blocks, two tokens", 1, partial(_output, 2, 4, 128, hidden=392, stored=torch.float8_e4m3fn)),
