@@ -92,13 +92,13 @@ def _append_mla() -> object:
     return caches
 
 
-def _glm(tokens: int, hidden: int, depth_innermost: bool, cached: bool = False) -> object:
-    weight = _random(384, hidden, dtype=torch.int8, std=30).T
+def _glm(tokens: int, hidden: int, depth_innermost: bool, cached: bool = False, heads: int = 3) -> object:
+    weight = _random(heads * 128, hidden, dtype=torch.int8, std=30).T
     tensors = [
         *_random(4, hidden, std=4),
         weight if depth_innermost else weight.contiguous(),
-        _random(384, dtype=torch.int32, std=99),
-        _random(384, dtype=torch.float32),
+        _random(heads * 128, dtype=torch.int32, std=99),
+        _random(heads * 128, dtype=torch.float32),
         *_random(4, 128),
     ]
     w = ck.GlmQkvWeights(*tensors, kv_heads=1)
@@ -161,7 +161,7 @@ WORKLOADS = (
     Workload("GLM in one launch, with one slab a CTA", 8, partial(_glm, 1, 1024, False)),
     Workload("GLM in one launch and one wave", 32, partial(_glm, 1, 4224, False)),
     Workload("GLM in two launches and one wave", 3, partial(_glm, 1, 896, True)),
-    Workload("GLM in two launches", 1, partial(_glm, 20, 896, True, cached=True)),
+    Workload("GLM in two launches", 1, partial(_glm, 18, 896, True, cached=True, heads=6)),
     Workload("decode on one SM", 1, partial(_decode, 8, _SHORT, torch.bfloat16)),
     Workload("decode in splits", 16, partial(_decode, 8, _LONG, torch.bfloat16)),
     Workload("32-row decode on one SM", 1, partial(_decode, 24, _SHORT, torch.float16)),

@@ -141,13 +141,15 @@ class NormStage:
         if_generate(feed.item.unit == 0, write_residual)
 
     def _keep_vectors(self, feed: Feed, end: Int32) -> None:
-        """A warp copies one to shared memory. There are too few registers to hold them, and L2 is too far."""
+        """A warp copies one to shared memory. There are too few registers to hold them, and L2 is too far.
+
+        The other warps may read it once they have the sums of squares, which every warp of this CTA has a part in.
+        """
         source, lane = GlobalTensor.select(self.norm.vectors, warp_in_group()), cute.arch.lane_idx()
         offsets = [(first + lane) * SPAN for first in range(0, self.VECTOR_BYTES // 16, 32)]
         spans = [_span(source, feed.first * SLAB + offset < end, (feed.first * SLAB + offset,)) for offset in offsets]
         for offset, words in zip(offsets, spans, strict=True):
             store_shared(self.vectors + warp_in_group() * self.VECTOR_BYTES + offset * 2, words)
-        feed.barrier.sync()
 
     def _add_over_cluster(self, squares: Float32, column: Int32, turn: Int32) -> Float32:
         for bit in (1, 2, 4, 8):

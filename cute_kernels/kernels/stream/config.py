@@ -43,6 +43,7 @@ class StreamConfig:
     widened: bool = False  # whether int8 must become `dtype` first, as on sm_103a
     transposed: bool = False  # whether the 8-bit weights are [head, depth, feature]
     constant_weights: bool = True  # whether they may be loaded while the previous kernel is still running
+    factors: bool = True  # whether 8-bit activations have a scale for each token
     chain_depth: int = 0  # the rows of a result that is another product's activations
     scratch_bytes: int = 0  # for the operator's own use
 
@@ -97,7 +98,8 @@ class StreamConfig:
 
     @property
     def factor_stages(self) -> int:
-        return 0 if self.weights is self.dtype and not self.chain_depth else min(4, 512 // self.tokens)
+        is_scaled = self.factors and self.weights is not self.dtype
+        return min(4, 512 // self.tokens) if is_scaled or self.chain_depth else 0
 
     @property
     def weight_stages(self) -> int:

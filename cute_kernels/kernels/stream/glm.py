@@ -39,7 +39,7 @@ _TURN_BYTES = COLUMNS * _ROW_BYTES
 
 def glm_config(tokens: int, split: int, input: Input, widened: bool, transposed: bool) -> StreamConfig:
     scratch = _TURN_BYTES + NormStage.BYTES * (input is Input.COMPUTED)
-    options = {"widened": widened, "transposed": transposed, "constant_weights": False}
+    options = {"widened": widened, "transposed": transposed, "constant_weights": False, "factors": False}
     return StreamConfig(torch.bfloat16, torch.int8, tokens, split, input, **options, scratch_bytes=scratch)
 
 
