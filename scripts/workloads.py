@@ -153,7 +153,7 @@ WORKLOADS = (
     Workload("int8 output of many tokens", 1, partial(_output, 34, heads=33, value=128, hidden=264, stored=torch.int8)),
     Workload("output in blocks", 1, partial(_output, 18, heads=3, value=128, hidden=392, stored=torch.float8_e4m3fn)),
     Workload("output in blocks, two tokens", 1, partial(_output, 2, 4, 128, hidden=392, stored=torch.float8_e4m3fn)),
-    Workload("prolog on one SM", 1, partial(_prolog, tokens=18, hidden=328, rank=168, heads=3)),
+    Workload("prolog on one SM", 1, partial(_prolog, tokens=18, hidden=328, rank=168, heads=5)),
     Workload("prolog of a long query", 1, partial(_prolog, tokens=2, hidden=64, rank=3600, heads=1)),
     Workload("prolog on a cluster", 2, partial(_prolog, tokens=18, hidden=64, rank=1664, heads=3)),
     Workload("long query on a cluster", 2, partial(_prolog, tokens=2, hidden=64, rank=3600, heads=1)),

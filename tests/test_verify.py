@@ -21,7 +21,7 @@ def output(tokens, hidden):
 
 @pytest.fixture(scope="module")
 def linear():
-    """The value projection of one token. Its eight slabs of depth wrap the weight ring."""
+    """The value projection of one token. Its eight slabs of depth wrap the two rings that TMA fills."""
     return verify.capture(Workload("one token", 1, partial(output, tokens=1, hidden=128)))[0]
 
 
@@ -36,8 +36,8 @@ def test_an_intact_kernel_is_proved(linear, tmp_path):
 
 def test_removing_a_wait_that_the_launch_needs_is_a_violation(linear, tmp_path):
     results = [verify.verify(case, tmp_path, seconds=120).result for case in without_each_wait(linear)]
-    # The consumers of all three rings need theirs. Of the producers only the weight loader starts a second lap.
-    assert sum(result in verify.VIOLATIONS for result in results) == 4, results
+    # The consumers of all three rings need theirs. Of the producers only the two loaders start a second lap.
+    assert sum(result in verify.VIOLATIONS for result in results) == 5, results
 
 
 def test_running_out_of_time_is_reported_as_such(linear, tmp_path):

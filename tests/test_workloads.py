@@ -72,7 +72,7 @@ def removed_waits(replay):
 
 
 @pytest.mark.parametrize(
-    "name", ["int8 output on a cluster", "prolog on one SM", "decode on one SM", "int8 prefill on one pair"]
+    "name", ["prolog on a cluster", "prolog on one SM", "decode on one SM", "int8 prefill on one pair"]
 )
 def test_removing_any_barrier_wait_is_caught(name):
     replay = last_launch(name)
