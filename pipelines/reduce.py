@@ -1,5 +1,6 @@
 """Reductions across a warp and across a warpgroup. Their order is fixed, so they give the same bits each time."""
 
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -20,6 +21,16 @@ def warp_sum(value: Float32) -> Float32:
 
 def warp_max(value: Float32) -> Float32:
     return cute.arch.warp_redux_sync(value, "fmax")
+
+
+def running_sums(*values: Int32) -> list[Int32]:
+    """Over the whole warp, whose lanes each have some neighbouring values."""
+    own = list(itertools.accumulate(values))
+    total = own[-1]
+    for step in (1, 2, 4, 8, 16):
+        earlier = cute.arch.shuffle_sync_up(total, step, mask_and_clamp=0)
+        total += Int32(select_(cute.arch.lane_idx() >= step, earlier, 0))
+    return [total - own[-1] + value for value in own]
 
 
 def broadcast(value: Float32, lanes: int) -> list[Float32]:

@@ -16,11 +16,11 @@ import torch
 from cutlass import Boolean, Int32, select_
 
 from cute_kernels.runtime.executor import Executor
+from cute_kernels.runtime.signature import MAX_LENGTH
 from pipelines.integers import clamp
 from pipelines.memory import TensorArgument
 
 MIN_PAGE_SIZE = 16
-MAX_LENGTH = 2**30  # keeps positions, with a tile's padding, in 32 bits
 
 
 @dataclass(frozen=True)

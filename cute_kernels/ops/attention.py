@@ -9,10 +9,11 @@ import torch
 
 from cute_kernels import reference
 from cute_kernels.ops import attention_decode, attention_prefill, checks, kv
-from cute_kernels.ops.attention_call import MAX_LENGTH, AttentionCall, Scale
+from cute_kernels.ops.attention_call import AttentionCall, Scale
 from cute_kernels.ops.checks import FLOATS, INDICES, check_tensor
 from cute_kernels.ops.nvtx import nvtx_range
 from cute_kernels.runtime.executor import Executor, executor_for
+from cute_kernels.runtime.signature import MAX_LENGTH
 
 # Each has `refusal(call) -> str | None` and `run(executor, call)`.
 KERNELS: dict[str, ModuleType] = {"decode": attention_decode, "prefill": attention_prefill}
@@ -225,8 +226,9 @@ def _run_kernels(executor: Executor, call: AttentionCall, forced: str | None) ->
         call.out.zero_()  # a tensor map cannot describe an empty tensor
         call.lse.fill_(-math.inf) if call.sinks is None else call.lse.copy_(call.sinks)
         return
-    for name, share in _choose(call, forced, executor.target.sms):
-        KERNELS[name].run(executor, share)
+    starts = [KERNELS[name].prepare(executor, share) for name, share in _choose(call, forced, executor.target.sms)]
+    for start in starts:
+        start()
 
 
 def _choose(call: AttentionCall, forced: str | None, sms: int) -> list[tuple[str, AttentionCall]]:

@@ -5,7 +5,7 @@ from typing import Literal
 
 import torch
 
-MAX_LENGTH = 2**30  # keeps positions, with a tile's padding, in 32 bits
+from cute_kernels.runtime.signature import MAX_LENGTH
 
 
 @dataclass(frozen=True, eq=False)

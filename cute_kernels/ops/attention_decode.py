@@ -1,5 +1,7 @@
 """`attention` for a few query tokens a request, on the narrow kernel."""
 
+from collections.abc import Callable
+
 from cute_kernels.ops.attention_call import AttentionCall
 from cute_kernels.runtime.executor import Executor
 
@@ -20,7 +22,7 @@ def refusal(call: AttentionCall) -> str | None:
     return None if call.block_table is None else Keys.refusal("k", call.page_size)
 
 
-def run(executor: Executor, call: AttentionCall) -> None:
+def prepare(executor: Executor, call: AttentionCall) -> Callable[[], None]:
     from cute_kernels.kernels.narrow.config import BOX_ROWS, Format, Scales
     from cute_kernels.kernels.narrow.launcher import Decode
     from cute_kernels.kernels.paging import Keys, Queries
@@ -43,4 +45,4 @@ def run(executor: Executor, call: AttentionCall) -> None:
         sinks=call.sinks,
         out_scale=call.out_scale,
     )
-    decode.run(executor, call.out, call.lse)
+    return decode.prepare(executor, call.out, call.lse)

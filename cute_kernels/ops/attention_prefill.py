@@ -1,5 +1,7 @@
 """Launches the CTA-pair kernel, which suits requests with many query rows."""
 
+from collections.abc import Callable
+
 import torch
 
 from cute_kernels.ops.attention_call import AttentionCall, Scale
@@ -20,7 +22,7 @@ def refusal(call: AttentionCall) -> str | None:
     return None if call.block_table is None else Keys.refusal("k", call.page_size)
 
 
-def run(executor: Executor, call: AttentionCall) -> None:
+def prepare(executor: Executor, call: AttentionCall) -> Callable[[], None]:
     from cute_kernels.kernels.paging import Keys, OptionalTensor, Queries
     from cute_kernels.kernels.prefill.config import BLOCK_KEYS, PrefillConfig
     from cute_kernels.kernels.prefill.feed import Source
@@ -42,7 +44,7 @@ def run(executor: Executor, call: AttentionCall) -> None:
     queries = Queries.of(executor, call.q, call.cu_seqlens_q, call.takes)
     keys = Keys.of(executor, call.k, call.block_table, call.seq_lens, call.cu_seqlens_k, BLOCK_KEYS)
     mask = Mask.of(call.causal, call.window)
-    executor.prepare(
+    return executor.prepare(
         PrefillAttention(config),
         query=call.q,
         keys=Source(k, key_groups),
@@ -54,7 +56,7 @@ def run(executor: Executor, call: AttentionCall) -> None:
         sinks=OptionalTensor.of(executor, call.sinks, 1, torch.float32),
         schedule=Schedule.plan(config, queries, keys, mask, call.heads, call.group, executor.target.sms),
         results=Results.of(call.out, call.lse),
-    )()
+    )
 
 
 def _folded(scale: Scale | None) -> torch.Tensor | None:

@@ -97,5 +97,5 @@ def _run_kernels(
         logits=Logits(Logits.of(softmax_scale).scale, cap=None),
         max_tokens=q_nope.shape[1],
     )
-    decode.run(executor, out, lse)
+    decode.prepare(executor, out, lse)()
     return lse

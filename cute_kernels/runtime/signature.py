@@ -12,6 +12,7 @@ import torch
 from cute_kernels.runtime.launch import map_leaves
 
 INT32_MAX = 2**31 - 1
+MAX_LENGTH = 2**30  # of a sequence: it keeps positions, with a tile's padding, in 32 bits
 
 
 class TensorType(NamedTuple):

@@ -218,9 +218,9 @@ def test_strided_views_give_the_same_bits(run):
 
 
 def test_requests_left_to_the_decode_kernel_are_not_written(run, monkeypatch):
-    case, launch = problem("128", [90, 40, 60, 7], [30, 1, 17, 16], causal=True, padding=2), attention_prefill.run
+    case, launch = problem("128", [90, 40, 60, 7], [30, 1, 17, 16], causal=True, padding=2), attention_prefill.prepare
     monkeypatch.setattr(
-        attention_prefill, "run", lambda on, call: launch(on, dataclasses.replace(call, takes=(17, 30)))
+        attention_prefill, "prepare", lambda on, call: launch(on, dataclasses.replace(call, takes=(17, 30)))
     )
     (out, _), (expected, _) = run(case), case.expected()
     is_taken = indices([*[1] * 30, 0, *[1] * 17, *[0] * 18]).bool()

@@ -1,6 +1,6 @@
 """The host's side of the narrow kernel, for every operator that runs it. It uses shapes, and reads no tensor."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -33,7 +33,7 @@ class Decode:
     sinks: torch.Tensor | None = None
     out_scale: float = 1.0
 
-    def run(self, executor: Executor, out: torch.Tensor, lse: torch.Tensor) -> None:
+    def prepare(self, executor: Executor, out: torch.Tensor, lse: torch.Tensor) -> Callable[[], None]:
         kv_heads = next(iter(self.cache.values())).shape[2]
         rows = 16 if self.max_tokens * out.shape[2] // kv_heads <= 16 else self.format.max_rows
         schedule = self._plan(out, kv_heads, rows, executor.target.sms)
@@ -51,9 +51,13 @@ class Decode:
         # Prepared even when this call has no use for it, so that a warm-up at one batch size covers them all.
         used = schedule.box_tokens * schedule.box_heads
         merge = executor.prepare(MergeSplits(out.shape[3]), splits=splits, rows=used, out=out, lse=lse)
-        attend()
-        if schedule.teams > 1 and self.keys.max_length > KEYS:
-            merge()
+
+        def start() -> None:
+            attend()
+            if schedule.teams > 1 and self.keys.max_length > KEYS:
+                merge()
+
+        return start
 
     def _plan(self, out: torch.Tensor, kv_heads: int, rows: int, sms: int) -> Schedule:
         batch, tokens, heads, _ = out.shape

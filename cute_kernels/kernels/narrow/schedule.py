@@ -8,7 +8,6 @@ So only a CTA's first and last items can be parts of a split unit, and that boun
 """
 
 import dataclasses
-import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
@@ -23,6 +22,7 @@ from cute_kernels.kernels.softmax import Mask
 from pipelines.integers import ceil_divide, divide
 from pipelines.loops import nonempty_range
 from pipelines.memory import Registers, load_shared, store_shared, vector
+from pipelines.reduce import running_sums
 
 MIN_SHARE = 2  # slots: less is not worth a partial result
 _RUNS_A_LANE = 4
@@ -121,7 +121,7 @@ class Schedule:
         while state.get()[1] > 1:
             first, count, slot, share = state.get()
             run = ceil_divide(count, 32 * _RUNS_A_LANE)
-            ends = _running_sums(self._slots(first + cute.arch.lane_idx() * _RUNS_A_LANE * run, run))
+            ends = running_sums(*self._slots(first + cute.arch.lane_idx() * _RUNS_A_LANE * run, run))
             even = cutlass.max(ceil_divide(cute.arch.shuffle_sync(ends[-1], 31), self.teams), MIN_SHARE)
             slot, share = Int32(select_(share == 0, team * even, slot)), Int32(select_(share == 0, even, share))
             runs_before = cute.arch.warp_redux_sync(sum(Int32(end <= slot) for end in ends), "add")
@@ -168,13 +168,3 @@ class Schedule:
             opens=Int32(first_tile == 0),
             followers=ceil_divide(cutlass.max(request.tiles - end_tile, 0), share),
         )
-
-
-def _running_sums(values: list[Int32]) -> list[Int32]:
-    """Over the whole warp, whose lanes each have some neighbouring values."""
-    own = list(itertools.accumulate(values))
-    total = own[-1]
-    for step in (1, 2, 4, 8, 16):
-        earlier = cute.arch.shuffle_sync_up(total, step, mask_and_clamp=0)
-        total += Int32(select_(cute.arch.lane_idx() >= step, earlier, 0))
-    return [total - own[-1] + value for value in own]

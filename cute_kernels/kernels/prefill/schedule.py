@@ -19,6 +19,7 @@ from cute_kernels.kernels.softmax import Mask
 from pipelines.integers import ceil_divide, divide
 from pipelines.loops import nonempty_range
 from pipelines.memory import Registers, load_shared, store_shared, vector
+from pipelines.reduce import running_sums
 
 _PAIRS_PER_LANE = 3
 _PAIR_BITS = 7
@@ -138,7 +139,7 @@ class Schedule:
         for first_request in nonempty_range(0, self.queries.spans, 32):
             request = first_request + lane
             span, keys = self.queries.span(request), self.keys.sequence(request, request < self.queries.requests)
-            ends = _running_sum(ceil_divide(span.count, self.item_tokens) * self.parts)
+            (ends,) = running_sums(ceil_divide(span.count, self.item_tokens) * self.parts)
             (total,) = _from_lane(Int32(31), ends)
             for first in cutlass.range(0, total, 32, unroll=1):
                 item = self._item(config, span, keys, ends, first + lane)
@@ -212,13 +213,6 @@ def _own_pair() -> Int32:
 
 def _from_lane(lane: Int32, *values: Int32) -> list[Int32]:
     return [cute.arch.shuffle_sync(value, lane) for value in values]
-
-
-def _running_sum(value: Int32) -> Int32:
-    lane = cute.arch.lane_idx()
-    for step in (1, 2, 4, 8, 16):
-        value += Int32(select_(lane >= step, *_from_lane((lane - step) & 31, value), 0))
-    return value
 
 
 def _first_lane_above(rising: Int32, limit: Int32) -> Int32:
