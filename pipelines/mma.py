@@ -23,10 +23,12 @@ class KMajor:
     """A shared-memory tile with one 128-byte swizzled row for each M or N."""
 
     address: Int32
+    next_tile: int = 0  # bytes to the tile that goes on from this one, for a product deeper than DEPTH
 
     def operand(self, dtype: type[Numeric], step: int) -> Int64:
         atom = tcgen05.make_smem_layout_atom(tcgen05.SmemLayoutAtomKind.K_SW128, dtype)
-        return _descriptor(self.address, dtype, atom, 16, "k") + step * _STEP * 2 // 16
+        tile, byte = divmod(step * _STEP * 2, SWIZZLE)
+        return _descriptor(self.address, dtype, atom, 16, "k") + (tile * self.next_tile + byte) // 16
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,7 @@ def multiply(
 
     Row i lands in lane i when m is 128. When m is 64, each warp's first 16 lanes hold 16 rows. When m is 256,
     the leader of a CTA pair issues for both: each CTA has half the rows of a, of b and of the accumulator.
-    `depth` picks a part of the depth, in whole steps of 16. 8-bit tiles are twice as deep, and int8 sums are int32.
+    `depth` may be less or more than DEPTH, in steps of 16. 8-bit tiles are twice as deep, and int8 sums are int32.
     """
     kind, sums = {Int8: ("int8", Int32), Float8E4M3FN: ("f8f6f4", Float32)}.get(dtype, ("f16", Float32))
     a_major, b_major = (int(isinstance(tile, NMajor)) for tile in (a, b))

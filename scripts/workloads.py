@@ -166,7 +166,9 @@ WORKLOADS = (
     Workload("decode in splits", 16, partial(_decode, 8, _LONG, torch.bfloat16)),
     Workload("32-row decode on one SM", 1, partial(_decode, 24, _SHORT, torch.float16)),
     Workload("32-row decode in splits", 16, partial(_decode, 24, _LONG, torch.float16)),
-    Workload("GQA decode on one SM", 1, partial(_gqa_decode, 6, _SHORT, [2, 1, 3, 0, 4, 4, 0], softcap=30.0)),
+    Workload(
+        "GQA decode on one SM", 1, partial(_gqa_decode, 6, [2700, *_SHORT[1:]], [2, 1, 3, 0, 4, 4, 0], softcap=30.0)
+    ),
     Workload("GQA decode in splits", 32, partial(_gqa_decode, 16, [0] * 130 + _LONG, [0] * 130 + [1, 1])),
     *(
         Workload(f"{kind} prefill {name}", sms, partial(_prefill, dim, stored, **options))

@@ -7,6 +7,7 @@ import random
 import pytest
 import torch
 
+import cute_kernels as ck
 import ptxcheck
 from tests.accuracy import BOUND, assert_rows_within, same_bits
 from tests.kernels.attention_cases import E4M3, E5M2, INT8, Attention
@@ -215,6 +216,20 @@ def counted(call, sms):
 def test_tiles_outside_the_window_cost_nothing():
     near, far = (Attention.random([length], kv_heads=1, causal=True, window=100) for length in (128, 4096))
     assert counted(near.run, sms=1) == counted(far.run, sms=1)
+
+
+@pytest.mark.skipif(GPU is not None, reason="it would take a GPU minutes")
+def test_requests_left_to_prefill_do_not_count_against_the_decode_kernels_limit(monkeypatch):
+    launched, tokens = [], 400_000
+    monkeypatch.setattr(ptxcheck.Session, "prepare", lambda _, kernel, **rest: lambda: launched.append(kernel.name))
+    monkeypatch.setattr(ptxcheck.Session, "empty", lambda _, shape, dtype: torch.zeros((), dtype=dtype).expand(shape))
+    q, k = (torch.zeros(128, dtype=BF16).expand(tokens, heads, 128) for heads in (128, 1))
+    starts = indices([0, tokens // 2, tokens])
+    with ptxcheck.checking():
+        ck.attention(q, k, k, cu_seqlens_q=starts, cu_seqlens_k=starts)
+        assert "attention_decode" in launched
+        with pytest.raises(ValueError, match="too many for one call of the decode kernel"):
+            ck.attention(q, k, k, cu_seqlens_q=starts, cu_seqlens_k=starts, kernel="decode")
 
 
 @pytest.mark.parametrize(

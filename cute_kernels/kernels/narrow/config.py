@@ -117,8 +117,8 @@ class Format:
 
     @property
     def runs(self) -> list[range]:
-        """The key's channels, cut wherever a group or a 64-deep tile of Q ends."""
-        cuts = {cut for step in (mma.DEPTH, self.key_group) for cut in range(0, self.key_channels, step)}
+        """The key's channels, cut wherever a group or a chunk ends."""
+        cuts = {cut for step in (CHUNK_CHANNELS, self.key_group) for cut in range(0, self.key_channels, step)}
         return list(itertools.starmap(range, itertools.pairwise([*sorted(cuts), self.key_channels])))
 
 
@@ -192,7 +192,7 @@ class NarrowConfig:
         }
         used = RESERVED_BYTES_PER_CTA + sum(_SMALL.values()) + sum(size[name] * n for name, n in stages.items())
         raw = (SHARED_BYTES_PER_SM - used) // size["raw_keys"]
-        raw_keys = max(raw * sum(not chunk.value for chunk in chunks) // len(chunks), 2)
+        raw_keys = min(max(raw * sum(not chunk.value for chunk in chunks) // len(chunks), 2), raw - 2)
         values = min((tmem.COLUMNS - self.columns["values"]) // CHUNK_COLUMNS, 4)
         in_tmem = {"keys": KEY_STAGES, "scores": CHUNK_COLUMNS // self.rows, "values": values}
         return {"raw_keys": raw_keys, "raw_values": raw - raw_keys, **stages, **in_tmem}

@@ -66,7 +66,7 @@ class Cta:
             "keys": (in_tmem, Mma()),
             "values": (in_tmem, Mma()),
             "scores": (Mma(), in_tmem),
-            "weights": (Warps(GROUP_WARPS, shared=True, tmem=True), Mma()),
+            "weights": (Warps(GROUP_WARPS, shared=True), Mma()),
         }
         rings = {
             name: Ring.create(pool, at[name], strides[name], config.stages[name], *sides)

@@ -71,7 +71,8 @@ class Decode:
         sizes = range(min(units, sms), 0, -1)
         team_size = next(size for size in sizes if units % size == 0 and sms // size * size >= _MIN_BUSY * sms)
 
-        most_token_tiles = batch * -(-tokens // box_tokens) + self.queries.starts.given * requests
+        taken = min(tokens, (requests + 1) * self.queries.most)  # longer requests are another kernel's
+        most_token_tiles = batch * -(-taken // box_tokens) + self.queries.starts.given * requests
         turns = -(-most_token_tiles * head_tiles * kv_heads // team_size) + self.queries.starts.given * requests
         slots = turns * (-(-self.keys.max_length // KEYS) + 1)
         if slots > INT32_MAX // 2:

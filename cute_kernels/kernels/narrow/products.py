@@ -10,6 +10,8 @@ from cute_kernels.kernels.narrow.config import CHUNK_CHANNELS, KEYS
 from cute_kernels.kernels.narrow.cta import Cta
 from pipelines import mma
 
+_ALL_KEYS = range(KEYS)
+
 
 @cute.jit
 def multiply_keys(cta: cutlass.Constexpr, item: cutlass.Constexpr) -> None:
@@ -21,15 +23,15 @@ def multiply_keys(cta: cutlass.Constexpr, item: cutlass.Constexpr) -> None:
 def _score_tile(cta: Cta, query: Int32) -> None:
     """Keys come by the chunk and scores go by the group. Either may span several of the other."""
     rows, group = cta.config.rows, cta.config.format.key_group
+    slab_bytes = rows * mma.SWIZZLE
     with ExitStack() as chunk_held, ExitStack() as group_held:
         for run in cta.config.format.runs:
             if run.start % CHUNK_CHANNELS == 0:
                 keys = chunk_held.enter_context(cta.keys.wait())
             if run.start % group == 0:
                 scores = group_held.enter_context(cta.scores.acquire())
-            slab, first = divmod(run.start, mma.DEPTH)
-            k = mma.InTmem(keys.address + slab % 2 * mma.TMEM_COLUMNS)
-            q = mma.KMajor(query + slab * rows * mma.SWIZZLE)
+            chunk, first = divmod(run.start, CHUNK_CHANNELS)
+            k, q = mma.InTmem(keys.address), mma.KMajor(query + 2 * chunk * slab_bytes, slab_bytes)
             depth = range(first, first + len(run))
             mma.multiply(scores.address, k, q, cta.dtype, KEYS, rows, run.start % group > 0, depth=depth)
             if run.stop % group == 0:
@@ -46,8 +48,6 @@ def multiply_values(cta: cutlass.Constexpr, item: cutlass.Constexpr) -> None:
             for i in cutlass.range_constexpr(len(format.values)):
                 copy = i * CHUNK_CHANNELS // max(format.value_group, CHUNK_CHANNELS)
                 with cta.values.wait() as values:
-                    for slab in cutlass.range_constexpr(KEYS // mma.DEPTH):
-                        v = mma.InTmem(values.address + slab * mma.TMEM_COLUMNS)
-                        p = mma.NMajor(weights.address + (copy * KEYS + slab * mma.DEPTH) * width * 2, width)
-                        accumulate = (tile > item.start) | (slab > 0)
-                        mma.multiply(cta.output + i * width, v, p, cta.dtype, CHUNK_CHANNELS, width, accumulate)
+                    v, p = mma.InTmem(values.address), mma.NMajor(weights.address + copy * KEYS * width * 2, width)
+                    output, accumulate = cta.output + i * width, tile > item.start
+                    mma.multiply(output, v, p, cta.dtype, CHUNK_CHANNELS, width, accumulate, depth=_ALL_KEYS)

@@ -127,6 +127,7 @@ def _raise_references(
         for chunk in cutlass.range(len(cta.config.format.values), unroll=1):
             column = output_column(cta.config, cta.output, chunk)
             tmem.store(column, tmem.load([column], cta.config.rows)[0] * factors)
+        tmem.fence_before_sync()  # the next P hands the output back
     rows.own_reference.set(new)
     rows.references.set(*broadcast(new, cta.config.rows))
 
