@@ -58,7 +58,7 @@ PROLOGS = [
 
 @pytest.mark.parametrize("down, up, smooth, tokens, dtype, nope, sms, arch", PROLOGS, ids=str)
 def test_prolog(kernels, down, up, smooth, tokens, dtype, nope, sms):
-    sizes = {"hidden": 1040, "rank": 1088} if sms > 3 else {"hidden": 272, "rank": 192}
+    sizes = {"hidden": 1040, "rank": 1088} if sms > 3 else {"hidden": 272, "rank": 576}
     case = Prolog.random((tokens,), dtype=dtype, nope=nope, format="auto", **sizes).quantised(down, up, smooth)
     with kernels(tokens, sms):
         results = case.run()
