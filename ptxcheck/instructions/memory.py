@@ -260,9 +260,9 @@ def prefetch(op: Decoding) -> Step:
 
     def data(warp: Warp) -> None:
         addresses = warp.active(read(warp))
-        region, base = warp.cta.launch.memory.locate(addresses.item(0))
-        sectors = np.unique((addresses.view(np.int64) - base) // SECTOR)
-        warp.note(Prefetch(Traffic(region, sectors[(sectors >= 0) & (sectors < region.sectors)], 0)))
+        for region, base in dict(map(warp.cta.launch.memory.locate, addresses.tolist())).items():
+            sectors = np.unique((addresses.view(np.int64) - base) // SECTOR)
+            warp.note(Prefetch(Traffic(region, sectors[(sectors >= 0) & (sectors < region.sectors)], 0)))
 
     def tensor_map(warp: Warp) -> None:
         warp.note(MapPrefetch(read(warp).item(warp.first) - window))
