@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import cute_kernels as ck
+import ptxcheck
 from cute_kernels.reference.linear import quantise_rows
 from tests.accuracy import Random, same_bits
 from tests.kernels.cases import BF16, DEVICE, FP16, Prolog, indices, poisoned
@@ -97,6 +98,22 @@ def test_groups_that_differ_fourfold_get_the_rules_own_scales(kernels, rule):
     expected = poisoned(*case.pools[0].shape)
     ck.MlaCache.wrap(expected, "fp8_ds_mla", scale_rule=rule).write(case.slots, *plain.cache.read(case.slots))
     assert torch.equal(case.pools[0], expected)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("modes, tokens, launches", [({}, 32, 2), (INT8, 32, 2), (INT8, 33, 4)])
+def test_launches_and_reads_at_deepseeks_sizes(modes, tokens, launches):
+    """Counted on a sample of the grid."""
+    case = Prolog.random((tokens,), hidden=7168, rank=1536, heads=16).quantised(**modes)
+    if case.x.is_cuda:
+        pytest.skip("the checker counts them")
+    with ptxcheck.modelling() as run:
+        case.run()
+    assert len(run.launches) == launches
+    if tokens <= 32:
+        loads = [count for launch in run.launches for role, count in launch.roles.items() if "load_weights" in role]
+        once = sum(weight.nbytes for weight in case.weights[:4])
+        assert sum(count["global bytes loaded"] for count in loads) == pytest.approx(once, rel=0.05)
 
 
 def test_fp16_values_near_overflow_before_the_norm(kernels):

@@ -47,6 +47,7 @@ PROLOGS = [
     ("int8", None, False, 5, FP16, 192, 28, "sm_100a"),
     (None, "int8", False, 11, BF16, 128, 8, "sm_100a"),
     ("int8", "int8", True, 300, BF16, 128, 3, "sm_100a"),
+    ("int8", "int8", False, 40, BF16, 128, 28, "sm_100a"),
     ("e4m3", "e4m3", True, 1, FP16, 64, 2, "sm_100a"),
     ("e4m3", "blocks", False, 33, BF16, 128, 2, "sm_100a"),
     ("blocks", "e4m3", False, 300, FP16, 256, 3, "sm_100a"),
