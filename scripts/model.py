@@ -6,6 +6,7 @@ With one case it also prints where the time goes. No time here is measured.
 import argparse
 import json
 import math
+import multiprocessing
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from tqdm import tqdm
 
 import ptxcheck
 from ptxcheck import cubin
-from ptxcheck.cost.hardware import EXPECTED, HOPEFUL, WARY
+from ptxcheck.cost.hardware import EXPECTED, HOPEFUL, WARY, Hardware
 from ptxcheck.cost.model import POWER
 from scripts.calibration import Workload
 from scripts.calibration.flashinfer_monolithic import MonolithicDecode
@@ -23,19 +24,24 @@ from scripts.cases import CASES, Case
 Result = dict[str, Any]
 # Others' kernels that run in ptxcheck. FlashInfer has no dense decode on 656-byte rows, so it gets an easier problem.
 PEERS: dict[str, dict[str, Workload]] = {"decode-656": {"FlashInfer with e4m3 Q": MonolithicDecode(32, keys=4096)}}
+_LONG_US = 300  # a case with a higher floor gets half the sample, to be done in minutes
 _LEAST_SHARE = 0.03  # that is worth printing
+_runs: list[ptxcheck.Model] = []  # in a worker: the one that it was forked with
 
 
-def model(case: Case, sample_sms: int, timeline: Path | None = None, ends: bool = True) -> Result:
+def model(case: Case, sample_sms: int | None = None, timeline: Path | None = None, ends: bool = True) -> Result:
     problem = case.build("cpu")
     with ptxcheck.checking(execute=False) as plan:
         problem.run()
+    sample_sms = sample_sms or (2 if case.floor_us > _LONG_US else 4)
     sample_sms = max(sample_sms, *(math.prod(launch.geometry.cluster) for launch in plan.launches))
     with tqdm(desc=case.name, unit=" clusters", leave=False, disable=None) as bar:
         with ptxcheck.modelling(sample_sms=sample_sms, progress=lambda *_: bar.update()) as run:
             problem.run()
-        expected = run.estimate(EXPECTED, timeline)
-        others = [run.estimate(hardware).microseconds for hardware in (HOPEFUL, WARY) if ends]
+        # Forked workers inherit the traces, which would take longer to pickle than to replay.
+        with multiprocessing.get_context("fork").Pool(2, _runs.append, (run,)) as pool:
+            pending = pool.map_async(_time, (HOPEFUL, WARY) if ends else ())
+            expected, others = run.estimate(EXPECTED, timeline), pending.get()
     counts = sum((launch.counts for launch in run.launches), Counter[str]())
     return {
         "case": case.name,
@@ -57,6 +63,10 @@ def model(case: Case, sample_sms: int, timeline: Path | None = None, ends: bool 
         "modelled_utilisation": expected.utilisation,
         "launches": [_launch(*each) for each in zip(run.launches, expected.ends_us, expected.stalls, strict=True)],
     }
+
+
+def _time(hardware: Hardware) -> float:
+    return _runs[0].estimate(hardware).microseconds
 
 
 def _peer(case: Case, sample_sms: int) -> dict[str, float]:
@@ -132,14 +142,14 @@ def main() -> None:
     parser.add_argument("--json", action="store_true", help="print every figure, as a list of objects")
     parser.add_argument("--chart", type=Path, metavar="SVG", help="draw the times beside their floors and targets")
     parser.add_argument("--timeline", type=Path, metavar="JSON", help="write one case's timeline, for ui.perfetto.dev")
-    parser.add_argument("--sms", type=int, default=4, help="how many of the 148 SMs to simulate (default: 4)")
+    parser.add_argument("--sms", type=int, help="how many of the 148 SMs to simulate (default: 4, or 2 if it is long)")
     parser.add_argument("--quick", action="store_true", help="leave out the two ends of the range")
     options = parser.parse_args()
     if unknown := [name for name in options.cases if name not in CASES]:
         parser.error(f"there is no case {unknown[0]}; choose from {', '.join(CASES)}")
     if options.timeline and len(options.cases) != 1:
         parser.error("--timeline needs exactly one case")
-    if not 4 <= options.sms <= 148 or options.sms % 4:
+    if options.sms is not None and options.sms not in range(4, 149, 4):
         parser.error("--sms must be a multiple of 4, up to 148, so that whole clusters fit")
 
     results = [model(CASES[name], options.sms, options.timeline, not options.quick) for name in options.cases or CASES]

@@ -1,0 +1,20 @@
+"""No kernel's counts grow unnoticed. Spills are refused by the audit that every kernel test makes."""
+
+import pytest
+
+from scripts import bounds
+from scripts.workloads import WORKLOADS
+
+
+@pytest.mark.parametrize("workload", WORKLOADS, ids=lambda workload: workload.name)
+def test_counts_are_within_their_bounds(workload):
+    excesses = bounds.excesses(bounds.count(workload), bounds.recorded().get(workload.name, {}))
+    assert not excesses, "if this is meant, run `python -m scripts.bounds`"
+
+
+def test_growth_and_new_kernels_are_both_reported():
+    counts = {"old": {"issue slots": 101, "tensor cycles": 5}, "new": {"launches": 1}}
+    assert bounds.excesses(counts, {"old": {"issue slots": 100, "tensor cycles": 5}}) == [
+        "old: 101 issue slots, over 100",
+        "new: 1 launches, over 0",
+    ]
