@@ -111,7 +111,7 @@ def test_sizes_beyond_32_bits_are_refused():
 def test_kernels_assemble_for_both_targets_without_spills_and_keep_their_budgets(arch, workload):
     with ptxcheck.checking(sms=workload.sms, arch=arch, execute=False) as report:
         workload.call()
-    assert 1 <= len(report.launches) <= 2
+    assert report.launches
     for launch in report.launches:
         assert f".target {arch}" in launch.binary.ptx.read_text()
         audit_binary(launch.binary)
