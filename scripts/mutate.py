@@ -5,6 +5,7 @@ fewer than 95% are caught, or if a survivor has no explanation in survivors.toml
 """
 
 import argparse
+import bisect
 import multiprocessing
 import re
 import sys
@@ -16,6 +17,7 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
+import ptxcheck
 from scripts.mutants import Mutant, mutants, source_text
 from scripts.replay import Replay, record
 from scripts.workloads import WORKLOADS
@@ -43,18 +45,20 @@ def explain(kernel: str, mutant: Mutant, known: list[dict[str, Any]]) -> str | N
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("kernel", nargs="?", default="", help="only kernels whose name contains this")
+    parser.add_argument("kernel", nargs="?", default="", help="only kernels whose name matches this pattern")
     wanted = parser.parse_args().kernel
     torch.set_num_threads(1)  # a thread pool does not survive the fork
 
     by_program = defaultdict(list)
     for workload in tqdm(WORKLOADS, desc="recording"):
-        for replay in record(workload):
-            if wanted in replay.kernel:
-                by_program[replay.program].append(replay)
+        with ptxcheck.checking(sms=workload.sms, execute=False) as plan:
+            workload.call()
+        for replay in record(workload) if any(re.search(wanted, launch.kernel) for launch in plan.launches) else ():
+            if re.search(wanted, replay.kernel):
+                bisect.insort(by_program[replay.program], replay, key=lambda replay: replay.instructions)
     _jobs.extend((mutant, replays) for program, replays in by_program.items() for mutant in mutants(program))
     if not _jobs:
-        parser.error(f"no kernel's name contains {wanted!r}")
+        parser.error(f"no kernel's name matches {wanted!r}")
     kinds: Counter[str] = Counter()
     known, reasons = tomllib.loads(Path(__file__).with_name("survivors.toml").read_text())["survivor"], []
     with multiprocessing.get_context("fork").Pool() as pool:

@@ -26,6 +26,7 @@ class Replay:
     memory: list[torch.Tensor]  # the bytes of every storage
     before: list[torch.Tensor]
     after: list[torch.Tensor]
+    instructions: int
 
     def fault(self, seed: int = 0) -> ptxcheck.Fault | None:
         """Run the launch again. A difference in any byte of memory is a fault of the kind "wrong answer"."""
@@ -54,9 +55,8 @@ class _Recorder(ptxcheck.Session):
         before = [each.clone() for each in memory]
         super().run(ptx, geometry, arguments, registers, **rest)
         after = [each.clone() for each in memory]
-        self.replays.append(
-            Replay(rest["name"], load_program(ptx), geometry, arguments, registers, memory, before, after)
-        )
+        launch = (rest["name"], load_program(ptx), geometry, arguments, registers)
+        self.replays.append(Replay(*launch, memory, before, after, self.launches[-1].counts["warp instructions"]))
 
 
 def record(workload: Workload) -> list[Replay]:
