@@ -30,7 +30,7 @@ _runs: list[ptxcheck.Model] = []  # in a worker: the one that it was forked with
 
 
 def model(case: Case, sample_sms: int | None = None, timeline: Path | None = None, ends: bool = True) -> Result:
-    problem = case.build("cpu")
+    problem = (case.build_part or case.build)("cpu")
     with ptxcheck.checking(execute=False) as plan:
         problem.run()
     sample_sms = sample_sms or (2 if case.floor_us > _LONG_US else 4)
@@ -46,13 +46,14 @@ def model(case: Case, sample_sms: int | None = None, timeline: Path | None = Non
     return {
         "case": case.name,
         "shape": case.shape,
-        "modelled_us": expected.microseconds,
-        "modelled_range_us": [pick([expected.microseconds, *others]) for pick in (min, max)],
+        "modelled_us": case.parts * expected.microseconds,
+        "parts": case.parts,  # the launches below are those of one part
+        "modelled_range_us": [case.parts * pick([expected.microseconds, *others]) for pick in (min, max)],
         "floor_us": case.floor_us,
         "target_us": case.target_us,
         "peer_modelled_us": _peer(case, sample_sms),
         "binds": expected.binds,
-        "modelled_unthrottled_us": expected.unthrottled_microseconds,
+        "modelled_unthrottled_us": case.parts * expected.unthrottled_microseconds,
         "modelled_ghz": expected.ghz,
         "counted_over_minimum": {
             "distinct global bytes": counts["distinct global bytes"] / problem.least_bytes,
@@ -100,7 +101,7 @@ def table(results: list[Result]) -> str:
     for result in results:
         cells = (
             result["case"],
-            result["shape"],
+            result["shape"] + f"; scaled from 1/{result['parts']} of the heads" * (result["parts"] > 1),
             "{:.1f} ({:.1f} to {:.1f})".format(result["modelled_us"], *result["modelled_range_us"]),
             f"{result['floor_us']:g}",
             f"{result['target_us']:g}",

@@ -88,6 +88,6 @@ def _ideal_us(workload):
 def test_figures_are_in_their_units_and_leave_out_a_probes_start():
     expected = {"TMA streaming": 5, "MMA rate": 100, "MMA latency": 300} | {r.group: 3 for r in flashinfer_mla.ROWS}
 
-    assert len({(row.group, row.name) for row in ROWS}) == len(ROWS)
+    assert len({(row.group, row.name, row.column) for row in ROWS}) == len(ROWS)
     for row in ROWS:
         assert row.figure([_ideal_us(each) for each in row.workloads], 2.0) == pytest.approx(expected[row.group])

@@ -68,7 +68,8 @@ def test_cached_host_function_loads_and_refuses_its_first_cpu_tensor(workload, m
             host_function(host_arguments(arguments), 0)
 
 
-def test_one_warm_up_covers_other_batches_lengths_tables_pools_and_scales(monkeypatch):
+def test_a_warm_up_covers_other_batches_lengths_tables_pools_and_scales(monkeypatch):
+    """The projections have one kernel for few tokens and another for many, so it takes a batch of each kind."""
     random = Random()
     prolog = ck.MlaPrologWeights.pack(*random.prolog_weights(64, 64, 16))
     output = ck.MlaOutputWeights.pack(random.normal(16, 512, 8), random.normal(128, 64))
@@ -83,10 +84,12 @@ def test_one_warm_up_covers_other_batches_lengths_tables_pools_and_scales(monkey
     monkeypatch.setattr("ptxcheck.session.build", lambda *key: built.append(cache.build(*key)) or built[-1])
     with ptxcheck.checking(execute=False) as report:
         step(200, 4, 64, 1, 0.1)
+        step(8, 4, 64, 1, 0.1)
         warm = set(built)
         assert "merge_splits" not in [launch.kernel for launch in report.launches]
         step(1, 9, 16, 500, 1)
         step(37, 2, 256, 3, 0.3)
+        step(150, 3, 32, 2, 0.2)
     assert set(built) == warm
     assert "merge_splits" in [launch.kernel for launch in report.launches]
 

@@ -4,6 +4,7 @@ A case joins the table once a kernel runs it. An operator joins with one file th
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -23,6 +24,10 @@ CASES: dict[str, Case] = {}
 
 def _add(name: str, shape: str, floor_us: float, target_us: float, build: Callable[..., Problem], **sizes: Any) -> None:
     CASES[name] = Case(name, shape, floor_us, target_us, partial(build, **sizes))
+
+
+def _model_a_part(name: str, parts: int, **sizes: Any) -> None:
+    CASES[name] = replace(CASES[name], parts=parts, build_part=partial(CASES[name].build, **sizes))
 
 
 _add("prolog-bf16", "8 tokens, 128 heads", 17.2, 22, MlaProlog.random, tokens=8, heads=128)
@@ -45,3 +50,6 @@ _int8 = partial(_prefill, kv_dtype=torch.int8, group=128)
 _add("prefill-128", "e4m3, 8192², 32 heads on 8, D 128", 733, 820, _prefill)
 _add("prefill-256", "int8 in groups of 128, 8192², 32 heads on 8, D 256", 1466, 1650, _int8, dim=256)
 _add("prefill-512", "int8 in groups of 128, 8192², 32 heads on 8, D 512", 2932, 3700, _int8, dim=512)
+# Heads are independent, and each part makes 7 of the whole case's 14 and 28 waves.
+_model_a_part("prefill-256", 2, heads=16, kv_heads=4)
+_model_a_part("prefill-512", 4, heads=8, kv_heads=2)
