@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 def draw(results: list[dict[str, Any]], path: Path) -> None:
     """Cases differ a thousandfold, so each is shown as a multiple of its own target."""
-    figure = Figure(figsize=(8, 1.4 + 0.33 * len(results)), layout="constrained")
+    figure = Figure(figsize=(8, 1.7 + 0.33 * len(results)), layout="constrained")
     axes = figure.subplots()
     for row, result in enumerate(results):
         target, first = result["target_us"], row == 0
@@ -28,6 +28,6 @@ def draw(results: list[dict[str, Any]], path: Path) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     handles, labels = axes.get_legend_handles_labels()
     legend = dict(zip(labels, handles, strict=True))
-    figure.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=len(legend), frameon=False)
+    figure.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=3, frameon=False)
     with mpl.rc_context({"svg.fonttype": "none", "svg.hashsalt": "chart"}):  # the same figures give the same file
         figure.savefig(path, metadata={"Date": None})

@@ -49,7 +49,7 @@ def main() -> int:
     wanted = parser.parse_args().kernel
     torch.set_num_threads(1)  # a thread pool does not survive the fork
 
-    by_program = defaultdict(list)
+    by_program: dict[object, list[Replay]] = defaultdict(list)
     for workload in tqdm(WORKLOADS, desc="recording"):
         with ptxcheck.checking(sms=workload.sms, execute=False) as plan:
             workload.call()
