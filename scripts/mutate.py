@@ -18,6 +18,7 @@ import torch
 from tqdm import tqdm
 
 import ptxcheck
+from ptxcheck.program import Program
 from scripts.mutants import Mutant, mutants, source_text
 from scripts.replay import Replay, record
 from scripts.workloads import WORKLOADS
@@ -49,7 +50,7 @@ def main() -> int:
     wanted = parser.parse_args().kernel
     torch.set_num_threads(1)  # a thread pool does not survive the fork
 
-    by_program: dict[object, list[Replay]] = defaultdict(list)
+    by_program: dict[Program, list[Replay]] = defaultdict(list)
     for workload in tqdm(WORKLOADS, desc="recording"):
         with ptxcheck.checking(sms=workload.sms, execute=False) as plan:
             workload.call()
