@@ -22,7 +22,8 @@ def modelled_times(workload: Workload, dirty_l2: bool) -> list[float]:
     with ptxcheck.modelling() as run:
         workload(run)
     machines = [replace(end, l2_starts_dirty=dirty_l2) for end in (EXPECTED, HOPEFUL, WARY)]
-    return [run.estimate(hardware).microseconds for hardware in (*machines, EXPECTED)]
+    times = [run.estimate(hardware).microseconds for hardware in machines]
+    return [*times, run.estimate(EXPECTED).microseconds if dirty_l2 else times[0]]
 
 
 def figures(row: Row, times: Times) -> list[float]:
@@ -34,9 +35,9 @@ def error(row: Row, times: Times) -> float:
 
 
 def _cell(row: Row, times: Times) -> str:
-    expected, *_, clean = figures(row, times)
+    expected, *ends, clean = figures(row, times)
     notes = [f"{round(100 * error(row, times)):+}%"]
-    low, high = (pick(figures(row, times)[:-1]) for pick in (min, max))
+    low, high = min(expected, *ends), max(expected, *ends)
     if high > 1.02 * low:
         notes.append(f"range {low:.3g} to {high:.3g}")
     if row.dirty_l2:

@@ -56,10 +56,6 @@ class Sequence:
     begin: Int32
     end: Int32
 
-    def since(self, position: Int32) -> "Sequence":
-        """Without the keys before a window, whose pages an engine may have freed."""
-        return dataclasses.replace(self, begin=clamp(position, 0, self.end))
-
     def holds(self, first: Int32, count: int | Int32 = 1) -> Boolean:
         """Whether any of `count` positions from `first` on is a key."""
         return (first < self.end) & (first + count > self.begin)

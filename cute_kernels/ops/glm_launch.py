@@ -9,12 +9,12 @@ from cute_kernels.ops.append_kv import Part
 from cute_kernels.reference.cache import LARGEST
 from cute_kernels.reference.glm import HEAD_DIM
 from cute_kernels.runtime.executor import Executor
+from cute_kernels.runtime.target import LARGE_CLUSTER_SHARE
 
 if TYPE_CHECKING:
     from cute_kernels.ops.glm import GlmCall
 
 FEW_TOKENS, MANY_TOKENS = 32, 128  # in a tile
-_CLUSTER_SHARE = 128 / 148  # of the SMs, at two CTAs each: uneven GPCs leave some out of every cluster
 
 
 def run(executor: Executor, call: "GlmCall") -> None:
@@ -29,7 +29,8 @@ def run(executor: Executor, call: "GlmCall") -> None:
     heads, source, launches = _heads(executor, call), _input_norm(executor, call), []
     if tokens == 0:
         return
-    slabs, clusters = -(-hidden // SLAB), max(2 * round(sms * _CLUSTER_SHARE) // glm_norm.SPLIT, 1)
+    slabs = -(-hidden // SLAB)
+    clusters = max(2 * round(sms * LARGE_CLUSTER_SHARE) // glm_norm.SPLIT, 1)  # an SM holds two CTAs
     # Every cluster reads the residual, so one launch cannot also write it in place.
     in_place = any(each is not None and checks.may_overlap(call.outputs[3], each) for each in (call.x, call.residual))
     if tokens <= FEW_TOKENS and not in_place and glm_norm.SPLIT <= slabs <= glm_norm.SPLIT * glm_norm.STAGE_SLABS:

@@ -14,14 +14,13 @@ from cute_kernels.kernels.stream.inputs import Activations
 from cute_kernels.kernels.stream.quantise import Quantise
 from cute_kernels.kernels.stream.schedule import Schedule
 from cute_kernels.runtime.executor import Executor
-from cute_kernels.runtime.target import Target
+from cute_kernels.runtime.target import LARGE_CLUSTER_SHARE, Target
 from pipelines.cluster import COLUMNS
 from pipelines.roles import GROUP_WARPS
 
 # For ranking plans, in clocks and in bytes a clock for one SM.
 _LINK_RATE, _L2_RATE = 64, 46
 _EXCHANGE, _QUANTISE_SLAB, _FINISH_TOKEN = 700, 250, 12
-_LARGE_CLUSTER_SHARE = 128 / 148  # of the SMs, since GPCs are uneven
 _MIN_MAPPED_BYTES = 128 * 1024  # some drivers need this much behind a view that TMA reads: see docs/operators.md
 
 
@@ -74,7 +73,7 @@ def _cheapest(config: StreamConfig, grid: tuple[int, int], shape: tuple[int, int
 
     def build(grid: tuple[int, int], split: int, rows: int, tile: int) -> tuple[Schedule, int]:
         units = heads * (1 if config.chain_depth else -(-features // rows))
-        usable = sms if split <= 2 else max(round(sms * _LARGE_CLUSTER_SHARE), split)
+        usable = sms if split <= 2 else max(round(sms * LARGE_CLUSTER_SHARE), split)
         return Schedule.plan(*grid, units, usable // split, tile), units
 
     def clocks(choice: tuple[int, int, int]) -> float:

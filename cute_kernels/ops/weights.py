@@ -8,10 +8,9 @@ from cute_kernels.ops.nvtx import nvtx_range
 from cute_kernels.ops.projection import packed
 from cute_kernels.reference import linear
 from cute_kernels.reference.cache import NZ_BYTES
-from cute_kernels.reference.linear import BLOCK
+from cute_kernels.reference.linear import BLOCK, SCALE_ROWS
 
 BYTES = (torch.int8, torch.float8_e4m3fn)
-SCALE_ROWS = 64  # that share a packed block scale. Heads of 192 rows start in the middle of a block
 
 
 @nvtx_range

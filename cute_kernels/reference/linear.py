@@ -5,6 +5,7 @@ import torch
 from cute_kernels.reference.cache import LARGEST, quantise
 
 BLOCK = 128  # the side of a weight block, and the channels that share an activation scale beside it
+SCALE_ROWS = 64  # that share a packed block scale. Heads of 192 rows start in the middle of a block
 
 
 def has_blocks(weight: torch.Tensor, scale: torch.Tensor) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 ARCHITECTURES = {(10, 0): "sm_100a", (10, 3): "sm_103a"}
+LARGE_CLUSTER_SHARE = 128 / 148  # of the SMs, which clusters of more than two can cover: GPCs are uneven
 
 
 @dataclass(frozen=True)

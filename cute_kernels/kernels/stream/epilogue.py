@@ -14,6 +14,7 @@ from cute_kernels.kernels.stream.config import ROWS, SLAB
 from cute_kernels.kernels.stream.cta import Cta, Share, Tile
 from cute_kernels.kernels.stream.parts import Piece, Product
 from cute_kernels.kernels.stream.widen import widen_slab
+from cute_kernels.reference.linear import SCALE_ROWS
 from pipelines import mma, pdl, tmem
 from pipelines.barriers import NamedBarrier
 from pipelines.cluster import COLUMNS
@@ -22,8 +23,6 @@ from pipelines.loops import nonempty_range
 from pipelines.memory import Registers, element_type, load_shared, store_shared, swizzled, vector
 from pipelines.ring import Stage
 from pipelines.roles import GROUP_THREADS, thread_in_group
-
-SCALE_ROWS = 64  # that share a block scale, once packed
 
 
 def finish(cta: Cta) -> None:
