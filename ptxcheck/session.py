@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from cute_kernels.runtime.cache import Binary, build
-from cute_kernels.runtime.executor import intercepting
+from cute_kernels.runtime.executor import Executor, intercepting
 from cute_kernels.runtime.launch import Kernel, Launch, Operand, describe
 from cute_kernels.runtime.signature import signature_of
 from cute_kernels.runtime.target import Target
@@ -78,6 +78,9 @@ class Session:
         return functools.partial(
             self.run, ptx, geometry, _arguments(launch), registers, name=kernel.name, binary=binary
         )
+
+    def rehearse(self, variants: Callable[[Executor], object]) -> None:
+        """Only what runs is compiled here."""
 
     def run(
         self,

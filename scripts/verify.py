@@ -56,6 +56,9 @@ class _Recorder:
         binary = build(kernel, signature_of(arguments), self.target.arch)
         return lambda: self.cases.append(Case(kernel.name, binary.ptx.read_text(), describe(kernel, arguments)))
 
+    def rehearse(self, variants: object) -> None:
+        """Only what runs is verified."""
+
 
 def capture(workload: Workload) -> list[Case]:
     recorder = _Recorder(Target("sm_100a", workload.sms))

@@ -1,7 +1,6 @@
 """Compiling, the disk cache, and the host side of a launch."""
 
 import logging
-import shutil
 import subprocess
 import sys
 
@@ -11,7 +10,7 @@ import torch
 import cute_kernels as ck
 import ptxcheck
 from cute_kernels.kernels.merge import MergeSplits, Splits
-from cute_kernels.runtime import cache, compiler
+from cute_kernels.runtime import cache, compiler, sources
 from cute_kernels.runtime.executor import host_arguments
 from cute_kernels.runtime.signature import signature_of
 from cute_kernels.runtime.target import ARCHITECTURES
@@ -41,12 +40,7 @@ def test_cache_key_covers_config_signature_target_dsl_and_source(tmp_path, monke
         patch.setattr(compiler, "toolchain", lambda: "another DSL")
         others.append(build_merge())
     with monkeypatch.context() as patch:
-        shutil.copytree(cache._SITE / "pipelines", tmp_path / "pipelines")
-        shutil.copytree(cache._SITE / "cute_kernels", tmp_path / "cute_kernels")
-        patch.setattr(cache, "_SITE", tmp_path)
-        patch.setattr(cache, "_source_digest", cache._source_digest.__wrapped__)
-        assert build_merge() == first
-        (tmp_path / "pipelines/pdl.py").write_text("# changed")
+        patch.setattr(sources, "digest", lambda *traced: "other source")
         others.append(build_merge())
     assert {first.folder, *(binary.folder for binary in others)} == set((tmp_path / "cache").iterdir())
     assert len(caplog.records) == 6

@@ -1,9 +1,7 @@
 """Compiled kernels on disk, keyed by source, configuration, signature, target and DSL version."""
 
-import functools
 import hashlib
 import importlib.metadata
-import inspect
 import logging
 import os
 import platform
@@ -14,12 +12,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from cute_kernels.runtime import sources
 from cute_kernels.runtime.launch import Kernel
 
 log = logging.getLogger("cute_kernels")
 
-_SITE = Path(__file__).parents[2]
-_SOURCES = ("cute_kernels/kernels", "cute_kernels/reference", "cute_kernels/runtime", "pipelines")
 _compiling = threading.Lock()  # the DSL's tracer is one object for the whole process
 
 
@@ -50,7 +47,7 @@ def build(kernel: Kernel, signature: Mapping[str, Any], arch: str) -> Binary:
 
     # Line info names the source files by their full paths, so each installation has entries of its own.
     host = (Path(__file__), platform.machine(), importlib.metadata.version("apache-tvm-ffi"))
-    key = repr((_source_digest(type(kernel)), kernel, signature, arch, compiler.toolchain(), host))
+    key = repr((sources.digest(kernel, signature), kernel, signature, arch, compiler.toolchain(), host))
     entry = cache_folder() / f"{kernel.name}-{arch}-{hashlib.sha256(key.encode()).hexdigest()[:24]}"
     if entry.exists():
         return Binary(entry)
@@ -67,10 +64,3 @@ def build(kernel: Kernel, signature: Mapping[str, Any], arch: str) -> Binary:
             if not entry.exists():  # otherwise another process got there first, with the same code
                 raise
     return Binary(entry)
-
-
-@functools.cache
-def _source_digest(kernel_type: type) -> str:
-    files = [file for package in _SOURCES for file in sorted((_SITE / package).rglob("*.py"))]
-    files.append(Path(inspect.getfile(kernel_type)))  # a kernel may be defined outside the library
-    return hashlib.sha256(b"\0".join(file.read_bytes() for file in files)).hexdigest()

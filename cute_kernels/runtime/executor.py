@@ -26,6 +26,34 @@ class Executor(Protocol):
         An operator prepares all its launches before it starts any, so that an error leaves nothing written.
         """
 
+    def rehearse(self, variants: Callable[["Executor"], object]) -> None:
+        """Compile the kernels that calls of other sizes would choose, so that a warm-up at one size covers them all.
+
+        `variants` prepares their launches on the executor that it is given, which allocates nothing and starts nothing.
+        It may rerun the launcher that it comes from: that rehearsal is then skipped. Test tools may skip it altogether.
+        """
+
+
+class Rehearsal:
+    """Hands each kernel to `compile`. Its tensors have no memory, and its launches do nothing."""
+
+    def __init__(self, target: Target, compile: Callable[[Kernel, dict[str, Any]], object]) -> None:
+        self.target, self._compile = target, compile
+        self._running: set[object] = set()
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    def prepare(self, kernel: Kernel, **arguments: Any) -> Callable[[], None]:
+        self._compile(kernel, signature_of(arguments))
+        return lambda: None
+
+    def rehearse(self, variants: Callable[[Executor], object]) -> None:
+        if variants.__code__ not in self._running:
+            self._running.add(variants.__code__)
+            variants(self)
+            self._running.remove(variants.__code__)
+
 
 class Gpu:
     """Launches on one device's current stream, through the DSL's runtime and tvm-ffi."""
@@ -39,13 +67,18 @@ class Gpu:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
     def prepare(self, kernel: Kernel, **arguments: Any) -> Callable[[], None]:
-        signature = signature_of(arguments)
+        return functools.partial(self._start, self._load(kernel, signature_of(arguments)), host_arguments(arguments))
+
+    def rehearse(self, variants: Callable[[Executor], object]) -> None:
+        Rehearsal(self.target, self._load).rehearse(variants)
+
+    def _load(self, kernel: Kernel, signature: dict[str, Any]) -> Callable[..., None]:
         key = (kernel, *leaves(signature))
         if key not in self._loaded:
             from cute_kernels.runtime import compiler
 
             self._loaded[key] = compiler.load(build(kernel, signature, self.target.arch).object_file)
-        return functools.partial(self._start, self._loaded[key], host_arguments(arguments))
+        return self._loaded[key]
 
     def _start(self, host_function: Callable[..., None], arguments: tuple) -> None:
         with torch.cuda.device(self.device):
