@@ -31,6 +31,17 @@ def log2(x: Float32) -> Float32:
     return cute.math.log2(x, fastmath=True)
 
 
+def is_past(excess: Float32) -> Boolean:
+    """Whether a logit that lies `excess` above its row's reference makes that rise."""
+    return excess > SLACK
+
+
+def raised(reference: Float32, top: Float32, lift: int = 0) -> tuple[Float32, Float32]:
+    """A row's next reference, which is the same or `lift` below `top`, and the factor for all summed so far."""
+    new = Float32(select_(is_past(top - reference), top - lift if lift else top, reference))
+    return new, exp2(reference - new)
+
+
 @dataclass(frozen=True)
 class Logits:
     """A score times `scale` is its logit. With a softcap, that product then goes through `capped`."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
+from cute_kernels.kernels.items import Items
 from pipelines import mma, tmem
 from pipelines.memory import RESERVED_BYTES_PER_CTA, SHARED_BYTES_PER_SM, SharedLayout
 from pipelines.reduce import GroupReducer
@@ -17,7 +18,6 @@ BOX_BYTES = 128  # of one key
 CHUNK_CHANNELS = 128
 CHUNK_COLUMNS = 64  # of TMEM, for 128 × 128 converted values
 KEY_STAGES = 2
-ITEM_STAGES, ITEM_BYTES = 4, 64
 SCALE_ROW_BYTES = KEYS * 4
 SCALES_AHEAD = 128 * 1024  # bytes of K and V that stream in while one batch of scales is on its way
 BARRIER_BYTES = 1024
@@ -177,7 +177,6 @@ class NarrowConfig:
             "query": len(self.query_slabs) * self.rows * mma.SWIZZLE,
             "weights": self.format.value_channels // self.format.value_group * KEYS * self.rows * 2,
             "scales": (1 + self.format.scale_count) * SCALE_ROW_BYTES,
-            "items": ITEM_BYTES,
         }
 
     @property
@@ -188,7 +187,6 @@ class NarrowConfig:
             "query": 2 if size["query"] <= 20 * 1024 else 1,
             "weights": 2 if size["weights"] <= 8 * 1024 else 1,
             "scales": self.scale_batch + 1,
-            "items": ITEM_STAGES,
         }
         used = RESERVED_BYTES_PER_CTA + sum(_SMALL.values()) + sum(size[name] * n for name, n in stages.items())
         raw = (SHARED_BYTES_PER_SM - used) // size["raw_keys"]
@@ -210,4 +208,10 @@ class NarrowConfig:
         return {"keys": 0, "scores": scores, "output": output, "values": values}
 
 
-_SMALL: Mapping[str, int] = {"reducer": GroupReducer.BYTES, "barriers": BARRIER_BYTES, "zeros": 16, "mailbox": 16}
+_SMALL: Mapping[str, int] = {
+    "items": Items.BYTES,
+    "reducer": GroupReducer.BYTES,
+    "barriers": BARRIER_BYTES,
+    "zeros": 16,
+    "mailbox": 16,
+}

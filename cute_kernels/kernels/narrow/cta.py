@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import cutlass
 import cutlass.cute as cute
 from cutlass import Int32
 
+from cute_kernels.kernels.items import Items
 from cute_kernels.kernels.narrow import config as budget
 from cute_kernels.kernels.narrow.config import Chunk, NarrowConfig
 from cute_kernels.kernels.narrow.results import Results
@@ -15,7 +17,7 @@ from cute_kernels.kernels.narrow.schedule import Item, Schedule
 from cute_kernels.kernels.paging import OptionalTensor
 from cute_kernels.kernels.softmax import Logits
 from pipelines.barriers import BarrierPool, NamedBarrier
-from pipelines.memory import Registers, element_type, store_shared, vector
+from pipelines.memory import element_type, store_shared, vector
 from pipelines.reduce import GroupReducer
 from pipelines.ring import Mma, Party, Ring, Tma, Warps
 from pipelines.roles import GROUP_THREADS, GROUP_WARPS
@@ -37,7 +39,7 @@ class Params:
 class Cta:
     config: NarrowConfig
     p: Params
-    items: Ring
+    items: Items
     query: Ring
     scales: Ring
     raw_keys: Ring
@@ -58,7 +60,6 @@ class Cta:
         strides |= config.stage_bytes
         in_tmem, value_readers = Warps(GROUP_WARPS, tmem=True), 2 if config.format.values[0].query else 1
         parties: dict[str, tuple[Party, Party]] = {
-            "items": (Warps(1), Warps(budget.THREADS // 32 - 1)),
             "query": (Tma(), Mma()),
             "scales": (Warps(1), Warps(GROUP_WARPS)),
             "raw_keys": (Tma(), Warps(GROUP_WARPS, shared=True)),
@@ -72,12 +73,13 @@ class Cta:
             name: Ring.create(pool, at[name], strides[name], config.stages[name], *sides)
             for name, sides in parties.items()
         }
+        items = Items.create(pool, at["items"], Item, readers=budget.THREADS // 32 - 1, uniform=3)
         cutlass.if_generate(cute.arch.thread_idx()[0] == 0, lambda: store_shared(at["zeros"], vector([Int32(0)] * 4)))
         for tensor_map in (*params.queries.values(), *params.cache.values()):
             tensor_map.prefetch()
         pool.publish(cluster=1)
         reducer = GroupReducer(at["reducer"], NamedBarrier(1, GROUP_THREADS))
-        return cls(config, params, **rings, output=at["output"], zeros=at["zeros"], reducer=reducer)
+        return cls(config, params, items, **rings, output=at["output"], zeros=at["zeros"], reducer=reducer)
 
     @property
     def dtype(self) -> Any:
@@ -86,12 +88,5 @@ class Cta:
     def raw(self, chunk: Chunk) -> Ring:
         return self.raw_values if chunk.value else self.raw_keys
 
-    @cute.jit
-    def for_each_item(self, work: cutlass.Constexpr[Callable[["Cta", Item], None]]) -> None:
-        tokens = Registers.holding(Int32(1))
-        while tokens.get()[0] > 0:
-            with self.items.wait() as stage:
-                item = Item.read(stage.address)
-            tokens.set(item.tokens)
-            if item.tokens > 0:
-                work(self, item)
+    def for_each_item(self, work: Callable[["Cta", Item], None]) -> None:
+        self.items.for_each(partial(work, self))

@@ -1,6 +1,5 @@
 """The two warps that read global memory. Each has several tiles' lookups in flight, so no other role waits for one."""
 
-import dataclasses
 from functools import partial
 
 import cutlass
@@ -22,12 +21,7 @@ def load_keys(cta: Cta) -> None:
     """This warp also finds the CTA's items, and tells the other roles."""
     cta.p.results.announce_no_split(cta.config)
     cta.p.schedule.for_each_item(partial(_start_item, cta))
-    _publish(cta, Item(*[Int32(0)] * len(dataclasses.fields(Item))))
-
-
-def _publish(cta: Cta, item: Item) -> None:
-    with cta.items.acquire() as stage, cute.arch.elect_one():
-        item.write(stage.address)
+    cta.items.close()
 
 
 @cute.jit
@@ -36,7 +30,7 @@ def _start_item(cta: cutlass.Constexpr, item: cutlass.Constexpr) -> None:
     keys = cta.p.schedule.keys
     own, batch = cute.arch.lane_idx() * keys.box_rows, 32 * keys.box_rows
     entry = Registers.holding(keys.entry(item.sequence, item.start + own, keys.box_rows))
-    _publish(cta, item)
+    cta.items.publish(item)
     cta.p.results.announce_split(cta.config, cta.p.schedule, item)
     for first in cutlass.range(item.start, item.end, batch, unroll=1):
         box = keys.place(item.sequence, first + own, keys.box_rows, *entry.get())

@@ -7,7 +7,6 @@ turn has one *slot* for each key tile and one for its epilogue. Every team takes
 So only a CTA's first and last items can be parts of a split unit, and that bounds the partial results.
 """
 
-import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
@@ -16,12 +15,12 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Int32, select_
 
-from cute_kernels.kernels.narrow.config import ITEM_BYTES, KEYS
+from cute_kernels.kernels.narrow.config import KEYS
 from cute_kernels.kernels.paging import Keys, Queries, Sequence, Span
 from cute_kernels.kernels.softmax import Mask
 from pipelines.integers import ceil_divide, divide
 from pipelines.loops import nonempty_range
-from pipelines.memory import Registers, load_shared, store_shared, vector
+from pipelines.memory import Registers
 from pipelines.reduce import running_sums
 
 MIN_SHARE = 2  # slots: less is not worth a partial result
@@ -50,16 +49,6 @@ class Item:
     @property
     def sequence(self) -> Sequence:
         return Sequence(self.request, self.base, self.begin, self.end)
-
-    def write(self, address: Int32) -> None:
-        words = [*vars(self).values(), Int32(0), Int32(0)]
-        store_shared(address, vector(words))
-
-    @classmethod
-    def read(cls, address: Int32) -> "Item":
-        words = load_shared(address, Int32, ITEM_BYTES // 4).to_elements()[: len(dataclasses.fields(cls))]
-        # The first three steer every role's loops. Known to be uniform, they keep the MMAs on the uniform data path.
-        return cls(*map(cute.arch.make_warp_uniform, words[:3]), *words[3:])
 
 
 @dataclass(frozen=True)

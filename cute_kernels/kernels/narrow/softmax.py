@@ -15,7 +15,7 @@ from cutlass import Boolean, Float32, Int32, select_
 from cute_kernels.kernels.narrow.config import KEYS, SCALE_ROW_BYTES
 from cute_kernels.kernels.narrow.cta import Cta
 from cute_kernels.kernels.narrow.results import output_column
-from cute_kernels.kernels.softmax import HEADROOM, NO_KEY_YET, SLACK, exp2, finish, sink_logit
+from cute_kernels.kernels.softmax import HEADROOM, NO_KEY_YET, exp2, finish, is_past, raised, sink_logit
 from pipelines import tmem
 from pipelines.convert import pack
 from pipelines.integers import clamp
@@ -48,7 +48,7 @@ def softmax(cta: cutlass.Constexpr, item: cutlass.Constexpr) -> None:
         logits = Registers.holding(*_scaled_scores(cta, key_scales))
         _cap_and_mask(cta, item, tile + thread_in_group(), is_key, logits)
         bias, excess = _bias(value_scales), Registers.holding(*_excess(logits, rows))
-        if cta.reducer.barrier.any(reduce(cute.arch.fmax, excess.get()) + bias > SLACK):
+        if cta.reducer.barrier.any(is_past(reduce(cute.arch.fmax, excess.get()) + bias)):
             _raise_references(cta, rows, [logit + bias for logit in logits.get()], tile > item.start)
             excess.set(*_excess(logits, rows))
         probabilities = [exp2(x) for x in excess.get()]
@@ -117,10 +117,9 @@ def _excess(logits: Registers, rows: _Rows) -> list[Float32]:
 def _raise_references(
     cta: cutlass.Constexpr, rows: cutlass.Constexpr, candidates: cutlass.Constexpr, has_output: Boolean
 ) -> None:
-    (old,) = rows.own_reference.get()
-    new = cute.arch.fmax(old, cta.reducer.reduce(candidates, cute.arch.fmax))
+    new, factor = raised(rows.own_reference.get()[0], cta.reducer.reduce(candidates, cute.arch.fmax))
     if has_output:
-        factors = vector(broadcast(exp2(old - new), cta.config.rows))
+        factors = vector(broadcast(factor, cta.config.rows))
         rows.sums.set(*(vector(rows.sums.get()) * factors).to_elements())
         cta.weights.drain()
         tmem.fence_after_sync()

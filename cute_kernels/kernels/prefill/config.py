@@ -5,6 +5,7 @@ from itertools import product
 
 import torch
 
+from cute_kernels.kernels.items import Items
 from pipelines import mma, tmem
 from pipelines.barriers import BarrierPool
 from pipelines.memory import SharedLayout
@@ -17,7 +18,6 @@ CONVERTER_WARPS = BLOCK_KEYS // 32
 QUERY_SLAB_BYTES = ROWS * mma.SWIZZLE
 MIN_GROUP = 32  # channels that share a scale are a multiple of this
 SCORE_SLOTS = 2
-ITEM_STAGES, ITEM_WORDS = 2, 12
 
 # (D, Dv) → converted and raw stages of K, then of V. They fill the shared memory that Q leaves.
 STAGES = {
@@ -159,7 +159,7 @@ class PrefillConfig:
                 "query": self.query_tiles * self.query_tile_bytes,
                 **{name: cut.stages * cut.panel_bytes for name, cut in cuts.items()},
                 **{f"raw {name}": cut.raw_stages * cut.panel_bytes // 2 for name, cut in cuts.items()},
-                "items": ITEM_STAGES * ITEM_WORDS * 4,
+                "items": Items.BYTES,
                 "barriers": BarrierPool.BYTES,
                 "mailbox": 16,
             }

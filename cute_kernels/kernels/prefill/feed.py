@@ -6,20 +6,21 @@ here, once for all the rows of the pair.
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Float16, Float32, Int32, Vector, const_expr
+from cutlass import Boolean, Float32, Int32, const_expr
 
+from cute_kernels.kernels.converter import Converter, Rows
 from cute_kernels.kernels.paging import Keys, Place
 from cute_kernels.kernels.prefill.config import BLOCK_KEYS, CONVERTER_WARPS, KEYS, Cut, PrefillConfig
 from cute_kernels.kernels.prefill.schedule import Item
 from cute_kernels.runtime.launch import TensorMap
 from pipelines.barriers import BarrierPool
-from pipelines.convert import scale_pairs, widen
-from pipelines.integers import clamp, divide
-from pipelines.memory import TensorArgument, element_type, load_shared, store_shared, swizzled, vector
+from pipelines.integers import divide
+from pipelines.memory import TensorArgument, element_type
 from pipelines.ring import Mma, Relay, Ring, Tma, Warps
 from pipelines.roles import thread_in_group
 
@@ -126,38 +127,24 @@ class Feed:
         return [place.exists for place in places], [load(places[key], group) for key, group in self.cut.scales]
 
     def _widen(self, raw: Int32, converted: Int32, panel: int, loaded: list[Any]) -> None:
-        cut, dtype = self.cut, element_type(self.config.dtype)
+        cut, converter = self.cut, Converter(self.config.stored, element_type(self.config.dtype))
         scales = dict(zip(cut.scales, loaded, strict=True))
+
+        def scale_of(block: int, channel: int) -> Float32:
+            return Float32(scales[cut.scale_of(panel, block, channel)])
+
         for block in range(cut.blocks):
-            row, channels = block * BLOCK_KEYS + _own_row(), range(0, cut.width, 16)
-            pieces = [load_shared(swizzled(raw, row, channel, cut.width), Int32, 4) for channel in channels]
-            for channel, piece in zip(channels, pieces, strict=True):
-                words = widen(piece, self.config.stored, dtype)
-                if scales:
-                    words = _scaled(words, Float32(scales[cut.scale_of(panel, block, channel)]), dtype)
-                for half in range(2):
-                    address = swizzled(converted, row, 2 * channel + 16 * half, 2 * cut.width)
-                    store_shared(address, vector(words.to_elements()[4 * half : 4 * half + 4]))
+            row = block * BLOCK_KEYS + _own_row()
+            words = converter.read(Rows(raw, cut.width), row, cut.width)
+            converter.write(words, Rows(converted, 2 * cut.width), row, partial(scale_of, block) if scales else None)
 
     @cute.jit
     def _clear_absent(self, converted: Int32, exist: cutlass.Constexpr) -> None:
-        """A row that is not a key may be NaN. The mask replaces K's scores, but a P of zero would not stop V's."""
-        row_bytes = 2 * self.cut.width
+        """K needs none of this: the mask replaces its scores."""
         for block in cutlass.range_constexpr(self.cut.blocks if self.is_values else 0):
             if ~exist[block]:
-                for byte in cutlass.range_constexpr(0, row_bytes, 16):
-                    address = swizzled(converted, block * BLOCK_KEYS + _own_row(), byte, row_bytes)
-                    store_shared(address, vector([Int32(0)] * 4))
+                Rows(converted, 2 * self.cut.width).clear(block * BLOCK_KEYS + _own_row(), 2 * self.cut.width)
 
 
 def _own_row() -> Int32:
     return thread_in_group() & (BLOCK_KEYS - 1)
-
-
-def _scaled(words: Vector, scale: Float32, dtype: type) -> Vector:
-    """Many a scale is subnormal in fp16, so there its digits and its power of two are multiplied in one by one."""
-    if dtype is not Float16:
-        return scale_pairs(words, scale, dtype)
-    exponent = clamp(((scale.bitcast(Int32) >> 23) & 0xFF) - 126, -24, 15)  # fp16 holds these powers exactly
-    power, inverse = (((127 + sign * exponent) << 23).bitcast(Float32) for sign in (1, -1))
-    return scale_pairs(scale_pairs(words, scale * inverse, dtype), power, dtype)

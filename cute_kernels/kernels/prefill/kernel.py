@@ -14,7 +14,7 @@ one while the other is in its softmax. With more there is one, whose QK runs two
     1           issuer           query, keys, values   scores, and the output accumulator
 
     ring        stages           one stage, in one CTA                  lives in
-    items       2                an `Item`                              shared memory
+    items       4                an `Item`                              shared memory
     query       1                128 rows × D, for each Q tile          shared memory
     keys, raw   config.STAGES    64 keys × up to 192 channels           shared memory
     values, raw config.STAGES    128 keys × up to 64 channels           shared memory
@@ -35,13 +35,15 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, const_expr
 
+from cute_kernels.kernels.items import Items
 from cute_kernels.kernels.paging import MIN_PAGE_SIZE, OptionalTensor
 from cute_kernels.kernels.prefill import config as budget
 from cute_kernels.kernels.prefill.config import KEYS, PAIR, ROWS, PrefillConfig
 from cute_kernels.kernels.prefill.feed import Feed, Source
-from cute_kernels.kernels.prefill.results import Results, rescale
+from cute_kernels.kernels.prefill.results import Results
 from cute_kernels.kernels.prefill.schedule import Item, Schedule
-from cute_kernels.kernels.prefill.softmax import RowSoftmax, probed_key
+from cute_kernels.kernels.prefill.softmax import Scores, probed_key
+from cute_kernels.kernels.row_softmax import rescale
 from cute_kernels.kernels.softmax import Logits, sink_logit
 from cute_kernels.runtime.launch import Launch, TensorMap
 from pipelines import mma, pdl, tmem
@@ -102,7 +104,7 @@ class PrefillAttention:
 class _Cta:
     config: PrefillConfig
     p: _Params
-    items: Ring
+    items: Items
     query: Relay  # the planner tells the leader when this CTA's half has landed
     keys: Feed
     values: Feed
@@ -113,11 +115,11 @@ class _Cta:
     @classmethod
     def set_up(cls, config: PrefillConfig, p: _Params, at: Mapping[str, Int32], base: Int32) -> "_Cta":
         pool, issuer, softmax = BarrierPool(at["barriers"]), Mma(pair=True), Warps(GROUP_WARPS, tmem=True, pair=True)
-        readers, tiles = Warps(config.warps - 1), range(config.query_tiles)
+        tiles = range(config.query_tiles)
         cta = cls(
             config,
             p,
-            items=Ring.create(pool, at["items"], 4 * budget.ITEM_WORDS, budget.ITEM_STAGES, Warps(1), readers),
+            items=Items.create(pool, at["items"], Item, readers=config.warps - 1),
             query=Relay.create(pool, at["query"], 0, 1, Tma(), Warps(1, pair=True), issuer),
             keys=Feed.create(pool, at, config, "keys", p.keys, p.schedule.keys),
             values=Feed.create(pool, at, config, "values", p.values, p.schedule.keys),
@@ -136,14 +138,10 @@ class _Cta:
 
     def plan(self) -> None:
         self.p.schedule.for_own_items(self.config, self._start)
-        self._announce(Item.none())
-
-    def _announce(self, item: Item) -> None:
-        with self.items.acquire() as stage, cute.arch.elect_one():
-            item.store(stage.address)
+        self.items.close()
 
     def _start(self, item: Item) -> None:
-        self._announce(item)
+        self.items.publish(item)
         schedule, tiles, slabs = self.p.schedule, self.config.query_tiles, self.config.head_dim // mma.DEPTH
         size = tiles * slabs * mma.SWIZZLE * schedule.box_tokens * schedule.box_heads
         with self.query.to_fill.acquire(size) as stage, cute.arch.elect_one():
@@ -155,21 +153,11 @@ class _Cta:
         self.query.to_pass.skip()
 
     def role(self, work: Callable[[Item], None]) -> Callable[[], None]:
-        return partial(self._for_each_item, work)
-
-    @cute.jit
-    def _for_each_item(self, work: cutlass.Constexpr) -> None:
-        more = Boolean(True)
-        while more:
-            with self.items.wait() as stage:
-                item = Item.load(stage.address)
-            more = item.tokens > 0
-            if more:
-                work(item)
+        return partial(self.items.for_each, work)
 
     @cute.jit
     def issue(self) -> None:
-        self._for_each_item(self.multiply)
+        self.items.for_each(self.multiply)
         # No commit may land in a CTA that has exited. They land in order, so both CTAs wait for one more.
         if cute.arch.block_idx_in_cluster() == 0:
             Mma(pair=True).signal(self.last_commit)
@@ -230,21 +218,22 @@ class _Cta:
         scores, output = Ring.select(self.scores, query_tile), self.output + query_tile * channels
         row, (first, end) = p.schedule.row(item, query_tile, thread_in_group()), p.schedule.tiles(item, query_tile)
         scale = p.logits.scale * _of_head(p.key_scales, item)
-        softmax = RowSoftmax.start(row, dataclasses.replace(p.logits, scale=scale))
+        own = Scores.start(row, dataclasses.replace(p.logits, scale=scale), self.config.dtype)
         entry = p.schedule.keys.entry(item.keys, probed_key(first), MIN_PAGE_SIZE)
         for tile in cutlass.range(first, end, unroll=1):
             page = p.schedule.keys.place(item.keys, probed_key(tile), MIN_PAGE_SIZE, entry)
             entry = p.schedule.keys.entry(item.keys, probed_key(tile + 1), MIN_PAGE_SIZE)
             with scores.wait() as slot:
-                factor = softmax.read(slot.address, tile * KEYS, page.exists)
+                own.read(slot.address, tile * KEYS, page.exists)
+                factor = own.softmax.follow(own.softmax.top())
                 is_stale = ~cute.arch.vote_all_sync((factor == 1) | (tile == first) | ~row.exists)
-                softmax.write(slot.address, self.dtype)
+                own.write(slot.address)
                 if is_stale:
                     if const_expr(self.config.lag > 1):
                         scores.peek(ahead=True)  # the last tile's PV may still be running
                     rescale(output, channels, factor)
 
-        factor, lse = softmax.finish(sink_logit(p.sinks, row.index[2], row.exists))
+        factor, lse = own.softmax.finish(sink_logit(p.sinks, row.index[2], row.exists))
         factor = factor * p.out_scale * _of_head(p.value_scales, item)
         for _ in cutlass.range_constexpr(self.config.lag):  # the slots come round once more, after the last PV
             scores.skip()

@@ -1,4 +1,4 @@
-"""What a softmax thread does to its row of the output accumulator: rescale it, and in the end store it."""
+"""A softmax thread stores its row of the output accumulator, and its LSE."""
 
 from dataclasses import dataclass
 
@@ -7,18 +7,11 @@ import cutlass.cute as cute
 import torch
 from cutlass import Float32, Int32, select_
 
-from cute_kernels.kernels.prefill.softmax import times
+from cute_kernels.kernels.row_softmax import times
 from pipelines import tmem
-from pipelines.loops import nonempty_range
 from pipelines.memory import SECTOR_BYTES, TensorArgument, vector
 
 _COLUMNS = 64  # in registers at a time
-
-
-def rescale(accumulator: Int32, channels: int, factor: Float32) -> None:
-    for first in nonempty_range(0, channels, _COLUMNS):
-        (values,) = tmem.load([accumulator + first], _COLUMNS)
-        tmem.store(accumulator + first, times(values, factor))
 
 
 @dataclass(frozen=True)

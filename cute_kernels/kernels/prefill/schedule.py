@@ -13,12 +13,13 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Int32, select_
 
+from cute_kernels.kernels.items import of_lane
 from cute_kernels.kernels.paging import Keys, Queries, Sequence, Span
-from cute_kernels.kernels.prefill.config import ITEM_WORDS, KEYS, PAIR, ROWS, PrefillConfig
+from cute_kernels.kernels.prefill.config import KEYS, PAIR, ROWS, PrefillConfig
 from cute_kernels.kernels.softmax import Mask
 from pipelines.integers import ceil_divide, divide
 from pipelines.loops import nonempty_range
-from pipelines.memory import Registers, load_shared, store_shared, vector
+from pipelines.memory import Registers
 from pipelines.reduce import running_sums
 
 _PAIRS_PER_LANE = 3
@@ -45,29 +46,6 @@ class Item:
     @property
     def end_tile(self) -> Int32:
         return ceil_divide(self.keys.end, KEYS)
-
-    @classmethod
-    def none(cls) -> "Item":
-        return cls._of([Int32(0)] * ITEM_WORDS)
-
-    def store(self, address: Int32) -> None:
-        store_shared(address, vector(self._words))
-
-    @classmethod
-    def load(cls, address: Int32) -> "Item":
-        return cls._of(list(load_shared(address, Int32, ITEM_WORDS).to_elements()))
-
-    def of_lane(self, lane: Int32) -> "Item":
-        return self._of(_from_lane(lane, *self._words))
-
-    @property
-    def _words(self) -> list[Int32]:
-        keys, *rest = vars(self).values()
-        return [*vars(keys).values(), *rest, Int32(0)]
-
-    @classmethod
-    def _of(cls, words: list[Int32]) -> "Item":
-        return cls(Sequence(*words[:4]), *words[4:-1])
 
 
 @dataclass(frozen=True)
@@ -165,7 +143,7 @@ class Schedule:
 
 
 def _with_lanes_item(work: Callable[[Item], None], item: Item, lane: Int32) -> None:
-    work(item.of_lane(lane))
+    work(of_lane(item, lane))
 
 
 @dataclass(frozen=True)
