@@ -9,6 +9,8 @@ from cute_kernels.ops.merge_states import merge_states
 from cute_kernels.ops.mla_decode import mla_decode
 from cute_kernels.ops.mla_output import MlaOutputWeights, mla_output
 from cute_kernels.ops.mla_prolog import MlaPrologWeights, mla_prolog
+from cute_kernels.ops.selected_attention import selected_attention
+from cute_kernels.ops.sparse_mla import sparse_mla
 from cute_kernels.ops.weights import quantise_weight, weight_from_nz
 
 __all__ = [
@@ -26,5 +28,7 @@ __all__ = [
     "mla_output",
     "mla_prolog",
     "quantise_weight",
+    "selected_attention",
+    "sparse_mla",
     "weight_from_nz",
 ]

@@ -1,5 +1,6 @@
 """`MlaCache`: checked views of a paged MLA cache."""
 
+from dataclasses import dataclass
 from typing import Self
 
 import torch
@@ -20,12 +21,15 @@ _DS_ROPE_START = LATENT + 4 * _GROUPS
 _DS_ROW = _DS_ROPE_START + 2 * ROPE
 
 
+@dataclass(frozen=True, eq=False, init=False)
 class MlaCache(CacheViews):
     """A paged MLA cache, as strided views that are never copied. docs/cache.md describes the formats.
 
     latent is [pages, page, 512] and rope [pages, page, 64]; a head dimension of 1 is accepted, and uint8 means e4m3.
     scale is None for 1, a scalar, [512] per channel, or [pages, page, 4] per token and group of 128 channels.
     """
+
+    has_one_scale: bool = False  # whole rows are of one 8-bit type, under one scalar scale or none
 
     def __init__(
         self,
@@ -51,14 +55,15 @@ class MlaCache(CacheViews):
         latent = latent.view(_E4M3) if latent.dtype is torch.uint8 else latent
         rope = rope.view(torch.int8 if latent.dtype is torch.int8 else _E4M3) if rope.dtype is torch.uint8 else rope
 
+        is_shared = rope_scale is None or rope_scale is scale
         scale = _checked_scale("scale", scale, latent, per_token=True)
-        if rope_scale is None and rope.dtype in _BYTES and scale is not None:
-            if scale.ndim:
-                raise ValueError(f"rope is 8-bit and scale has shape {list(scale.shape)}; give rope_scale as well")
-            rope_scale = scale
-        rope_scale = _checked_scale("rope_scale", rope_scale, rope, per_token=False)
+        is_shared &= rope.dtype in _BYTES
+        if is_shared and scale is not None and scale.ndim:
+            raise ValueError(f"rope is 8-bit and scale has shape {list(scale.shape)}; give rope_scale as well")
+        rope_scale = scale if is_shared else _checked_scale("rope_scale", rope_scale, rope, per_token=False)
         common_device(latent=latent, rope=rope, scale=scale, rope_scale=rope_scale)
         super().__init__(latent, rope, scale, rope_scale, layout, scale_rule)
+        object.__setattr__(self, "has_one_scale", is_shared and rope.dtype is latent.dtype)
 
     @classmethod
     def wrap(
@@ -131,14 +136,6 @@ class MlaCache(CacheViews):
         for name, part in (("latent", self.latent), ("rope", self.rope), ("scale", self.token_scales)):
             if part is not None:
                 check_writable(f"cache.{name}", part)
-
-
-def check_kernel_cache(cache: MlaCache, operator: str, formats: tuple[str, ...]) -> None:
-    if cache.format not in formats or cache.layout == "PA_NZ" or cache.rope.dtype in _BYTES:
-        raise ValueError(
-            f"cache has format {cache.format!r}, layout {cache.layout!r} and a {cache.rope.dtype} rotary part; the "
-            f"{operator} kernels take {' or '.join(map(repr, formats))} in 'PA_BSND' or 'BNSD', with a 16-bit one"
-        )
 
 
 def _without_head(part: torch.Tensor) -> torch.Tensor:

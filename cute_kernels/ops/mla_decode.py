@@ -1,17 +1,16 @@
 """Dense MLA attention of a few new tokens over a paged cache."""
 
-import math
 import numbers
 
 import torch
 
 from cute_kernels import reference
 from cute_kernels.ops import checks
-from cute_kernels.ops.cache import MlaCache, check_kernel_cache
-from cute_kernels.ops.checks import FLOATS, INDICES, check_tensor
+from cute_kernels.ops.cache import MlaCache
+from cute_kernels.ops.checks import INDICES, check_tensor
+from cute_kernels.ops.mla_attention import Common
+from cute_kernels.ops.mla_call import MlaCall, Paged
 from cute_kernels.ops.nvtx import nvtx_range
-from cute_kernels.reference.cache import LATENT, ROPE
-from cute_kernels.runtime.executor import Executor, executor_for
 
 
 @nvtx_range
@@ -20,82 +19,63 @@ def mla_decode(
     q_nope: torch.Tensor,
     q_rope: torch.Tensor,
     cache: MlaCache,
-    block_table: torch.Tensor,
+    block_table: torch.Tensor | None,
     seq_lens: torch.Tensor,
     *,
-    softmax_scale: float,
+    softmax_scale: torch.Tensor | float,
+    q_scale: torch.Tensor | float | None = None,
+    out_scale: torch.Tensor | float | None = None,
+    sinks: torch.Tensor | None = None,
+    causal: bool = True,
+    cu_seqlens_q: torch.Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    kernel: str | None = None,
     out: torch.Tensor | None = None,
     return_lse: bool = False,
 ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
     """Attend with q_nope [batch, tokens, heads, 512] and q_rope [batch, tokens, heads, 64].
 
-    seq_lens [batch] counts the new tokens, which see each other causally. block_table is [batch, pages].
-    Returns the output, shaped like q_nope, and with `return_lse` also the fp32 natural-log LSE [batch, tokens, heads].
-    A row with no keys gives zeros and -inf.
+    With cu_seqlens_q they are [tokens, heads, ·], and max_seqlen_q is a hint. seq_lens [batch] counts the new tokens,
+    which see each other causally. block_table is [batch, pages], or None when request b has page b alone.
+
+    The queries are multiplied by q_scale and the output by out_scale; a scale is a number or an fp32 tensor of one
+    element. e4m3 queries need an "fp8" cache, and give bf16. `kernel` overrides the choice of "narrow" or "wide".
+    Returns the output, shaped like q_nope, and with `return_lse` also the fp32 natural-log LSE.
+    A row with no keys gives zeros and -inf, or its sink.
     """
-    checks.check_instance("cache", cache, MlaCache)
-    checks.check_instance("softmax_scale", softmax_scale, numbers.Real)
-    check_tensor("q_nope", q_nope, FLOATS, ("batch", "tokens", "heads", LATENT))
-    check_tensor("q_rope", q_rope, (q_nope.dtype,), (*q_nope.shape[:3], ROPE))
-    check_tensor("block_table", block_table, INDICES, (q_nope.shape[0], "pages"))
-    check_tensor("seq_lens", seq_lens, INDICES, q_nope.shape[:1])
-    checks.check_bulk("q_nope", q_nope)
-    checks.check_bulk("q_rope", q_rope)
-    if out is not None:
-        check_tensor("out", out, (q_nope.dtype,), q_nope.shape)
-        checks.check_bulk("out", out)
-        checks.check_writable("out", out)
-    device = checks.common_device(
-        q_nope=q_nope, q_rope=q_rope, cache=cache.latent, block_table=block_table, seq_lens=seq_lens, out=out
+    leading = ("batch", "tokens") if cu_seqlens_q is None else ("tokens",)
+    common = Common.checked(q_nope, q_rope, leading, softmax_scale, q_scale, out_scale, sinks, kernel, out)
+    common.check_cache(cache)
+    checks.check_instance("causal", causal, bool)
+    requests, most = _check_requests(q_nope, cu_seqlens_q, max_seqlen_q)
+    check_tensor("seq_lens", seq_lens, INDICES, (requests,))
+    if block_table is not None:
+        check_tensor("block_table", block_table, INDICES, (requests, "pages"))
+    elif cache.pages < requests:
+        raise ValueError(f"block_table is None and cache has {cache.pages} pages; it needs one for each of {requests}")
+    options = common.options | {"causal": causal, "cu_seqlens_q": cu_seqlens_q}
+
+    def calls(out: torch.Tensor, lse: torch.Tensor) -> list[MlaCall]:
+        q0, q1, out, lse = (x if cu_seqlens_q is None else x[None] for x in (q_nope, q_rope, out, lse))
+        source = Paged(block_table, seq_lens)
+        return [MlaCall("mla_decode", q0, q1, out, lse, cache, source, max_seqlen_q=most, **options)]
+
+    results = common.run(
+        {"cache": cache.latent, "block_table": block_table, "seq_lens": seq_lens, "cu_seqlens_q": cu_seqlens_q},
+        lambda: reference.mla_decode(q_nope, q_rope, cache, block_table, seq_lens, **options),
+        calls,
     )
-
-    executor = executor_for(device)
-    if executor is None:
-        result, lse = reference.mla_decode(q_nope, q_rope, cache, block_table, seq_lens, softmax_scale=softmax_scale)
-        out = result if out is None else out.copy_(result)
-    else:
-        out = executor.empty(q_nope.shape, q_nope.dtype) if out is None else out
-        lse = _run_kernels(executor, q_nope, q_rope, cache, block_table, seq_lens, float(softmax_scale), out)
-    return (out, lse) if return_lse else out
+    return results if return_lse else results[0]
 
 
-def _run_kernels(
-    executor: Executor,
-    q_nope: torch.Tensor,
-    q_rope: torch.Tensor,
-    cache: MlaCache,
-    block_table: torch.Tensor,
-    seq_lens: torch.Tensor,
-    softmax_scale: float,
-    out: torch.Tensor,
-) -> torch.Tensor:
-    from cute_kernels.kernels.narrow.config import BOX_ROWS, FP8_DS_MLA
-    from cute_kernels.kernels.narrow.launcher import Decode
-    from cute_kernels.kernels.paging import Keys, Queries
-    from cute_kernels.kernels.softmax import Logits, Mask
-
-    checks.check_kernel_dtype("q_nope", q_nope.dtype)
-    check_kernel_cache(cache, "mla_decode", ("fp8_ds_mla",))
-    if refusal := Keys.refusal("cache", cache.page_size):
-        raise ValueError(refusal)
-
-    lse = executor.empty(out.shape[:-1], torch.float32)
-    if out.numel() == 0 or block_table.numel() == 0 or cache.pages == 0:  # a tensor map cannot describe an empty tensor
-        out.zero_()
-        return lse.fill_(-math.inf)
-
-    assert cache.scale is not None
-    decode = Decode(
-        "mla_decode",
-        FP8_DS_MLA,
-        q={"q_nope": q_nope, "q_rope": q_rope},
-        cache={"latent": cache.latent.unsqueeze(2), "rope": cache.rope.unsqueeze(2)},  # one KV head
-        scales={"latent": cache.scale.unsqueeze(2)},
-        queries=Queries.of(executor, q_nope),
-        keys=Keys.of(executor, cache.latent, block_table, seq_lens, None, BOX_ROWS),
-        mask=Mask.of(causal=True),
-        logits=Logits(Logits.of(softmax_scale).scale, cap=None),
-        max_tokens=q_nope.shape[1],
-    )
-    decode.prepare(executor, out, lse)()
-    return lse
+def _check_requests(q: torch.Tensor, cu_seqlens_q: torch.Tensor | None, hint: int | None) -> tuple[int, int]:
+    """Returns the number of requests, and the most tokens that one is expected to have."""
+    if hint is not None and not isinstance(hint, numbers.Integral):
+        raise TypeError(f"max_seqlen_q is a {type(hint).__name__}; it must be an int or None")
+    if hint is not None and hint < 0:
+        raise ValueError(f"max_seqlen_q is {hint}; it must be 0 or more, or None")
+    if cu_seqlens_q is None:
+        return q.shape[0], q.shape[1]
+    check_tensor("cu_seqlens_q", cu_seqlens_q, INDICES, ("requests + 1",))
+    checks.check_not_empty(cu_seqlens_q=cu_seqlens_q)
+    return len(cu_seqlens_q) - 1, max(len(q) if hint is None else int(hint), 1)

@@ -6,6 +6,18 @@ Weights are [in, out]. Arithmetic is in `precision`, and results are rounded to 
 from cute_kernels.reference.attention import append_kv, attention, merge_states
 from cute_kernels.reference.cache import CacheViews
 from cute_kernels.reference.glm import glm_qkv
-from cute_kernels.reference.mla import mla_decode, mla_output, mla_prolog
+from cute_kernels.reference.mla import mla_output, mla_prolog
+from cute_kernels.reference.mla_attention import mla_decode, selected_attention, sparse_mla
 
-__all__ = ["CacheViews", "append_kv", "attention", "glm_qkv", "merge_states", "mla_decode", "mla_output", "mla_prolog"]
+__all__ = [
+    "CacheViews",
+    "append_kv",
+    "attention",
+    "glm_qkv",
+    "merge_states",
+    "mla_decode",
+    "mla_output",
+    "mla_prolog",
+    "selected_attention",
+    "sparse_mla",
+]

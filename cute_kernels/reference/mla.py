@@ -1,8 +1,8 @@
-"""Multi-head latent attention for decoding, in the absorbed form: prolog, attention, output."""
+"""What stands before and after multi-head latent attention in its absorbed form: the prolog and the output."""
 
 import torch
 
-from cute_kernels.reference.cache import LATENT, ROPE, CacheViews, quantise
+from cute_kernels.reference.cache import LATENT, ROPE, quantise
 from cute_kernels.reference.linear import linear
 
 
@@ -67,35 +67,6 @@ def mla_prolog(
     kv = down(w_dkv_kr, dequant_scale_w_dkv_kr)
     latent, rope = rms_norm(kv[..., :LATENT], gamma_ckv, eps_ckv), rotate(kv[..., LATENT:], cos, sin, rope_order)
     return q_nope, q_rope, cq.to(dtype), latent.to(dtype), rope.to(dtype)
-
-
-def mla_decode(
-    q_nope: torch.Tensor,
-    q_rope: torch.Tensor,
-    cache: CacheViews,
-    block_table: torch.Tensor,
-    seq_lens: torch.Tensor,
-    *,
-    softmax_scale: float,
-    precision: torch.dtype = torch.float32,
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Returns the output and the LSE. Keys are [latent | rope], shared by all heads, and values are the latent."""
-    tokens, device = q_nope.shape[1], q_nope.device
-    out = q_nope.new_zeros(q_nope.shape)
-    lse = torch.full(q_nope.shape[:-1], -torch.inf, dtype=torch.float32, device=device)
-    for request, length in enumerate(seq_lens.long().clamp(0, block_table.shape[1] * cache.page_size).tolist()):
-        positions = torch.arange(length, device=device)
-        pages = block_table[request].long()[positions // cache.page_size]
-        present = (pages >= 0) & (pages < cache.pages)
-        positions, pages = positions[present], pages[present]
-        latent, rope = cache.read(pages * cache.page_size + positions % cache.page_size, precision)
-        for token in range(tokens):
-            seen = int((positions <= length - tokens + token).sum())
-            scores = q_nope[request, token].to(precision) @ latent[:seen].T
-            scores = (scores + q_rope[request, token].to(precision) @ rope[:seen].T) * softmax_scale
-            out[request, token] = scores.softmax(-1) @ latent[:seen]
-            lse[request, token] = scores.logsumexp(-1)
-    return out, lse
 
 
 def mla_output(

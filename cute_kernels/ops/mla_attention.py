@@ -1,0 +1,130 @@
+"""What the three MLA attention operators share: the checks of queries and scales, and the choice of a kernel."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from types import EllipsisType, ModuleType
+from typing import Any
+
+import torch
+
+from cute_kernels.ops import checks, kv, mla_narrow
+from cute_kernels.ops.cache import MlaCache
+from cute_kernels.ops.checks import FLOATS, check_tensor
+from cute_kernels.ops.mla_call import MlaCall, Scalar
+from cute_kernels.reference.cache import LATENT, ROPE
+from cute_kernels.runtime.executor import Executor, executor_for
+
+# Each has `refusal(call) -> str | None` and `prepare(executor, call)`.
+KERNELS: dict[str, ModuleType] = {"narrow": mla_narrow}
+NARROW_ROWS = 64  # query rows a request, tokens times heads, up to which the narrow kernel is chosen
+
+_E4M3 = torch.float8_e4m3fn
+Results = tuple[torch.Tensor, torch.Tensor]  # the output and the LSE
+
+
+@dataclass(frozen=True, eq=False)
+class Common:
+    """The checked arguments that all three operators have."""
+
+    q_nope: torch.Tensor
+    q_rope: torch.Tensor
+    options: dict[str, Any]  # the scales and sinks, by the names that both the reference and `MlaCall` use
+    kernel: str | None
+    out: torch.Tensor | None
+
+    @classmethod
+    def checked(
+        cls,
+        q_nope: torch.Tensor,
+        q_rope: torch.Tensor,
+        leading: Sequence[str | EllipsisType],
+        softmax_scale: Scalar,
+        q_scale: Scalar | None,
+        out_scale: Scalar | None,
+        sinks: torch.Tensor | None,
+        kernel: str | None,
+        out: torch.Tensor | None,
+    ) -> "Common":
+        check_tensor("q_nope", q_nope, (*FLOATS, _E4M3), (*leading, "heads", LATENT))
+        check_tensor("q_rope", q_rope, (q_nope.dtype,), (*q_nope.shape[:-1], ROPE))
+        checks.check_bulk("q_nope", q_nope)
+        checks.check_bulk("q_rope", q_rope)
+        options = {
+            "softmax_scale": _scalar("softmax_scale", softmax_scale),
+            "q_scale": None if q_scale is None else _scalar("q_scale", q_scale),
+            "out_scale": None if out_scale is None else _scalar("out_scale", out_scale),
+            "sinks": sinks,
+        }
+        if sinks is not None:
+            check_tensor("sinks", sinks, FLOATS, q_nope.shape[-2:-1])
+        if kernel is not None:
+            checks.check_choice("kernel", kernel, KERNELS)
+        common = cls(q_nope, q_rope, options, kernel, out)
+        if out is not None:
+            check_tensor("out", out, (common.out_dtype,), q_nope.shape)
+            checks.check_bulk("out", out)
+            checks.check_writable("out", out)
+        return common
+
+    @property
+    def out_dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.q_nope.dtype is _E4M3 else self.q_nope.dtype
+
+    def check_cache(self, cache: MlaCache) -> None:
+        checks.check_instance("cache", cache, MlaCache)
+        if self.q_nope.dtype is _E4M3 and not (cache.format == "fp8" and cache.has_one_scale):
+            raise TypeError(
+                f"q_nope has dtype {_E4M3}, which needs an 'fp8' cache with one scale for its whole rows; "
+                f"for this {cache.format!r} cache it must be torch.float16 or torch.bfloat16"
+            )
+        if cache.format == "auto":
+            check_tensor("cache.latent", cache.latent, (self.q_nope.dtype,), (...,))
+            check_tensor("cache.rope", cache.rope, (self.q_nope.dtype,), (...,))
+
+    def run(
+        self,
+        inputs: dict[str, torch.Tensor | None],
+        reference: Callable[[], Results],
+        calls: Callable[[torch.Tensor, torch.Tensor], list[MlaCall]],
+    ) -> Results:
+        """Run the reference, or the calls that fill a given output and LSE. `inputs` are the operator's own."""
+        tensors = {name: x for name, x in self.options.items() if isinstance(x, torch.Tensor)}
+        device = checks.common_device(q_nope=self.q_nope, q_rope=self.q_rope, **inputs, **tensors, out=self.out)
+        executor = executor_for(device)
+        if executor is None:
+            out, lse = reference()
+            return out if self.out is None else self.out.copy_(out), lse
+        checks.check_kernel_dtype("q_nope", self.out_dtype)
+        out = executor.empty(self.q_nope.shape, self.out_dtype) if self.out is None else self.out
+        lse = executor.empty(out.shape[:-1], torch.float32)
+        starts = [_prepare(executor, call, self.kernel) for call in calls(out, lse)]
+        for start in starts:
+            start()
+        return out, lse
+
+
+def _scalar(name: str, scale: Scalar) -> Scalar:
+    if not isinstance(scale, torch.Tensor):
+        return kv.finite(name, scale)
+    check_tensor(name, scale, (torch.float32,), (1,) * scale.ndim)
+    return scale.view(())
+
+
+def _prepare(executor: Executor, call: MlaCall, forced: str | None) -> Callable[[], None]:
+    if 0 in (call.out.numel(), call.requests, call.cache.pages, call.max_keys):
+        return lambda: _write_empty_rows(call)  # a tensor map cannot describe an empty tensor
+    if refusal := call.keys_refusal():
+        raise ValueError(refusal)
+    preferred = ("narrow", "wide") if call.rows <= NARROW_ROWS else ("wide", "narrow")
+    refusals = {}
+    for name in [name for name in preferred if name in KERNELS] if forced is None else (forced,):
+        if (refusal := KERNELS[name].refusal(call)) is None:
+            return KERNELS[name].prepare(executor, call)
+        refusals[name] = refusal
+    raise ValueError("; and ".join(f"the {name} kernel cannot take this call: {why}" for name, why in refusals.items()))
+
+
+def _write_empty_rows(call: MlaCall) -> None:
+    call.out.zero_()
+    call.lse.fill_(-math.inf) if call.sinks is None else call.lse.copy_(call.sinks)

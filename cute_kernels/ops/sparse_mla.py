@@ -1,0 +1,60 @@
+"""MLA attention of each query token over the cache slots that it names, for decode and prefill alike."""
+
+import torch
+
+from cute_kernels import reference
+from cute_kernels.ops.cache import MlaCache
+from cute_kernels.ops.checks import INDICES, check_tensor
+from cute_kernels.ops.mla_attention import Common
+from cute_kernels.ops.mla_call import MlaCall, Slots
+from cute_kernels.ops.nvtx import nvtx_range
+from cute_kernels.ops.projection import as_token_grid
+
+
+@nvtx_range
+@torch.no_grad()
+def sparse_mla(
+    q_nope: torch.Tensor,
+    q_rope: torch.Tensor,
+    cache: MlaCache,
+    indices: torch.Tensor,
+    *,
+    softmax_scale: torch.Tensor | float,
+    counts: torch.Tensor | None = None,
+    q_scale: torch.Tensor | float | None = None,
+    out_scale: torch.Tensor | float | None = None,
+    sinks: torch.Tensor | None = None,
+    kernel: str | None = None,
+    out: torch.Tensor | None = None,
+    return_lse: bool = False,
+) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
+    """Attend with q_nope [..., heads, 512] and q_rope [..., heads, 64] to the slots in indices [..., topk].
+
+    An index outside the pool is skipped wherever it stands, and a slot named twice counts twice. With counts [...], a
+    token uses only that many of its first indices. The other arguments and the results are those of `mla_decode`.
+    """
+    common = Common.checked(q_nope, q_rope, (...,), softmax_scale, q_scale, out_scale, sinks, kernel, out)
+    common.check_cache(cache)
+    leading = q_nope.shape[:-2]
+    check_tensor("indices", indices, INDICES, (*leading, "topk"))
+    if counts is not None:
+        check_tensor("counts", counts, INDICES, leading)
+
+    def call(*tokens: torch.Tensor) -> MlaCall:
+        q0, q1, out, lse = (tensor.unsqueeze(1) for tensor in tokens[:4])
+        source = Slots(tokens[4], None if counts is None else tokens[5])
+        return MlaCall("sparse_mla", q0, q1, out, lse, cache, source, **common.options)
+
+    def calls(out: torch.Tensor, lse: torch.Tensor) -> list[MlaCall]:
+        """One, unless the token dimensions do not merge. Then one for each place along the shorter of two."""
+        given = {} if counts is None else {"counts": counts}
+        grids = as_token_grid(leading, q_nope=q_nope, q_rope=q_rope, out=out, lse=lse, indices=indices, **given)
+        shorter = int(grids[0].shape[1] < grids[0].shape[0])
+        return [call(*tokens) for tokens in zip(*(grid.unbind(shorter) for grid in grids), strict=True)]
+
+    results = common.run(
+        {"cache": cache.latent, "indices": indices, "counts": counts},
+        lambda: reference.sparse_mla(q_nope, q_rope, cache, indices, counts=counts, **common.options),
+        calls,
+    )
+    return results if return_lse else results[0]
