@@ -1,6 +1,7 @@
 """Dense MLA attention of a few new tokens over a paged cache."""
 
 import numbers
+from typing import Any
 
 import torch
 
@@ -53,7 +54,7 @@ def mla_decode(
         check_tensor("block_table", block_table, INDICES, (requests, "pages"))
     elif cache.pages < requests:
         raise ValueError(f"block_table is None and cache has {cache.pages} pages; it needs one for each of {requests}")
-    options = common.options | {"causal": causal, "cu_seqlens_q": cu_seqlens_q}
+    options: dict[str, Any] = common.options | {"causal": causal, "cu_seqlens_q": cu_seqlens_q}
 
     def calls(out: torch.Tensor, lse: torch.Tensor) -> list[MlaCall]:
         q0, q1, out, lse = (x if cu_seqlens_q is None else x[None] for x in (q_nope, q_rope, out, lse))
