@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 _SLACK = 4  # clocks by which a warp may run ahead of the others before it gives way
 _STORE_BUFFER = 64  # clocks' worth of stores that can queue before the warp waits
+_DRAINS = {"shared": "shared memory", "global loads": "global load", "tmem loads": "TMEM", "tmem stores": "TMEM"}
 _HERE = (START, "")  # a register that no load is filling
 
 
@@ -40,7 +41,7 @@ class TimedWarp:
         self.stalls = self.launch.stalls[self.role]
         self.now, self._pc = start, 0
         self._loads: dict[int, tuple[Moment, str]] = {}  # by register: when its value comes, and from where
-        self._drained = dict.fromkeys(("shared", "tmem loads", "tmem stores"), START)
+        self._drained = dict.fromkeys(_DRAINS, START)
         self._mmas: deque[tuple[Moment, trace.Multiply | trace.Commit]] = deque()
         self._mma_result = START  # when the last MMA's commit would wake a waiter
         self._process = self._run(stretches)
@@ -129,7 +130,9 @@ class TimedWarp:
         if missing := [sector for sector in sectors if sector not in cached]:
             cached.update(dict.fromkeys(missing, self._load(issued, traffic, len(missing) * SECTOR, [self.cta])))
         hit = after(issued, self.hardware.l1_latency, "memory latency")
-        self._delivers(functools.reduce(latest, map(cached.__getitem__, sectors), hit), "global load")
+        arrival = functools.reduce(latest, map(cached.__getitem__, sectors), hit)
+        self._drained["global loads"] = latest(self._drained["global loads"], arrival)
+        self._delivers(arrival, "global load")
 
     def _load(self, moment: Moment, traffic: trace.Traffic, size: int, receivers: list["TimedCta"]) -> Moment:
         arrival, latency = self.gpu.memory.read(moment, traffic, self.cta.cluster.client, bool(receivers))
@@ -184,7 +187,7 @@ class TimedWarp:
         self._delivers(done, "TMEM")
 
     def drain(self, event: trace.Drain) -> None:
-        self._stall(self._drained[event.what], "shared memory" if event.what == "shared" else "TMEM")
+        self._stall(self._drained[event.what], _DRAINS[event.what])
 
     def tmem_columns(self, event: trace.TmemColumns) -> Countdown:
         sm, granted = self.sm, Countdown(1)

@@ -8,6 +8,7 @@ from ptxcheck.instructions import (  # noqa: F401
     compare,
     control,
     convert,
+    copies,
     floating,
     integer,
     lanes,

@@ -47,13 +47,17 @@ def _shared_pattern(
 
 
 def locate_shared(warp: Warp, addresses: np.ndarray, size: int, writes: bool, lanes: int | None = None) -> Places:
-    places: Places = []
     lanes = warp.mask if lanes is None else lanes
-    pattern = addresses.tobytes()
-    event = warp.note(SharedAccess(*port_cycles(pattern, size, lanes), 0, writes))
-    for rank, offsets, chosen, low, high, pieces in _shared_pattern(pattern, size):
+    event = warp.note(SharedAccess(*port_cycles(addresses.tobytes(), size, lanes), 0, writes))
+    places = touch_shared(warp, addresses, size, writes, lanes)
+    event.remote_bytes = sum(size * len(offsets) for memory, offsets, _ in places if memory is not warp.cta.shared)
+    return places
+
+
+def touch_shared(warp: Warp, addresses: np.ndarray, size: int, writes: bool, lanes: int) -> Places:
+    places: Places = []
+    for rank, offsets, chosen, low, high, pieces in _shared_pattern(addresses.tobytes(), size):
         cta = warp.cta.peer(rank, warp)
-        event.remote_bytes += 0 if cta is warp.cta else size * len(offsets)
         cta.check_range(low, high)
         access = Access(*warp.clock.stamp(warp.mask), writes, warp.site(), (lanes, addresses, size))
         cta.touch(pieces, access, warp.clock.generic, warp)
@@ -61,7 +65,7 @@ def locate_shared(warp: Warp, addresses: np.ndarray, size: int, writes: bool, la
     return places
 
 
-def _locate_global(warp: Warp, addresses: np.ndarray, size: int, writes: bool) -> Places:
+def locate_global(warp: Warp, addresses: np.ndarray, size: int, writes: bool) -> Places:
     _check_aligned(addresses, size)
     region, base = warp.cta.launch.memory.locate(addresses.item(0))
     offsets = addresses.view(np.int64) - base
@@ -93,7 +97,7 @@ def _locator(op: Decoding, operand: Operand, size: int, writes: bool) -> Locator
         window = 0 if space else addresses.item(0) >> WINDOW_SHIFT << WINDOW_SHIFT
         if window == SHARED_WINDOW:
             return locate_shared(warp, addresses.astype(U32), size, writes)
-        return (_locate_param if space == "param" or window == PARAM_WINDOW else _locate_global)(
+        return (_locate_param if space == "param" or window == PARAM_WINDOW else locate_global)(
             warp, addresses, size, writes
         )
 

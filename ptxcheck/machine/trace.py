@@ -147,7 +147,7 @@ class Await:
 class Drain:
     """The warp waits for its own accesses."""
 
-    what: str  # "shared", "tmem loads" or "tmem stores"
+    what: str  # "shared", "global loads", "tmem loads" or "tmem stores"
 
 
 @dataclass(slots=True)

@@ -144,6 +144,8 @@ _SWIZZLED = r"cp\.async\.bulk\.tensor|tcgen05\.mma"
 _MISREADINGS = [
     (r"bar|fence|griddep|setmaxnreg\.dec|mbarrier\.(arrive|expect|inval)", "effect", does_nothing),
     (r"cp\.async\.bulk\.(commit|wait)|tcgen05\.(alloc|dealloc|commit|wait|fence)", "effect", does_nothing),
+    (r"cp\.async\.(commit|wait|c[ag])", "effect", does_nothing),
+    (r"cp\.async\.c[ag]", "zero fill", read_as("", "", lambda operands: operands[:3])),
     (r"barrier\.cluster\.arrive(?!\.relaxed)", "release", read_as(r"arrive(\.release)?", "arrive.relaxed")),
     (r"elect|mbarrier\.(try|test)_wait", "result", is_always_true),
     (r"mbarrier\.(try|test)_wait(?!.*relaxed)", "acquire", read_as(r"parity(\.acquire)?", "parity.relaxed")),

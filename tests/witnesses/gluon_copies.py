@@ -7,6 +7,7 @@ import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import blackwell
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.blackwell import mbarrier, tma
 
 from tests.witnesses.gluon_tiles import by_rows, offsets, write
@@ -113,6 +114,27 @@ def gather_and_scatter(swizzle):
 
 
 @gluon.jit
+def copy_by_threads(x, y, rows, SHARED: gl.constexpr, BEFORE: gl.constexpr, AFTER: gl.constexpr):
+    tile, where = gl.allocate_shared_memory(gl.int16, [64, 64], SHARED), offsets(64, 64, BEFORE)
+    async_copy.async_load(tile, x + where, mask=where < rows * 64)
+    async_copy.commit_group()
+    async_copy.wait_group(0)
+    write(y, tile.load(AFTER))
+
+
+def non_bulk_copy():
+    """The rows that are masked off arrive as zeros."""
+    x = integers(64, 64, below=2**15).short()
+    y, expected = torch.empty_like(x), torch.cat([x[:45], torch.zeros_like(x[45:])])
+    constants = {
+        "SHARED": gl.NVMMASharedLayout(128, 16),
+        "BEFORE": gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]),
+        "AFTER": by_rows(2, 128),
+    }
+    return compile_trial(copy_by_threads, {"x": x, "y": y, "rows": 45}, constants, [Answer(y, expected)])
+
+
+@gluon.jit
 def broadcast_box(source, loaded, LAYOUT: gl.constexpr):
     full = mbarrier.allocate_mbarrier()
     mbarrier.init(full, 1)
@@ -210,6 +232,7 @@ WITNESSES = {
     **{f"tma-rows-swizzle{swizzle}": partial(gather_and_scatter, swizzle) for swizzle in (32, 64, 128)},
     "tma-negative-row": partial(box_before_the_tensor, 1, -3),
     "tma-negative-page": partial(box_before_the_tensor, -1, 0),
+    "cp-async": non_bulk_copy,
     "tma-multicast": multicast,
     "tma-pair": partial(loads_for_pairs, 1),
     "tma-pair-multicast": partial(loads_for_pairs, 2),
