@@ -1,4 +1,4 @@
-"""A run-time loop over a range that the launcher knows is not empty, so that it needs no test on the way in."""
+"""Run-time loops for plain Python functions. Only `Registers` carry values from one turn to the next."""
 
 from collections.abc import Iterator
 
@@ -8,13 +8,17 @@ from cutlass._mlir import ir
 from cutlass._mlir.dialects import llvm
 
 
-def nonempty_range(first: int | Int32, end: int | Int32, step: int | Int32 = 1) -> Iterator[Int32]:
-    """The body is traced once and not unrolled. Only `Registers` carry values from one turn to the next."""
-    first, end, step = Int32(first), Int32(end), Int32(step)
-    llvm.intr_assume((first < end).ir_value(), [], ir.DenseI32ArrayAttr.get([]))
-    for index in for_generate(first, end, step, unroll=LoopUnroll(count=1)):
+def plain_range(first: int | Int32, end: int | Int32, step: int | Int32 = 1) -> Iterator[Int32]:
+    """The body is traced once and not unrolled."""
+    for index in for_generate(Int32(first), Int32(end), Int32(step), unroll=LoopUnroll(count=1)):
         yield Int32(index)
         yield_out()
+
+
+def nonempty_range(first: int | Int32, end: int | Int32, step: int | Int32 = 1) -> Iterator[Int32]:
+    """For a range that is known not to be empty, so that it needs no test on the way in."""
+    llvm.intr_assume((Int32(first) < Int32(end)).ir_value(), [], ir.DenseI32ArrayAttr.get([]))
+    return plain_range(first, end, step)
 
 
 def lane_after(value: Int32) -> Int32:

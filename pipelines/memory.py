@@ -12,6 +12,7 @@ from cutlass.experimental import primitives
 
 SHARED_BYTES_PER_SM = 228 * 1024
 RESERVED_BYTES_PER_CTA = 1024
+COPY_BYTES = 16  # of one thread's cp.async
 SECTOR_BYTES = 32  # the least that moves between an SM and L2
 
 _ELEMENT_TYPES = {
@@ -86,6 +87,21 @@ class GlobalTensor:
         """What is left when the leading dimensions are fixed at `index`."""
         offset = sum(Int64(i) * stride for i, stride in zip(index, self.strides, strict=False))
         return GlobalTensor(self.dtype, self.address + offset * (self.dtype.width // 8), self.strides[len(index) :])
+
+    def moved(self, size: Int32) -> "GlobalTensor":
+        """The same strides from `size` bytes further on."""
+        return GlobalTensor(self.dtype, self.address + Int64(size), self.strides)
+
+    @dsl_user_op
+    def copy_if(
+        self, wanted: Boolean, index: Sequence[Int32], shared: Int32, *, loc: Any = None, ip: Any = None
+    ) -> None:
+        """Start copying 16 bytes to shared memory, or zeros if they are not wanted. `ring.Copies` waits for them."""
+        cute.arch.inline_ptx(
+            f"cp.async.cg.shared.global [{{$r0}}], [{{$r1}}], {COPY_BYTES}, {{$r2}};",
+            read_only_args=[shared, self.part(index).address, Int32(select_(wanted, COPY_BYTES, 0))],
+            loc=loc,
+        )
 
     @dsl_user_op
     def store(self, index: Sequence[Int32], value: Any, *, loc: Any = None, ip: Any = None) -> None:

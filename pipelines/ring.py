@@ -95,6 +95,19 @@ class Warps(Party):
 
 
 @dataclass(frozen=True)
+class Copies(Warps):
+    """A loader that stands in for `Tma` with cp.async. It hands a stage over when its copies have landed."""
+
+    count: int = 1
+    shared: bool = True
+
+    def fence(self, loc: Any) -> None:
+        cute.arch.cp_async_commit_group(loc=loc)
+        cute.arch.cp_async_wait_group(0, loc=loc)
+        super().fence(loc)
+
+
+@dataclass(frozen=True)
 class Ring:
     base: Int32
     stride: int | Int32
@@ -123,7 +136,8 @@ class Ring:
 
     @dsl_user_op
     def acquire(self, size: Int32 | None = None, *, loc: Any = None, ip: Any = None) -> AbstractContextManager[Stage]:
-        assert (size is not None) == isinstance(self.producer, Tma)
+        assert (size is not None) == isinstance(self.producer, Tma | Copies)
+        size = size if isinstance(self.producer, Tma) else None
         return self._hold(self.producer, self.cursors[0], self.empty, self.full, size, loc)
 
     @dsl_user_op

@@ -4,10 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from cutlass import Int32, dsl_user_op
+import cutlass.cute as cute
+from cutlass import Int32, Int64, dsl_user_op
 from cutlass.experimental import primitives
 
 from pipelines.memory import shared_pointer
+
+GATHERED_ROWS = 4
 
 
 @dataclass(frozen=True)
@@ -31,4 +34,16 @@ class TmaMap:
         """
         primitives.cp_async_bulk_tensor_shared_cta_global(
             shared_pointer(tile), self.descriptor.get_ptr(), list(corner)[::-1], shared_pointer(barrier), loc=loc
+        )
+
+    @dsl_user_op
+    def gather(
+        self, rows: Sequence[Int32], column: Int32, tile: Int32, barrier: Int32, *, loc: Any = None, ip: Any = None
+    ) -> None:
+        """Start any four rows of a matrix from each calling thread. A row outside it arrives as zeros."""
+        cute.arch.inline_ptx(  # the DSL's own primitive is broken in 4.8
+            "cp.async.bulk.tensor.2d.tile::gather4.shared::cta.global.mbarrier::complete_tx::bytes "
+            "[{$r0}], [{$r1}, { {$r2}, {$r3}, {$r4}, {$r5}, {$r6} }], [{$r7}];",
+            read_only_args=[tile, Int64(self.descriptor.get_ptr().toint()), Int32(column), *rows, barrier],
+            loc=loc,
         )

@@ -1,6 +1,8 @@
 """Finds a request's queries and keys. Paged, dense and ragged layouts differ only in run-time values.
 
 A cache is [page, row, head, channel]. Dense keys are one page a request, and ragged keys share a single page.
+Keys that are named by their slots have a table with one entry a key.
+
 Keys are loaded in boxes that never cross a page, and TMA fills a box that holds no key with zeros. The boxes at a
 sequence's two ends also bring rows that are not its keys. Those may be NaN, which a masked P of zero would not stop,
 so whoever reads V must put zeros in their place.
@@ -16,11 +18,12 @@ import torch
 from cutlass import Boolean, Int32, select_
 
 from cute_kernels.runtime.executor import Executor
-from cute_kernels.runtime.signature import MAX_LENGTH
-from pipelines.integers import clamp
+from cute_kernels.runtime.signature import INT32_MAX, MAX_LENGTH
+from pipelines.integers import clamp, divide
 from pipelines.memory import TensorArgument
 
-MIN_PAGE_SIZE = 16
+MIN_PAGE_SIZE = 16  # that is loaded in boxes
+_ONE_PAGE = 30  # a page shift beyond any position
 
 
 @dataclass(frozen=True)
@@ -77,12 +80,17 @@ class Keys:
     page_shift: Int32  # log2 of the page size; without a table, more than any position has
     box_rows: Int32  # a power of two that divides the page
     max_length: Int32  # what the block table or the page holds
+    slot_rows: Int32 = None  # the page size, if the table holds slots
+    tokens: Int32 = None  # if a length is shared by this many requests, which are one sequence's newest tokens
 
     @staticmethod
-    def refusal(name: str, page_size: int) -> str | None:
-        if page_size >= MIN_PAGE_SIZE and page_size.bit_count() == 1:
+    def refusal(name: str, page_size: int, table_width: int | None = None) -> str | None:
+        """Give `table_width` for a kernel that has all the loader's ways. Any other needs pages that hold a box."""
+        least = MIN_PAGE_SIZE if table_width is None else 1
+        if table_width == 1 or (page_size >= least and page_size.bit_count() == 1):
             return None
-        return f"{name} has pages of {page_size} rows; the kernel needs a power of two, {MIN_PAGE_SIZE} or more"
+        other = f"{least} or more" if table_width is None else "or a block table of one page a sequence"
+        return f"{name} has pages of {page_size} rows; the kernel needs a power of two, {other}"
 
     @classmethod
     def of(
@@ -97,15 +105,39 @@ class Keys:
         pages, page_size = cache.shape[:2]
         indices = zip((block_table, seq_lens, cu_seqlens), (2, 1, 1), strict=True)
         table, lengths, starts = (OptionalTensor.of(executor, tensor, rank, torch.int32) for tensor, rank in indices)
-        if block_table is None:
-            return cls(table, lengths, starts, pages, 30, max_box_rows, min(page_size, MAX_LENGTH))
+        if block_table is None or page_size.bit_count() > 1:
+            return cls(table, lengths, starts, pages, _ONE_PAGE, max_box_rows, min(page_size, MAX_LENGTH))
         max_length = min(block_table.shape[1] * page_size, MAX_LENGTH)
         return cls(table, lengths, starts, pages, page_size.bit_length() - 1, min(page_size, max_box_rows), max_length)
+
+    @classmethod
+    def of_slots(
+        cls, executor: Executor, cache: torch.Tensor, indices: torch.Tensor, counts: torch.Tensor | None
+    ) -> "Keys":
+        """Request i has the first `counts[i]` slots of `indices[i]`, or all of them."""
+        keys, (pages, page_size) = cls.of(executor, cache, indices, counts, None, 1), cache.shape[:2]
+        if pages * page_size > INT32_MAX:
+            raise ValueError(f"the cache has {pages * page_size} slots; the kernels can index {INT32_MAX}")
+        return dataclasses.replace(keys, page_shift=0, max_length=indices.shape[1], slot_rows=page_size)
+
+    @classmethod
+    def selected(
+        cls, executor: Executor, k: torch.Tensor, seq_lens: torch.Tensor, tokens: int, max_box_rows: int
+    ) -> "Keys":
+        """Each of a sequence's `tokens` is a request with a page of its own, and uses no more of it than it can see."""
+        return dataclasses.replace(cls.of(executor, k, None, seq_lens, None, max_box_rows), tokens=tokens)
+
+    def _length(self, request: Int32, exists: bool | Boolean) -> Int32:
+        if self.tokens is None:
+            return clamp(self.lengths.load_if(exists, (request,)), 0, self.max_length)
+        owner, token = divide(request, self.tokens)
+        later = self.tokens - 1 - token
+        return clamp(self.lengths.load_if(exists, (owner,)), later, self.max_length + later) - later
 
     def sequence(self, request: Int32, exists: bool | Boolean = True) -> Sequence:
         """A request that does not exist has no keys, and nothing is read for it."""
         first, last = (self.starts.load_if(exists, (request + i,)) for i in range(2))
-        length = clamp(self.lengths.load_if(exists, (request,)), 0, self.max_length)
+        length = self._length(request, exists)
         base = clamp(first, 0, self.max_length)
         room = self.starts.otherwise(clamp(last, base, self.max_length) - base, self.max_length)
         return Sequence(
@@ -119,6 +151,12 @@ class Keys:
     def place(self, sequence: Sequence, first: Int32, count: int | Int32 = 1, entry: Any = None) -> Place:
         """Where `count` positions of one page start. They exist if the page is in the pool and any is a key."""
         entry = self.entry(sequence, first, count) if entry is None else entry
+        if self.slot_rows is not None:
+            slots = self.pages * self.slot_rows
+            slot = clamp(entry, -1, slots)
+            exists = sequence.holds(first) & (slot >= 0) & (slot < slots)
+            page, row = divide(slot, self.slot_rows)
+            return Place(Int32(select_(exists, page, -1)), row, exists)
         page = self.block_table.otherwise(clamp(entry, -1, self.pages), cutlass.min(sequence.request, self.pages - 1))
         exists = sequence.holds(first, count) & (page >= 0) & (page < self.pages)
         row = sequence.base + (first & ((Int32(1) << self.page_shift) - 1))

@@ -23,6 +23,7 @@ def refusal(call: AttentionCall) -> str | None:
 
 
 def prepare(executor: Executor, call: AttentionCall) -> Callable[[], None]:
+    from cute_kernels.kernels import loader
     from cute_kernels.kernels.paging import Keys, OptionalTensor, Queries
     from cute_kernels.kernels.prefill.config import BLOCK_KEYS, PrefillConfig
     from cute_kernels.kernels.prefill.feed import Source
@@ -40,7 +41,7 @@ def prepare(executor: Executor, call: AttentionCall) -> Callable[[], None]:
         key_group=None if key_groups is None else call.head_dim // key_groups.shape[3],
         value_group=None if value_groups is None else call.value_dim // value_groups.shape[3],
     )
-    k, v = (cache.view(torch.uint8) if cache.itemsize == 1 else cache for cache in (call.k, call.v))
+    k, v = (loader.Source.of(loader.Way.BOXES, loader.rows_of(cache)) for cache in (call.k, call.v))
     queries = Queries.of(executor, call.q, call.cu_seqlens_q, call.takes)
     keys = Keys.of(executor, call.k, call.block_table, call.seq_lens, call.cu_seqlens_k, BLOCK_KEYS)
     mask = Mask.of(call.causal, call.window)

@@ -115,15 +115,18 @@ class MlaCall:
         """Why no kernel can find this call's keys."""
         from cute_kernels.kernels.paging import Keys
 
-        if not isinstance(self.source, Paged):
-            return f"{self.name} has no kernel yet"
-        return None if self.source.block_table is None else Keys.refusal("cache", self.cache.page_size)
+        table = self.source.block_table if isinstance(self.source, Paged) else None
+        return None if table is None else Keys.refusal("cache", self.cache.page_size, table.shape[1])
 
     def keys(self, executor: Executor, max_box_rows: int) -> "Keys":
         from cute_kernels.kernels.paging import Keys
 
-        assert isinstance(self.source, Paged)
-        return Keys.of(executor, self.cache.latent, self.source.block_table, self.source.seq_lens, None, max_box_rows)
+        pool, source = self.cache.latent, self.source
+        if isinstance(source, Slots):
+            return Keys.of_slots(executor, pool, source.indices, source.counts)
+        if isinstance(source, Selected):
+            return Keys.selected(executor, pool, source.seq_lens, source.tokens, max_box_rows)
+        return Keys.of(executor, pool, source.block_table, source.seq_lens, None, max_box_rows)
 
     def queries(self, executor: Executor) -> "Queries":
         from cute_kernels.kernels.paging import Queries

@@ -9,8 +9,8 @@ from cute_kernels.runtime.executor import Executor
 
 
 def refusal(call: MlaCall) -> str | None:
-    if call.cache.format != "fp8_ds_mla" or call.cache.layout == "PA_NZ":
-        return f"cache has format {call.cache.format!r} and layout {call.cache.layout!r}; it takes 'fp8_ds_mla' rows"
+    if call.cache.format != "fp8_ds_mla":
+        return f"cache has format {call.cache.format!r}; it takes 'fp8_ds_mla' rows"
     if any(isinstance(scale, torch.Tensor) for scale in (call.softmax_scale, call.q_scale, call.out_scale)):
         return "a scale is a tensor; it takes numbers"
     return None
@@ -34,5 +34,6 @@ def prepare(executor: Executor, call: MlaCall) -> Callable[[], None]:
         max_tokens=call.max_seqlen_q,
         sinks=call.sinks,
         out_scale=call.out_factor(executor).number,
+        nz=call.cache.layout == "PA_NZ",
     )
     return decode.prepare(executor, call.out, call.lse)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from cute_kernels.kernels.items import Items
+from cute_kernels.kernels.loader import Way
 from pipelines import mma, tmem
 from pipelines.memory import RESERVED_BYTES_PER_CTA, SHARED_BYTES_PER_SM, SharedLayout
 from pipelines.reduce import GroupReducer
@@ -138,6 +139,7 @@ class NarrowConfig:
     dtype: torch.dtype  # of Q, and of both products
     rows: int  # query rows in a tile: 16 or 32
     format: Format
+    way: Way
 
     def __post_init__(self) -> None:
         assert self.rows in (16, self.format.max_rows) and self.shared.fits(1)

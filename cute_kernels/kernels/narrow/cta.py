@@ -10,6 +10,7 @@ import cutlass.cute as cute
 from cutlass import Int32
 
 from cute_kernels.kernels.items import Items
+from cute_kernels.kernels.loader import Source
 from cute_kernels.kernels.narrow import config as budget
 from cute_kernels.kernels.narrow.config import Chunk, NarrowConfig
 from cute_kernels.kernels.narrow.results import Results
@@ -27,7 +28,7 @@ from pipelines.tma import TmaMap
 @dataclass(frozen=True)
 class Params:
     queries: Mapping[str, TmaMap]  # [batch, token, head, channel]
-    cache: Mapping[str, TmaMap]  # [page, row, head, channel]
+    cache: Mapping[str, Source]
     scales: Mapping[str, OptionalTensor]  # [page, row, head, group]
     sinks: OptionalTensor
     logits: Logits
@@ -62,8 +63,8 @@ class Cta:
         parties: dict[str, tuple[Party, Party]] = {
             "query": (Tma(), Mma()),
             "scales": (Warps(1), Warps(GROUP_WARPS)),
-            "raw_keys": (Tma(), Warps(GROUP_WARPS, shared=True)),
-            "raw_values": (Tma(), Warps(value_readers * GROUP_WARPS, shared=True)),
+            "raw_keys": (config.way.party, Warps(GROUP_WARPS, shared=True)),
+            "raw_values": (config.way.party, Warps(value_readers * GROUP_WARPS, shared=True)),
             "keys": (in_tmem, Mma()),
             "values": (in_tmem, Mma()),
             "scores": (Mma(), in_tmem),
@@ -75,8 +76,10 @@ class Cta:
         }
         items = Items.create(pool, at["items"], Item, readers=budget.THREADS // 32 - 1, uniform=3)
         cutlass.if_generate(cute.arch.thread_idx()[0] == 0, lambda: store_shared(at["zeros"], vector([Int32(0)] * 4)))
-        for tensor_map in (*params.queries.values(), *params.cache.values()):
+        for tensor_map in params.queries.values():
             tensor_map.prefetch()
+        for source in params.cache.values():
+            source.prefetch_map()
         pool.publish(cluster=1)
         reducer = GroupReducer(at["reducer"], NamedBarrier(1, GROUP_THREADS))
         return cls(config, params, items, **rings, output=at["output"], zeros=at["zeros"], reducer=reducer)

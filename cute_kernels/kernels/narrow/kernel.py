@@ -49,7 +49,7 @@ class NarrowAttention:
         query_box = (1, schedule.box_tokens, schedule.box_heads, mma.DEPTH)
         queries = {name: TensorMap.of(q, query_box, mma.SWIZZLE) for name, q in arguments["queries"].items()}
         cache = {
-            name: TensorMap.of(part, (1, schedule.keys.box_rows, 1, BOX_BYTES // part.dtype.itemsize), BOX_BYTES)
+            name: part.mapped(self.config.way, schedule.keys.box_rows, BOX_BYTES)
             for name, part in arguments["cache"].items()
         }
         params = {**arguments, "queries": queries, "cache": cache}

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
+from cute_kernels.kernels.loader import Source, Way, rows_of
 from cute_kernels.kernels.merge import MergeSplits, Splits
 from cute_kernels.kernels.narrow.config import KEYS, Format, NarrowConfig
 from cute_kernels.kernels.narrow.kernel import NarrowAttention
@@ -32,16 +33,19 @@ class Decode:
     max_tokens: int  # of a request. A hint, if queries are ragged
     sinks: torch.Tensor | None = None
     out_scale: float = 1.0
+    nz: bool = False  # the cache's layout
 
     def prepare(self, executor: Executor, out: torch.Tensor, lse: torch.Tensor) -> Callable[[], None]:
         kv_heads = next(iter(self.cache.values())).shape[2]
         rows = 16 if self.max_tokens * out.shape[2] // kv_heads <= 16 else self.format.max_rows
         schedule = self._plan(out, kv_heads, rows, executor.target.sms)
         splits = Splits.allocate(executor, schedule.teams, schedule.team_size, rows, out.shape[3])
+        parts = {name: rows_of(part, self.nz) for name, part in self.cache.items()}
+        way = Way.choose(self.keys, *parts.values())
         attend = executor.prepare(
-            NarrowAttention(self.name, NarrowConfig(out.dtype, rows, self.format)),
+            NarrowAttention(self.name, NarrowConfig(out.dtype, rows, self.format, way)),
             queries=self.q,
-            cache={name: part.view(torch.uint8) if part.itemsize == 1 else part for name, part in self.cache.items()},
+            cache={name: Source.of(way, part) for name, part in parts.items()},
             scales={name: OptionalTensor.of(executor, scale, 4, torch.float32) for name, scale in self.scales.items()},
             sinks=OptionalTensor.of(executor, self.sinks, 1, torch.float32),
             logits=self.logits,

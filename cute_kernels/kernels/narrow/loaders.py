@@ -6,12 +6,11 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Numeric
 
+from cute_kernels.kernels.loader import Loader, Way
 from cute_kernels.kernels.narrow.config import BOX_BYTES, KEYS, SCALE_ROW_BYTES
 from cute_kernels.kernels.narrow.cta import Cta
 from cute_kernels.kernels.narrow.schedule import Item
-from cute_kernels.kernels.paging import Place
 from pipelines import mma
-from pipelines.loops import nonempty_range
 from pipelines.memory import Registers, store_shared, vector
 
 _KEYS_A_LANE = KEYS // 32
@@ -24,29 +23,19 @@ def load_keys(cta: Cta) -> None:
     cta.items.close()
 
 
-@cute.jit
-def _start_item(cta: cutlass.Constexpr, item: cutlass.Constexpr) -> None:
-    """A lane has one box, so the warp looks up several tiles at a time, and one batch ahead."""
-    keys = cta.p.schedule.keys
-    own, batch = cute.arch.lane_idx() * keys.box_rows, 32 * keys.box_rows
-    entry = Registers.holding(keys.entry(item.sequence, item.start + own, keys.box_rows))
+def _start_item(cta: Cta, item: Item) -> None:
+    tiles = Loader(cta.config.way, cta.p.schedule.keys, KEYS).tiles(item.sequence, item.start, item.end)
     cta.items.publish(item)
     cta.p.results.announce_split(cta.config, cta.p.schedule, item)
-    for first in cutlass.range(item.start, item.end, batch, unroll=1):
-        box = keys.place(item.sequence, first + own, keys.box_rows, *entry.get())
-        entry.set(keys.entry(item.sequence, first + own + batch, keys.box_rows))
-        _load_tiles(cta, item, box, own, cutlass.min(item.end - first, batch))
-
-
-def _load_tiles(cta: Cta, item: Item, box: Place, own: Int32, count: Int32) -> None:
-    for tile in nonempty_range(0, count, KEYS):
+    for tile in tiles:
         for chunk in cta.config.format.chunks:
             with cta.raw(chunk).acquire(chunk.raw_bytes) as stage:
                 for i in range(chunk.boxes):
-                    corner = (box.page, box.row, item.kv_head, chunk.first + i * BOX_BYTES // chunk.stored.itemsize)
-                    rows = stage.address + (i * KEYS + own - tile) * BOX_BYTES
-                    load = partial(cta.p.cache[chunk.source].load, corner, rows, stage.barrier)
-                    cutlass.if_generate((own & -KEYS) == tile, load)
+                    byte, slab = (
+                        chunk.first * chunk.stored.itemsize + i * BOX_BYTES,
+                        stage.address + i * KEYS * BOX_BYTES,
+                    )
+                    tile.load(cta.p.cache[chunk.source], item.kv_head, byte, BOX_BYTES, slab, stage.barrier)
 
 
 def load_queries_and_scales(cta: Cta) -> None:
@@ -66,7 +55,7 @@ def _load_query_and_scales(cta: cutlass.Constexpr, item: cutlass.Constexpr) -> N
 
     batch = config.scale_batch * KEYS
     for first in cutlass.range(item.start, item.end, batch, unroll=1):
-        fetched = [_fetch_scales(cta, item, first + i * KEYS, entry) for i, entry in enumerate(entries.get())]
+        fetched = [_fetch_tile(cta, item, first + i * KEYS, found) for i, found in enumerate(_by_tile(cta, entries))]
         entries.set(*_entries(cta, item, first + batch))
         for i, keys in enumerate(fetched):
             if cutlass.const_expr(i == 0):  # noqa: SIM114
@@ -75,22 +64,36 @@ def _load_query_and_scales(cta: cutlass.Constexpr, item: cutlass.Constexpr) -> N
                 _stage_scales(cta, keys)
 
 
-def _own_keys(tile: Int32) -> Int32:
-    return tile + cute.arch.lane_idx() * _KEYS_A_LANE
+def _run(cta: Cta) -> int:
+    """How many of a lane's keys are sure to share a page."""
+    return _KEYS_A_LANE if cta.config.way is Way.BOXES else 1
+
+
+def _own_runs(cta: Cta, tile: Int32) -> list[Int32]:
+    return [tile + cute.arch.lane_idx() * _KEYS_A_LANE + key for key in range(0, _KEYS_A_LANE, _run(cta))]
 
 
 def _entries(cta: Cta, item: Item, first: Int32) -> list[Numeric]:
     tiles = (first + i * KEYS for i in range(cta.config.scale_batch))
-    return [cta.p.schedule.keys.entry(item.sequence, _own_keys(tile), _KEYS_A_LANE) for tile in tiles]
+    return [cta.p.schedule.keys.entry(item.sequence, key, _run(cta)) for tile in tiles for key in _own_runs(cta, tile)]
+
+
+def _by_tile(cta: Cta, entries: Registers) -> list[list[Numeric]]:
+    found, count = entries.get(), _KEYS_A_LANE // _run(cta)
+    return [found[i : i + count] for i in range(0, len(found), count)]
 
 
 _Fetched = tuple[Boolean, list[tuple[str, Numeric]]]  # whether a key exists, and each scale with its tensor's name
 
 
-def _fetch_scales(cta: Cta, item: Item, tile: Int32, entry: Numeric) -> list[_Fetched]:
+def _fetch_tile(cta: Cta, item: Item, tile: Int32, entries: list[Numeric]) -> list[_Fetched]:
     """For this lane's four keys. Nothing here uses a scale, so all the loads overlap."""
-    format, first = cta.config.format, _own_keys(tile)
-    place = cta.p.schedule.keys.place(item.sequence, first, _KEYS_A_LANE, entry)
+    runs = zip(_own_runs(cta, tile), entries, strict=True)
+    return [key for first, entry in runs for key in _fetch_run(cta, item, first, entry)]
+
+
+def _fetch_run(cta: Cta, item: Item, first: Int32, entry: Numeric) -> list[_Fetched]:
+    format, place = cta.config.format, cta.p.schedule.keys.place(item.sequence, first, _run(cta), entry)
     tensors = {name: scale.moved((place.page, place.row, item.kv_head, 0)) for name, scale in cta.p.scales.items()}
 
     def fetch(key: int) -> _Fetched:
@@ -101,7 +104,7 @@ def _fetch_scales(cta: Cta, item: Item, tile: Int32, entry: Numeric) -> list[_Fe
                 fetched += [(scales.source, scale) for scale in loaded.to_elements()]
         return exists, fetched
 
-    return [fetch(key) for key in range(_KEYS_A_LANE)]
+    return [fetch(key) for key in range(_run(cta))]
 
 
 def _stage_scales(cta: Cta, keys: list[_Fetched]) -> None:

@@ -11,30 +11,30 @@ from typing import Any
 
 import cutlass
 import cutlass.cute as cute
+import torch
 from cutlass import Boolean, Float32, Int32, const_expr
 
+from cute_kernels.kernels import loader
 from cute_kernels.kernels.converter import Converter, Rows
+from cute_kernels.kernels.loader import Loader, Way
 from cute_kernels.kernels.paging import Keys, Place
 from cute_kernels.kernels.prefill.config import BLOCK_KEYS, CONVERTER_WARPS, KEYS, Cut, PrefillConfig
 from cute_kernels.kernels.prefill.schedule import Item
-from cute_kernels.runtime.launch import TensorMap
 from pipelines.barriers import BarrierPool
 from pipelines.integers import divide
+from pipelines.loops import nonempty_range
 from pipelines.memory import TensorArgument, element_type
 from pipelines.ring import Mma, Relay, Ring, Tma, Warps
 from pipelines.roles import thread_in_group
 
-_BOXES_PER_BLOCK = 4  # at most, with pages of 16
-
 
 @dataclass(frozen=True)
 class Source:
-    cache: TensorArgument  # [page, row, head, channel], and a TmaMap on the device
+    cache: loader.Source
     scales: TensorArgument  # [page, row, head, group], or None
 
-    def mapped(self, cut: Cut, box_rows: Int32) -> "Source":
-        swizzle = cut.width * self.cache.dtype.itemsize
-        return Source(TensorMap.of(self.cache, (1, box_rows, 1, cut.width), swizzle), self.scales)
+    def mapped(self, cut: Cut, stored: torch.dtype, box_rows: Int32) -> "Source":
+        return Source(self.cache.mapped(Way.BOXES, box_rows, cut.width * stored.itemsize), self.scales)
 
 
 @dataclass(frozen=True)
@@ -70,21 +70,17 @@ class Feed:
         channel = rank * cut.to_peer.channels + block * cut.to_next_block.channels
         return key, channel + (item.first_channel if self.is_values and self.config.passes > 1 else 0)
 
-    @cute.jit
-    def load(self, item: cutlass.Constexpr) -> None:
-        """One lane a box."""
-        cut, box_rows, row_bytes = self.cut, self.keys.box_rows, self.cut.width * self.config.stored.itemsize
-        block, box = divide(cute.arch.lane_idx(), _BOXES_PER_BLOCK)
-        row = box * box_rows
-        for tile in cutlass.range(item.first_tile, item.end_tile, unroll=1):
-            key, channel = self._corner(item, tile, block)
-            place = self.keys.place(item.keys, key + row, box_rows)
-            for panel in cutlass.range(cut.panels, unroll=1):
-                with self.to_load.acquire(cut.blocks * BLOCK_KEYS * row_bytes) as stage:
-                    if (block < cut.blocks) & (row < BLOCK_KEYS):
-                        corner = (place.page, place.row, item.kv_head, channel + panel * cut.panel_channels)
-                        rows = stage.address + (block * BLOCK_KEYS + row) * row_bytes
-                        self.source.cache.load(corner, rows, stage.barrier)
+    def load(self, item: Item) -> None:
+        cut, size = self.cut, self.config.stored.itemsize
+        key, channel = self._corner(item, item.first_tile, 0)
+        keys = cut.key_blocks * BLOCK_KEYS
+        for tile in Loader(Way.BOXES, self.keys, keys, KEYS // keys).tiles(item.keys, key, item.end_tile * KEYS):
+            for panel in nonempty_range(0, cut.panels):
+                with self.to_load.acquire(cut.blocks * BLOCK_KEYS * cut.width * size) as stage:
+                    for i in range(cut.blocks // cut.key_blocks):
+                        first = channel + panel * cut.panel_channels + i * cut.to_next_block.channels
+                        slab = stage.address + i * keys * cut.width * size
+                        tile.load(self.source.cache, item.kv_head, first * size, cut.width * size, slab, stage.barrier)
 
     @cute.jit
     def convert(self, item: cutlass.Constexpr) -> None:

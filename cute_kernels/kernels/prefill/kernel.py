@@ -80,8 +80,8 @@ class PrefillAttention:
         params = {
             **arguments,
             "query": TensorMap.of(arguments["query"], query_box, mma.SWIZZLE),
-            "keys": arguments["keys"].mapped(config.keys, schedule.keys.box_rows),
-            "values": arguments["values"].mapped(config.values, schedule.keys.box_rows),
+            "keys": arguments["keys"].mapped(config.keys, config.stored, schedule.keys.box_rows),
+            "values": arguments["values"].mapped(config.values, config.stored, schedule.keys.box_rows),
         }
         return Launch((PAIR * schedule.pairs, 1, 1), 32 * config.warps, params, config.shared.size, cluster=PAIR)
 
@@ -127,7 +127,7 @@ class _Cta:
             output=base + budget.SCORE_SLOTS * KEYS,
             last_commit=pool.take(1, arrivals=1),
         )
-        for tensor_map in (p.query, p.keys.cache, p.values.cache):
+        for tensor_map in (p.query, p.keys.cache.rows, p.values.cache.rows):
             tensor_map.prefetch()
         pool.publish(PAIR)
         return cta
