@@ -22,8 +22,14 @@ from scripts.calibration.flashinfer_monolithic import MonolithicDecode
 from scripts.cases import CASES, Case
 
 Result = dict[str, Any]
-# Others' kernels that run in ptxcheck. FlashInfer has no dense decode on 656-byte rows, so it gets an easier problem.
-PEERS: dict[str, dict[str, Workload]] = {"decode-656": {"FlashInfer with e4m3 Q": MonolithicDecode(32, keys=4096)}}
+# Others' kernels that run in ptxcheck.
+PEERS: dict[str, dict[str, Workload]] = {
+    # FlashInfer has no dense decode on 656-byte rows, so it gets an easier problem.
+    "decode-656": {"FlashInfer with e4m3 Q": MonolithicDecode(32, keys=4096)},
+    "decode-fp8": {"FlashInfer": MonolithicDecode(128)},
+    "decode-fp8-mtp": {"FlashInfer": MonolithicDecode(128, tokens=4)},
+    "decode-fp8-b1": {"FlashInfer": MonolithicDecode(1)},
+}
 _LONG_US = 300  # a case with a higher floor gets half the sample, to be done in minutes
 _LEAST_SHARE = 0.03  # that is worth printing
 _runs: list[ptxcheck.Model] = []  # in a worker: the one that it was forked with

@@ -6,7 +6,7 @@ kernel cannot read the case's cache, it gets the same sizes in a format that it 
 
 import importlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -17,6 +17,7 @@ from cute_kernels.reference.cache import LATENT, ROPE
 from scripts.cases.attention import Attention
 from scripts.cases.mla_decode import SOFTMAX_SCALE, MlaDecode
 from scripts.cases.problem import Outputs, Problem
+from scripts.cases.sparse_mla import SparseMla
 
 BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn
 WORKSPACE_BYTES = 128 << 20
@@ -83,6 +84,15 @@ def flashinfer_mla(case: MlaDecode, bits: int, backend: str) -> Call:
     return Call(problem, "flashinfer.mla:trtllm_batch_decode_with_kv_cache_mla", arguments, note)
 
 
+def flashinfer_sparse(case: SparseMla, bits: int) -> Call:
+    """Only trtllm-gen has it. The slots stand in for the block table, and their count for the length."""
+    call = flashinfer_mla(case.dense, bits, "trtllm-gen")
+    assert isinstance(call.problem, MlaDecode)
+    problem = case if call.problem is case.dense else SparseMla(call.problem, case.indices)
+    sparse = {"block_tables": case.indices, "sparse_mla_top_k": case.indices.shape[2]}
+    return replace(call, problem=problem, arguments=call.arguments | sparse)
+
+
 def tokenspeed_mla(case: MlaDecode, bits: int) -> Call:
     problem, note = _uniform_mla(case, bits)
     arguments = _joined_mla_arguments(problem) | {"softmax_scale": SOFTMAX_SCALE}
@@ -109,25 +119,31 @@ def fa4_mla(case: MlaDecode, bits: int) -> Call:
 
 def flash_mla(case: MlaDecode) -> Call:
     """FlashMLA's dense decode is for Hopper only. Its sparse decode reads 656-byte rows, so it is given every key."""
-    problem, notes = case, ["sparse kernel, with every key selected"]
-    if (case.cache.format, case.q_nope.dtype) != ("fp8_ds_mla", BF16):
+    tokens, page, positions = case.q_nope.shape[1], case.cache.page_size, torch.arange(case.keys).to(case.pool.device)
+    slots = case.block_table[:, positions // page] * page + positions % page
+    seen = positions <= positions[-tokens:, None]
+    call = flash_mla_sparse(SparseMla(case, torch.where(seen, slots[:, None], -1)))
+    assert isinstance(call.problem, SparseMla)
+    note = "; ".join(filter(None, ("sparse kernel, with every key selected", call.note)))
+    return replace(call, problem=call.problem.dense, note=note)
+
+
+def flash_mla_sparse(case: SparseMla) -> Call:
+    problem, notes, heads = case, [], case.dense.q_nope.shape[2]
+    if (case.dense.cache.format, case.dense.q_nope.dtype) != ("fp8_ds_mla", BF16):
         problem = case.in_format("fp8_ds_mla", BF16)
         notes.append("other format: bf16 Q and 656-byte cache rows")
-    (_, tokens, heads, _), page, device = problem.q_nope.shape, problem.cache.page_size, problem.pool.device
     if heads % 64:
         notes.append(f"{heads} heads padded to {heads + -heads % 64}")
-    positions = torch.arange(problem.keys, device=device)
-    slots = problem.block_table[:, positions // page] * page + positions % page
-    seen = positions <= torch.arange(problem.keys - tokens, problem.keys, device=device)[:, None]
     arguments = {
-        "q": pad(torch.cat((problem.q_nope, problem.q_rope), -1), (0, 0, 0, -heads % 64)),
-        "k_cache": problem.pool[:, :, None],
+        "q": pad(torch.cat((problem.dense.q_nope, problem.dense.q_rope), -1), (0, 0, 0, -heads % 64)),
+        "k_cache": problem.dense.pool[:, :, None],
         "block_table": None,
         "cache_seqlens": None,
         "head_dim_v": LATENT,
         "softmax_scale": SOFTMAX_SCALE,
         "is_fp8_kvcache": True,
-        "indices": pad(torch.where(seen, slots[:, None], -1), (0, -problem.keys % 64), value=-1).int(),
+        "indices": pad(case.indices, (0, -case.indices.shape[2] % 64), value=-1).int(),
     }
     return Call(
         problem,
@@ -205,6 +221,8 @@ PEERS = (
     *_both_widths("tokenspeed", "tokenspeed-mla", MlaDecode, tokenspeed_mla),
     *_both_widths("fa4", "flash-attn-4", MlaDecode, fa4_mla),
     Peer("flashmla", "flash-mla", MlaDecode, flash_mla),
+    *_both_widths("flashinfer-trtllm", "flashinfer-python", SparseMla, flashinfer_sparse),
+    Peer("flashmla", "flash-mla", SparseMla, flash_mla_sparse),
     *_both_widths("flashinfer-trtllm", "flashinfer-python", Attention, flashinfer_gqa),
     *_both_widths("fa4", "flash-attn-4", Attention, fa4_gqa),
 )

@@ -1,18 +1,10 @@
-"""The accuracy bounds of docs/operators.md, and random inputs."""
+"""Checks against the accuracy bounds, and random inputs."""
 
 import torch
 
-BOUND = {torch.float16: 2e-3, torch.bfloat16: 1e-2}
-BOUND |= {torch.int8: 2.5e-2, torch.float8_e4m3fn: 7e-2}  # through activations of these types
-LSE_BOUND = 1e-4
-QUANTISED_ROW_FACTOR = 1.15
+from scripts.accuracy import BOUND, LSE_BOUND, QUANTISED_ROW_FACTOR, row_errors
 
-
-def row_errors(result, expected):
-    """‖result − expected‖ / ‖expected‖ for each row. A row that should be zero must be exactly zero."""
-    assert result.shape == expected.shape
-    difference, size = (result.double() - expected.double()).norm(dim=-1), expected.double().norm(dim=-1)
-    return torch.where(difference == 0, 0.0, difference / size)
+__all__ = ["BOUND", "LSE_BOUND", "QUANTISED_ROW_FACTOR", "Random", "assert_rows_within", "row_errors", "same_bits"]
 
 
 def assert_rows_within(result, expected, bound):

@@ -11,6 +11,7 @@ from scripts.cases.glm import GlmQkv
 from scripts.cases.mla_decode import MlaDecode
 from scripts.cases.mla_output import MlaOutput
 from scripts.cases.mla_prolog import MlaProlog
+from scripts.cases.sparse_mla import SelectedAttention, SparseMla
 
 DECODE = partial(MlaDecode.random, batch=2, heads=8, keys=150)
 GQA = partial(Attention.random, batch=2, keys=150, heads=4, kv_heads=2)
@@ -24,12 +25,13 @@ TINY = {
     "decode of three tokens": partial(DECODE, tokens=3, keys=9),
     "decode in fp16": partial(DECODE, format="auto", dtype=torch.float16),
     "decode in e4m3": partial(DECODE, format="fp8", dtype=torch.float8_e4m3fn, page_size=32),
+    "sparse": partial(SparseMla.random, tokens=3, heads=8, topk=70),
+    "selected": partial(SelectedAttention.random, batch=2, tokens=2, heads=8, topk=70),
     "gqa decode": partial(GQA, group=128),
     "gqa prefill": partial(GQA, tokens=20),
     "gqa prefill in int8": partial(GQA, tokens=20, dim=256, kv_dtype=torch.int8, group=128),
     "gqa prefill, dense in bf16": partial(GQA, tokens=20, kv_dtype=torch.bfloat16, page_size=None),
 }
-OURS = [name for name in TINY if name != "decode in e4m3"]
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -42,7 +44,7 @@ def test_a_floor_follows_from_the_least_bytes_and_flops(name):
     assert case.floor_us < case.target_us
 
 
-@pytest.mark.parametrize("name", OURS)
+@pytest.mark.parametrize("name", TINY)
 def test_our_operator_passes_the_check(name):
     problem = TINY[name]("cpu")
     assert problem.check(problem.run()) < 1e-2

@@ -16,6 +16,7 @@ import cute_kernels as ck
 from scripts.benchmark import isolated, version
 from scripts.cases.attention import Attention
 from scripts.cases.mla_decode import MlaDecode
+from scripts.cases.sparse_mla import SparseMla
 from scripts.peers import E4M3, PEERS, peers_of
 
 DECODE = partial(MlaDecode.random, "cpu", batch=2, heads=8, keys=150)
@@ -25,6 +26,7 @@ PROBLEMS = {
     "fp16": DECODE(format="auto", dtype=torch.float16),
     "fp8": DECODE(format="fp8", dtype=E4M3, page_size=32),
     "656 with three tokens": DECODE(tokens=3, keys=9),
+    "sparse": SparseMla.random("cpu", tokens=2, heads=8, topk=70),
     "gqa decode": GQA(),
     "gqa prefill": GQA(tokens=20, kv_dtype=torch.int8),
 }
@@ -76,8 +78,16 @@ def flashinfer(definition):
     return lambda query, **rest: getattr(flashinfer_definitions, definition)(query=query.float(), **rest)
 
 
+def trtllm_batch_decode_with_kv_cache_mla(kv_cache, block_tables, sparse_mla_top_k=0, **rest):
+    """Its definition is dense. Slots are the same as a table of pages of one row."""
+    if sparse_mla_top_k:
+        assert block_tables.shape == (*rest["query"].shape[:2], sparse_mla_top_k)
+        kv_cache, block_tables = kv_cache.flatten(0, 1)[:, None], block_tables[:, 0]
+    return flashinfer("_trtllm_batch_decode_mla_reference")(kv_cache=kv_cache, block_tables=block_tables, **rest)
+
+
 DEFINITIONS = {
-    "trtllm_batch_decode_with_kv_cache_mla": flashinfer("_trtllm_batch_decode_mla_reference"),
+    "trtllm_batch_decode_with_kv_cache_mla": trtllm_batch_decode_with_kv_cache_mla,
     "trtllm_batch_decode_with_kv_cache": flashinfer("_trtllm_batch_decode_reference"),
     "trtllm_batch_context_with_kv_cache": flashinfer("_trtllm_batch_context_reference"),
     "tokenspeed_mla_decode": tokenspeed_mla_decode,

@@ -16,7 +16,8 @@ import torch
 from ptxcheck import Geometry, Session
 from ptxcheck.machine.launch import Argument
 from scripts.calibration.outside_kernels import compiled, divisor, layout, tiles
-from scripts.calibration.row import Row, random_tensor
+from scripts.calibration.row import Row
+from scripts.cases.inputs import Inputs
 
 HEADS, LATENT, ROPE, PAGE = 128, 512, 64, 32
 SCALE = (128 + ROPE) ** -0.5
@@ -47,8 +48,8 @@ class Tensors(NamedTuple):
         """As in FlashInfer's benchmark: standard normal values, and pages in a random order."""
         batch, width = len(lengths), -(-max(lengths) // 128) * 128 // page  # the kernel loads whole tiles of 128 keys
         return cls(
-            random_tensor(batch, tokens, HEADS, LATENT + ROPE, dtype=torch.float8_e4m3fn, seed=1),
-            random_tensor(batch * width, page, LATENT + ROPE, dtype=torch.float8_e4m3fn, seed=2),
+            Inputs("cpu", torch.float8_e4m3fn, seed=1).normal(batch, tokens, HEADS, LATENT + ROPE),
+            Inputs("cpu", torch.float8_e4m3fn, seed=2).normal(batch * width, page, LATENT + ROPE),
             torch.randperm(batch * width, generator=torch.Generator().manual_seed(3)).view(batch, width).int(),
             torch.tensor(lengths, dtype=torch.int32),
             torch.empty(batch, tokens, HEADS, LATENT, dtype=torch.bfloat16),

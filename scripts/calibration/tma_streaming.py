@@ -13,7 +13,8 @@ import torch
 from cute_kernels.runtime.launch import Operand, TensorMap
 from ptxcheck import Geometry, Session
 from ptxcheck.machine.launch import Argument
-from scripts.calibration.row import Row, random_tensor
+from scripts.calibration.row import Row
+from scripts.cases.inputs import Inputs
 
 SOURCE = "SemiAnalysisAI/microbench-blackwell at 9a068d8, tma2d_tput_results.csv"
 SMS, WIDTH, ROW_BYTES, SHARED_BYTES = 148, 128, 512, 227 * 1024
@@ -94,7 +95,7 @@ class Stream:
 
     def __call__(self, session: Session) -> tuple[torch.Tensor, torch.Tensor]:
         """Returns the array, and the word that each CTA found at the head of its ring when it had finished."""
-        array, heads = random_tensor(self.bytes // ROW_BYTES, WIDTH, dtype=torch.float32), torch.empty(self.ctas)
+        array, heads = Inputs("cpu", torch.float32).normal(self.bytes // ROW_BYTES, WIDTH), torch.empty(self.ctas)
         tensor_map = TensorMap.of(
             Operand(array.dtype, tuple(array.shape), array.stride(), array), (self.rows, WIDTH), 0
         )

@@ -16,6 +16,7 @@ from scripts.cases.mla_decode import MlaDecode
 from scripts.cases.mla_output import MlaOutput
 from scripts.cases.mla_prolog import MlaProlog
 from scripts.cases.problem import Case, Problem, WrongResult
+from scripts.cases.sparse_mla import SelectedAttention, SparseMla
 
 __all__ = ["CASES", "Case", "Problem", "WrongResult"]
 
@@ -39,8 +40,18 @@ _add("output-bf16", "32 tokens, 128 heads", 35.6, 42, MlaOutput.random, tokens=3
 _add("output-int8", "int8, 32 tokens, 128 heads", 19.3, 25, MlaOutput.random, tokens=32, heads=128, int8=True)
 _add("output-tp8", "32 tokens, 16 heads", 4.5, 9.5, MlaOutput.random, tokens=32, heads=16)
 _add("glm", "8 tokens, 5120 → 1792", 1.33, 5, GlmQkv.random, tokens=8)
-_add("decode-656", "batch 32, 128 heads, 4096 keys", 24.3, 32, MlaDecode.random, batch=32, heads=128, keys=4096)
+
+_decode = partial(MlaDecode.random, batch=32, heads=128, keys=4096)
+_add("decode-fp16", "fp16, batch 32, 128 heads, 4096 keys", 24.3, 31, _decode, format="auto", dtype=torch.float16)
+_add("decode-656", "batch 32, 128 heads, 4096 keys", 24.3, 32, _decode)
 _add("decode-656-tp8", "batch 64, 16 heads, 8192 keys", 48, 55, MlaDecode.random, batch=64, heads=16, keys=8192)
+_fp8 = partial(MlaDecode.random, heads=128, keys=8192, format="fp8", dtype=torch.float8_e4m3fn, page_size=32)
+_add("decode-fp8", "e4m3 Q, batch 128, 128 heads, 8192 keys", 97, 112, _fp8, batch=128)
+_add("decode-fp8-mtp", "e4m3 Q, batch 128, 4 tokens, 128 heads, 8192 keys", 389, 440, _fp8, batch=128, tokens=4)
+_add("decode-fp8-b1", "e4m3 Q, batch 1, 128 heads, 8192 keys", 0.76, 11, _fp8, batch=1)
+_add("sparse-656", "128 tokens, 128 heads, topk 2048", 48.7, 56, SparseMla.random, tokens=128, heads=128, topk=2048)
+_selected = partial(SelectedAttention.random, batch=32, tokens=4)
+_add("selected", "fp16, 128 tokens, 128 heads, topk 2048", 84, 92, _selected, heads=128, topk=2048)
 
 _gqa = partial(Attention.random, batch=64, heads=64, group=128)  # a scale for each token and head
 _add("gqa-decode", "e4m3, batch 64, 8192 keys, 64 heads on 8, D 128", 151, 160, _gqa)

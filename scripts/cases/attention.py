@@ -9,8 +9,9 @@ from torch.nn.functional import scaled_dot_product_attention
 import cute_kernels as ck
 from cute_kernels import reference
 from cute_kernels.reference.cache import LARGEST, quantise
+from scripts.accuracy import BOUND
 from scripts.cases.inputs import PAGE_SIZE, Inputs, gather_pages, tiled
-from scripts.cases.problem import BOUND, E4M3_BOUND, Device, Outputs, Problem, check_rows, total_bytes
+from scripts.cases.problem import Device, Outputs, Problem, check_rows, total_bytes
 
 SCALED_BOUND = 3e-2  # bf16, with scales that are not powers of two, and scores of unit variance
 
@@ -84,7 +85,7 @@ class Attention(Problem):
             self.q.to(torch.bfloat16), self.k, self.v, **self.options, precision=torch.float64
         )
         bound = BOUND[torch.bfloat16] if self.k_scale is None else SCALED_BOUND
-        return check_rows("out", out, expected, E4M3_BOUND if self.q.itemsize == 1 else bound)
+        return check_rows("out", out, expected, BOUND[torch.float8_e4m3fn] if self.q.itemsize == 1 else bound)
 
     @property
     def least_bytes(self) -> int:

@@ -14,8 +14,8 @@ _ROW_PERIOD = 8209
 
 
 class Inputs:
-    def __init__(self, device: Device, dtype: torch.dtype) -> None:
-        self.device, self.dtype, self._generator = device, dtype, torch.Generator().manual_seed(0)
+    def __init__(self, device: Device, dtype: torch.dtype, seed: int = 0) -> None:
+        self.device, self.dtype, self._generator = device, dtype, torch.Generator().manual_seed(seed)
 
     def normal(
         self, *shape: int, std: float = 1.0, mean: float = 0.0, dtype: torch.dtype | None = None

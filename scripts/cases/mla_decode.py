@@ -9,10 +9,20 @@ from torch.nn.functional import scaled_dot_product_attention
 import cute_kernels as ck
 from cute_kernels import reference
 from cute_kernels.reference.cache import GROUP, LATENT, ROPE
+from scripts.accuracy import BOUND
 from scripts.cases.inputs import PAGE_SIZE, Inputs, gather_pages, tiled
-from scripts.cases.problem import BOUND, E4M3_BOUND, Device, Outputs, Problem, check_rows, total_bytes
+from scripts.cases.problem import Device, Outputs, Problem, check_rows, total_bytes
 
 SOFTMAX_SCALE = 0.1352338  # DeepSeek-V3's
+FLOPS_PER_SCORE = 2 * (2 * LATENT + ROPE)  # in both products
+
+
+def dequantised(cache: ck.MlaCache, dtype: torch.dtype) -> torch.Tensor:
+    """[pages, page, 576] in stock operators, of a cache with no static scale."""
+    latent = cache.latent.to(dtype)
+    if cache.token_scales is not None:
+        latent.unflatten(2, (-1, GROUP)).mul_(cache.token_scales[..., None])
+    return torch.cat((latent, cache.rope.to(dtype)), 2)
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,11 +73,7 @@ class MlaDecode(Problem):
     def unfused(self) -> Outputs:
         (_, tokens, heads, _), dtype = self.q_nope.shape, self.out_dtype
         gathered = ck.MlaCache.wrap(gather_pages(self.pool, self.block_table).flatten(0, 1), self.cache.format)
-        latent = gathered.latent.to(dtype)
-        if gathered.token_scales is not None:
-            latent.unflatten(2, (-1, GROUP)).mul_(gathered.token_scales[..., None])
-        keys = torch.cat((latent, gathered.rope.to(dtype)), 2).view(len(self.q_nope), 1, -1, LATENT + ROPE)
-        keys = keys[:, :, : self.keys]
+        keys = dequantised(gathered, dtype).view(len(self.q_nope), 1, -1, LATENT + ROPE)[:, :, : self.keys]
         # All heads share the keys, so they are the rows of one head.
         q = torch.cat((self.q_nope.to(dtype), self.q_rope.to(dtype)), 3).flatten(1, 2)[:, None]
         mask = None
@@ -82,7 +88,7 @@ class MlaDecode(Problem):
         expected, _ = reference.mla_decode(
             *queries, self.cache, self.block_table, self.seq_lens, softmax_scale=SOFTMAX_SCALE, precision=torch.float64
         )
-        return check_rows("out", out, expected, BOUND.get(self.q_nope.dtype, E4M3_BOUND))
+        return check_rows("out", out, expected, BOUND[self.q_nope.dtype])
 
     @property
     def out_dtype(self) -> torch.dtype:
@@ -98,4 +104,4 @@ class MlaDecode(Problem):
     def flops(self) -> dict[int, int]:
         batch, tokens, heads, _ = self.q_nope.shape
         seen = sum(range(self.keys - tokens + 1, self.keys + 1))
-        return {8 * self.q_nope.itemsize: 2 * batch * heads * seen * (2 * LATENT + ROPE)}
+        return {8 * self.q_nope.itemsize: batch * heads * seen * FLOPS_PER_SCORE}

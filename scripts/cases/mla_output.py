@@ -8,18 +8,9 @@ import torch
 import cute_kernels as ck
 from cute_kernels import reference
 from cute_kernels.reference.cache import LATENT
+from scripts.accuracy import BOUND
 from scripts.cases.inputs import Inputs
-from scripts.cases.problem import (
-    BOUND,
-    INT8_BOUND,
-    Device,
-    Outputs,
-    Problem,
-    check_rows,
-    product_flops,
-    stock_linear,
-    total_bytes,
-)
+from scripts.cases.problem import Device, Outputs, Problem, check_rows, product_flops, stock_linear, total_bytes
 
 VALUE = 128
 
@@ -53,7 +44,7 @@ class MlaOutput(Problem):
         expected = reference.mla_output(
             self.attention, self.w_uv, self.w_o, dequant_scale_w_o=self.scale, precision=torch.float64
         )
-        return check_rows("y", y, expected, BOUND[expected.dtype] if self.scale is None else INT8_BOUND)
+        return check_rows("y", y, expected, BOUND[expected.dtype] if self.scale is None else BOUND[torch.int8])
 
     @property
     def least_bytes(self) -> int:

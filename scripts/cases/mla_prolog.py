@@ -10,23 +10,12 @@ import cute_kernels as ck
 from cute_kernels import reference
 from cute_kernels.reference.cache import GROUP, LATENT, MIN_POW2_SCALE, ROPE
 from cute_kernels.reference.mla import rotate
+from scripts.accuracy import BOUND, QUANTISED_ROW_FACTOR, row_errors
 from scripts.cases.inputs import PAGE_SIZE, Inputs
-from scripts.cases.problem import (
-    BOUND,
-    INT8_BOUND,
-    Device,
-    Outputs,
-    Problem,
-    check_rows,
-    product_flops,
-    row_errors,
-    stock_linear,
-    total_bytes,
-)
+from scripts.cases.problem import Device, Outputs, Problem, check_rows, product_flops, stock_linear, total_bytes
 
 NOPE = 128
 ROW_BYTES = 656
-QUANTISED_ROW_FACTOR = 1.15
 
 
 class Weights(NamedTuple):
@@ -105,7 +94,7 @@ class MlaProlog(Problem):
         check_rows("the cached latent", stored_latent, latent, bounds)
         names = ("q_nope", "q_rope", "cq", "the cached rope")
         compared = zip(names, (*outputs, stored_rope), (*expected, rope), strict=True)
-        bound = INT8_BOUND if self.scales else BOUND[self.x.dtype]
+        bound = BOUND[torch.int8] if self.scales else BOUND[self.x.dtype]
         return max(check_rows(name, result, wanted, bound) for name, result, wanted in compared)
 
     def poison(self) -> None:

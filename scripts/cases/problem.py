@@ -6,12 +6,10 @@ from dataclasses import dataclass
 
 import torch
 
+from scripts.accuracy import row_errors
+
 Outputs = tuple[torch.Tensor, ...]
 Device = torch.device | str
-
-BOUND = {torch.float16: 2e-3, torch.bfloat16: 1e-2}
-INT8_BOUND = 2.5e-2  # through int8 activations
-E4M3_BOUND = 7e-2  # through e4m3 activations or e4m3 P
 
 _BIT_FLOPS_PER_CYCLE = 16 * 8192  # one SM does 8192 FLOP a cycle in 16 bits, and twice that in 8
 
@@ -81,12 +79,6 @@ def stock_linear(x: torch.Tensor, weight: torch.Tensor, scale: torch.Tensor | No
     step = x.abs().amax(1, keepdim=True).float() / 127
     codes = torch.nn.functional.pad((x / step).round().to(torch.int8), (0, 0, 0, max(17 - len(x), 0)))
     return (torch._int_mm(codes, weight)[: len(x)] * step * scale).to(x.dtype)
-
-
-def row_errors(result: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
-    """‖result − expected‖ / ‖expected‖ for each row."""
-    difference = (result.double() - expected.double()).norm(dim=-1)
-    return torch.where(difference == 0, 0.0, difference / expected.double().norm(dim=-1))
 
 
 def check_rows(name: str, result: torch.Tensor, expected: torch.Tensor, bound: float | torch.Tensor) -> float:
