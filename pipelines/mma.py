@@ -13,21 +13,22 @@ from pipelines import tmem
 from pipelines.memory import element_type
 
 DEPTH = 64  # of one product: a 128-byte row of a K-major tile, or 32 TMEM columns
-SWIZZLE = 128  # of every K-major tile
+SWIZZLE = 128  # of a K-major tile, unless it is narrower
 TMEM_COLUMNS = 32
 _STEP = 16  # the depth of one instruction
 
 
 @dataclass(frozen=True)
 class KMajor:
-    """A shared-memory tile with one 128-byte swizzled row for each M or N."""
+    """A shared-memory tile with one row of `width` bytes for each M or N, swizzled over the row."""
 
     address: Int32
     next_tile: int = 0  # bytes to the tile that goes on from this one, for a product deeper than DEPTH
+    width: int = SWIZZLE  # or 64 or 32
 
     def operand(self, dtype: type[Numeric], step: int) -> Int64:
-        atom = tcgen05.make_smem_layout_atom(tcgen05.SmemLayoutAtomKind.K_SW128, dtype)
-        tile, byte = divmod(step * _STEP * 2, SWIZZLE)
+        atom = tcgen05.make_smem_layout_atom(tcgen05.SmemLayoutAtomKind[f"K_SW{self.width}"], dtype)
+        tile, byte = divmod(step * _STEP * 2, self.width)
         return _descriptor(self.address, dtype, atom, 16, "k") + (tile * self.next_tile + byte) // 16
 
 
@@ -37,10 +38,13 @@ class NMajor:
 
     address: Int32
     width: int  # 16, 32 or 64
+    tiles: int = 1  # of DEPTH rows each, one after another, for an N that is wider than one
 
     def operand(self, dtype: type[Numeric], step: int) -> Int64:
         atom = tcgen05.make_smem_layout_atom(tcgen05.SmemLayoutAtomKind[f"MN_SW{2 * self.width}"], dtype)
-        return _descriptor(self.address, dtype, atom, self.width, "mn") + step * _STEP * 2 * self.width // 16
+        return (
+            _descriptor(self.address, dtype, atom, self.tiles * self.width, "mn") + step * _STEP * 2 * self.width // 16
+        )
 
 
 @dataclass(frozen=True)
@@ -54,7 +58,7 @@ class InTmem:
 
 
 def _descriptor(address: Int32, dtype: type[Numeric], atom: Any, rows: int, major: str) -> Int64:
-    tile = tcgen05.tile_to_mma_shape(atom, ((rows, _STEP), 1, DEPTH // _STEP), order=(1, 2))
+    tile = tcgen05.tile_to_mma_shape(atom, ((rows, _STEP), 1, DEPTH // _STEP), order=(1, 2) if major == "k" else (2, 1))
     start = cute.recast_ptr(cute.make_ptr(dtype, address, AddressSpace.smem, assumed_align=256), tile.inner)
     return tcgen05.smem_descriptor_to_int(tcgen05.make_umma_smem_desc(start, tile.outer, major))
 
@@ -81,6 +85,7 @@ def multiply(
     accumulate: bool | Boolean,
     *,
     depth: range = range(DEPTH),
+    pair: bool = False,
     loc: Any = None,
     ip: Any = None,
 ) -> None:
@@ -88,6 +93,8 @@ def multiply(
 
     Row i lands in lane i when m is 128. When m is 64, each warp's first 16 lanes hold 16 rows. When m is 256,
     the leader of a CTA pair issues for both: each CTA has half the rows of a, of b and of the accumulator.
+    With `pair` it does so for an m of 128. Lanes 0 to 63 of each CTA then hold its rows against the leader's half of b,
+    and lanes 64 to 127 against the other half, in the same columns. An `a` in TMEM is read from the result's own lane.
     `depth` may be less or more than DEPTH, in steps of 16. 8-bit tiles are twice as deep, and int8 sums are int32.
     """
     kind, sums = {Int8: ("int8", Int32), Float8E4M3FN: ("f8f6f4", Float32)}.get(dtype, ("f16", Float32))
@@ -96,7 +103,7 @@ def multiply(
         c_dtype=sums, a_dtype=dtype, b_dtype=dtype, a_major=a_major, b_major=b_major, m_dim=m
     )
     shape = shape | (Int32(n) >> 3 << 17)  # the builder takes only a constant N
-    group = "cta_2" if m == 256 else "cta_1"
+    group = "cta_2" if pair or m == 256 else "cta_1"
     tmem.fence_after_sync(loc=loc)  # orders the MMAs after the waits that gave this warp their operands
     with cute.arch.elect_one():
         for i, step in enumerate(range(depth.start // _STEP, depth.stop // _STEP)):

@@ -107,7 +107,7 @@ CASES = [
     (BF16, 2, 128, "K128", "K128"),
     *[(dtype, 2, 256, "K128", "K128") for dtype in (BF16, F16)],
     *[(dtype, 2, 256, "TMEM", b) for dtype in (BF16, F16) for b in ("MN64", "MN128")],
-    (E4M3, 2, 128, "K128", "MN128"),
+    *[(dtype, 2, 128, "K128", "MN128") for dtype in (E4M3, BF16, F16)],
 ]
 
 
