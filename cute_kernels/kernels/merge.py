@@ -35,17 +35,19 @@ def merge(states: Sequence[State]) -> State:
 
 @dataclass(frozen=True)
 class Splits:
-    """The partial results of split-KV attention. Each CTA may open one split row tile and continue another."""
+    """The partial results of split-KV attention. Each worker may open one split row tile and continue another."""
 
-    values: TensorArgument  # [opens, CTA, row, channel]
+    values: TensorArgument  # [opens, worker, row, channel]
     lse: TensorArgument
-    records: TensorArgument  # [CTA, row, 4]: how many parts follow the one that it opened, and the output's index
-    step: Int32  # from the CTA with one part to the CTA with the next
+    records: TensorArgument  # [worker, row, 4]: how many parts follow the one that it opened, and the output's index
+    step: Int32  # from the worker with one part to the worker with the next
 
     @classmethod
-    def allocate(cls, executor: Executor, teams: int, team_size: int, rows: int, channels: int) -> "Splits":
+    def allocate(
+        cls, executor: Executor, teams: int, team_size: int, rows: int, channels: int, dtype: torch.dtype
+    ) -> "Splits":
         shape = (teams * team_size, rows)
-        values, lse = executor.empty((2, *shape, channels), torch.float32), executor.empty((2, *shape), torch.float32)
+        values, lse = executor.empty((2, *shape, channels), dtype), executor.empty((2, *shape), torch.float32)
         return cls(values, lse, executor.empty((*shape, 4), torch.int32), team_size)
 
 
@@ -58,8 +60,8 @@ class MergeSplits:
 
     def describe(self, arguments: Mapping[str, Any]) -> Launch:
         params = {name: arguments[name] for name in ("splits", "out", "lse")}
-        grid = (arguments["splits"].records.shape[0], arguments["rows"], 1)
-        return Launch(grid, self.channels // _CHANNELS_A_THREAD, params)
+        workers, rows, _ = arguments["splits"].records.shape
+        return Launch((workers, rows, 1), self.channels // _CHANNELS_A_THREAD, params)
 
     def run(self, params: Mapping[str, Any]) -> None:
         pdl.let_next_kernel_start()
@@ -90,7 +92,7 @@ def _load_parts(
     for part in (first + i for i in range(count)):
         index, exists = (Int32(part == 0), cta + part * splits.step, row), part <= last
         lse = Float32(select_(exists, splits.lse.load_if(exists, index), -Float32.inf))
-        states.append((lse, splits.values.load_if(exists, (*index, channel), _CHANNELS_A_THREAD)))
+        states.append((lse, splits.values.load_if(exists, (*index, channel), _CHANNELS_A_THREAD).to(Float32)))
     return states
 
 

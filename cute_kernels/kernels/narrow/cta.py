@@ -14,9 +14,9 @@ from cute_kernels.kernels.loader import Source
 from cute_kernels.kernels.narrow import config as budget
 from cute_kernels.kernels.narrow.config import Chunk, NarrowConfig
 from cute_kernels.kernels.narrow.results import Results
-from cute_kernels.kernels.narrow.schedule import Item, Schedule
 from cute_kernels.kernels.paging import OptionalTensor
 from cute_kernels.kernels.softmax import Logits
+from cute_kernels.kernels.split_kv import Item, Schedule
 from pipelines.barriers import BarrierPool, NamedBarrier
 from pipelines.memory import element_type, store_shared, vector
 from pipelines.reduce import GroupReducer

@@ -7,7 +7,7 @@ from cutlass import Boolean, Int32, Vector
 from cute_kernels.kernels.converter import Converter, Rows
 from cute_kernels.kernels.narrow.config import BOX_BYTES, KEYS, Chunk
 from cute_kernels.kernels.narrow.cta import Cta
-from cute_kernels.kernels.narrow.schedule import Item
+from cute_kernels.kernels.split_kv import Item
 from pipelines import tmem
 from pipelines.roles import thread_in_group, warp_in_group
 

@@ -9,7 +9,7 @@ from cutlass import Boolean, Float32, Int32, Numeric
 from cute_kernels.kernels.loader import Loader, Way
 from cute_kernels.kernels.narrow.config import BOX_BYTES, KEYS, SCALE_ROW_BYTES
 from cute_kernels.kernels.narrow.cta import Cta
-from cute_kernels.kernels.narrow.schedule import Item
+from cute_kernels.kernels.split_kv import Item
 from pipelines import mma
 from pipelines.memory import Registers, store_shared, vector
 
@@ -18,7 +18,6 @@ _KEYS_A_LANE = KEYS // 32
 
 def load_keys(cta: Cta) -> None:
     """This warp also finds the CTA's items, and tells the other roles."""
-    cta.p.results.announce_no_split(cta.config)
     cta.p.schedule.for_each_item(partial(_start_item, cta))
     cta.items.close()
 
@@ -26,7 +25,6 @@ def load_keys(cta: Cta) -> None:
 def _start_item(cta: Cta, item: Item) -> None:
     tiles = Loader(cta.config.way, cta.p.schedule.keys, KEYS).tiles(item.sequence, item.start, item.end)
     cta.items.publish(item)
-    cta.p.results.announce_split(cta.config, cta.p.schedule, item)
     for tile in tiles:
         for chunk in cta.config.format.chunks:
             with cta.raw(chunk).acquire(chunk.raw_bytes) as stage:

@@ -6,11 +6,9 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64, select_
 
-from cute_kernels.kernels.merge import Splits
 from cute_kernels.kernels.narrow.config import CHUNK_CHANNELS, NarrowConfig
-from cute_kernels.kernels.narrow.schedule import Item, Schedule
 from pipelines import tmem
-from pipelines.memory import GlobalTensor, TensorArgument, vector
+from pipelines.memory import GlobalTensor, TensorArgument
 from pipelines.roles import thread_in_group, warp_in_group
 
 _ROWS_AT_ONCE = 8
@@ -27,25 +25,12 @@ class Results:
     out: TensorArgument  # [batch, token, head, channel]
     lse: TensorArgument
     out_scale: Float32
-    splits: Splits
-
-    def announce_no_split(self, config: NarrowConfig) -> None:
-        self._announce(cute.arch.lane_idx() < config.rows, [Int32(0)] * 4)
-
-    def announce_split(self, config: NarrowConfig, schedule: Schedule, item: Item) -> None:
-        """Tell the merge if this item opens a split unit. Lane r speaks for row r."""
-        index, exists = schedule.row(item, cute.arch.lane_idx())
-        self._announce(exists & (item.opens != 0) & (item.followers > 0), [item.followers, *index])
-
-    @cute.jit
-    def _announce(self, wanted: Boolean, record: cutlass.Constexpr) -> None:
-        if wanted:
-            self.splits.records.store((cute.arch.block_idx()[0], cute.arch.lane_idx(), 0), vector(record))
 
     @cute.jit
     def store(
         self,
         config: cutlass.Constexpr,
+        schedule: cutlass.Constexpr,
         item: cutlass.Constexpr,
         output: Int32,
         index: cutlass.Constexpr,
@@ -55,11 +40,11 @@ class Results:
     ) -> None:
         """Lane r of every warp brings row r's index in Q, whether it exists, its factor and its LSE."""
         row = (config, output, exists, factor * self.out_scale, lse)
-        if (item.opens != 0) & (item.followers == 0):
+        if item.is_whole:
             _store_rows(self.out.part(index), self.lse.part(index), *row)
         else:
-            part = (item.opens, cute.arch.block_idx()[0], cute.arch.lane_idx())
-            _store_rows(self.splits.values.part(part), self.splits.lse.part(part), *row)
+            part = schedule.part(item, cute.arch.lane_idx())
+            _store_rows(schedule.splits.values.part(part), schedule.splits.lse.part(part), *row)
 
 
 @cute.jit

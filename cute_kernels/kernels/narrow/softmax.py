@@ -59,7 +59,7 @@ def softmax(cta: cutlass.Constexpr, item: cutlass.Constexpr) -> None:
     factor, lse = finish(rows.own_reference.get()[0], total, sink)
     cta.weights.drain()
     tmem.fence_after_sync()
-    cta.p.results.store(cta.config, item, cta.output, index, exists, factor, lse)
+    cta.p.results.store(cta.config, cta.p.schedule, item, cta.output, index, exists, factor, lse)
     tmem.fence_before_sync()
 
 
