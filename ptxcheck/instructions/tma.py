@@ -34,10 +34,17 @@ class Transfer:
     def size(self) -> int:
         return self.map.box_bytes * len(self.corners)
 
+    @property
+    def by_rows(self) -> bool:
+        return len(self.corners) > 1
+
+    def read(self) -> np.ndarray:
+        return self.map.read_rows(self.corners) if self.by_rows else self.map.read(*self.corners)
+
     def touch_shared(self, cta: Cta, access: Access, view: np.ndarray, warp: Warp) -> np.ndarray:
         """Returns the granules of shared memory, in the box's order."""
         # Gathers fill a swizzled tile four rows at a time; a box must start where the pattern does.
-        alignment = max(128, 8 * self.map.swizzle) if len(self.corners) == 1 else 128
+        alignment = 128 if self.by_rows else max(128, 8 * self.map.swizzle)
         if self.offset % alignment:
             raise Fault("misaligned", f"a TMA tile at {self.offset:#x} must be aligned to {alignment} bytes")
         cta.check_range(self.offset, self.offset + self.size)
@@ -53,14 +60,14 @@ class Transfer:
         return Traffic(self.map.region, sectors_of(starts, size), size * len(starts))
 
     def load(self, receivers: list[int], last_lane: bool) -> TmaLoad:
-        return TmaLoad(self.parameter, self.traffic(), self.size, receivers, len(self.corners) > 1, last_lane)
+        return TmaLoad(self.parameter, self.traffic(), self.size, receivers, self.by_rows, last_lane)
 
     def _footprint(self) -> Footprint:
         return footprint(*self._rows())
 
     def _rows(self) -> tuple[np.ndarray, int]:
-        starts, sizes = zip(*map(self.map.rows, self.corners), strict=True)  # gathered rows share their columns
-        return np.concatenate(starts)[: None if sizes[0] else 0], sizes[0]
+        starts, size = self.map.starts_of_rows(self.corners) if self.by_rows else self.map.rows(*self.corners)
+        return starts[: None if size else 0], size
 
 
 def _transfer_reader(op: Decoding, operand: Address, by_rows: str) -> Callable[[Warp, int, int], Transfer]:
@@ -116,7 +123,7 @@ def _load(op: Decoding, space: str, hints: int) -> Step:
         cta.expect_bytes(transfer.size)
 
         def land() -> None:
-            memory[granules] = np.concatenate([transfer.map.read(corner) for corner in transfer.corners])
+            memory[granules] = transfer.read()
             cta.bytes_in_flight -= transfer.size
             barrier.finish_copy(transfer.size, site, event)
 

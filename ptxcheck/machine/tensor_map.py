@@ -51,11 +51,29 @@ class BoundMap:
         """The part of the box that is inside the tensor, as slices of the tensor and of the box."""
         inside, of_box = [], []
         for first, size, dim in zip(corner[::-1], self.box[::-1], self.dims[::-1], strict=True):
-            low = max(first, 0)
-            high = max(min(first + size, dim), low)
+            low, high = first, first + size
+            if low < 0 or high > dim:
+                low = max(low, 0)
+                high = max(min(high, dim), low)
             inside.append(slice(low, high))
             of_box.append(slice(low - first, high - first))
         return tuple(inside), tuple(of_box)
+
+    def read_rows(self, corners: Sequence[Sequence[int]]) -> np.ndarray:
+        """The one-row boxes of a matrix, which share their columns."""
+        (_, inside), (_, of_box) = self._clip(corners[0])
+        boxes = np.zeros((len(corners), self.box[0]), self._elements.dtype)
+        for box, (_, row) in zip(boxes, corners, strict=True):
+            if 0 <= row < self.dims[1]:
+                box[of_box] = self._elements[row, inside]
+        return boxes.reshape(-1).view(GRANULE)
+
+    def starts_of_rows(self, corners: Sequence[Sequence[int]]) -> tuple[np.ndarray, int]:
+        """As `rows`, for those boxes."""
+        columns = self._clip(corners[0])[0][1]
+        first, rows = self.start + columns.start * self.element, (row for _, row in corners if 0 <= row < self.dims[1])
+        starts = np.array([first + row * self.strides[1] for row in rows], np.int64)
+        return starts, (columns.stop - columns.start) * self.element
 
     def read(self, corner: Sequence[int]) -> np.ndarray:
         inside, of_box = self._clip(corner)
