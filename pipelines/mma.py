@@ -37,11 +37,12 @@ class NMajor:
     """A shared-memory tile with one row of `width` elements for each K, swizzled over the row."""
 
     address: Int32
-    width: int  # 16, 32 or 64
+    width: int  # 16, 32 or 64; or 8, which leaves nothing to swizzle
     tiles: int = 1  # of DEPTH rows each, one after another, for an N that is wider than one
 
     def operand(self, dtype: type[Numeric], step: int) -> Int64:
-        atom = tcgen05.make_smem_layout_atom(tcgen05.SmemLayoutAtomKind[f"MN_SW{2 * self.width}"], dtype)
+        kind = f"MN_SW{2 * self.width}" if self.width > 8 else "MN_INTER"
+        atom = tcgen05.make_smem_layout_atom(tcgen05.SmemLayoutAtomKind[kind], dtype)
         return (
             _descriptor(self.address, dtype, atom, self.tiles * self.width, "mn") + step * _STEP * 2 * self.width // 16
         )

@@ -11,17 +11,15 @@ import cutlass.cute as cute
 import torch
 from cutlass import Float32, Int32, Vector, select_
 
-from cute_kernels.kernels.softmax import NO_KEY_YET, exp2, finish, raised
+from cute_kernels.kernels.softmax import NO_KEY_YET, exp2, finish, raised, rounded
 from pipelines import tmem
 from pipelines.integers import clamp
 from pipelines.loops import nonempty_range
-from pipelines.memory import Registers, element_type, vector
-from pipelines.quantise import to_bytes
+from pipelines.memory import Registers, vector
 
 WORD = 32  # keys in one word of a mask, and in one piece of P
 _CHAINS = 4  # independent maxima, which hide the ALU's latency
 _COLUMNS = 64  # of the output in registers at a time
-_FLOAT8_LIFT = 4  # e4m3 ends at 2^-9, so a new maximum's P is 2^4. That leaves it 2^4 of the slack
 
 
 @dataclass(frozen=True)
@@ -62,7 +60,7 @@ class RowSoftmax:
 
     def follow(self, top: Float32) -> Float32:
         """Raise the reference if need be. Returns the factor for the output so far, which is 1 if it stays."""
-        reference, factor = raised(self.reference, top, _FLOAT8_LIFT if self.dtype.itemsize == 1 else 0)
+        reference, factor = raised(self.reference, top, self.dtype)
         self.state.set(reference, self.total * factor)
         return factor
 
@@ -75,13 +73,8 @@ class RowSoftmax:
             for pair in zip(scores[first : first + WORD : 2], scores[first + 1 : first + WORD : 2], strict=True):
                 weights += map(exp2, cute.arch.fma_packed_f32x2(pair, (self.scale,) * 2, (-reference,) * 2))
                 sums = cute.arch.add_packed_f32x2(sums, tuple(weights[-2:]))
-            yield first, self._rounded(weights).bitcast(Int32)
+            yield first, rounded(weights, self.dtype)
         self.state.set(reference, sums[0] + sums[1])
-
-    def _rounded(self, weights: list[Float32]) -> Vector:
-        if self.dtype.itemsize == 1:
-            return to_bytes(weights, self.dtype)
-        return vector(weights).to(element_type(self.dtype))
 
     def finish(self, sink: Float32, total: Float32 | None = None) -> tuple[Float32, Float32]:
         """The factor for the output, and the LSE. Threads that share a row pass the sum of their totals."""

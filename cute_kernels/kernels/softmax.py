@@ -5,20 +5,28 @@ rescaled, only when a logit passes it by more than `SLACK`.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Float32, Int32, select_
+import torch
+from cutlass import Boolean, Float32, Int32, Vector, select_
 
 from cute_kernels.kernels.paging import MAX_LENGTH, OptionalTensor
 from pipelines.integers import clamp
+from pipelines.memory import element_type, vector
+from pipelines.quantise import to_bytes
 
 LOG2_E = math.log2(math.e)
 SLACK = 8
 HEADROOM = 6  # a kernel that folds V's scales into P aims the largest product at this exponent
 # Such a product is below 2^(HEADROOM + 1) after a raise, and must never leave fp16.
 assert HEADROOM + 1 + SLACK <= 15
+# e4m3 runs from 2^-9 to 448. A new maximum's P is 2^FLOAT8_LIFT, and later keys may use what is left of the slack.
+FLOAT8_LIFT = 4
+assert torch.finfo(torch.float8_e4m3fn).max >= 2**SLACK and FLOAT8_LIFT < SLACK
+assert FLOAT8_LIFT - 11 > -9  # thousands of keys that lie 2^11 below the maximum can outweigh it
 NO_KEY_YET = -1e30  # the first reference: finite, so that a masked logit minus it is -inf and not NaN
 _SERIES_LIMIT = 0.125  # below which three terms give tanh to fp32's precision
 
@@ -36,10 +44,15 @@ def is_past(excess: Float32) -> Boolean:
     return excess > SLACK
 
 
-def raised(reference: Float32, top: Float32, lift: int = 0) -> tuple[Float32, Float32]:
-    """A row's next reference, which is the same or `lift` below `top`, and the factor for all summed so far."""
-    new = Float32(select_(is_past(top - reference), top - lift if lift else top, reference))
+def raised(reference: Float32, top: Float32, dtype: torch.dtype) -> tuple[Float32, Float32]:
+    """A row's next reference for a P of `dtype`, which may be the same, and the factor for all summed so far."""
+    new = Float32(select_(is_past(top - reference), top - FLOAT8_LIFT if dtype.itemsize == 1 else top, reference))
     return new, exp2(reference - new)
+
+
+def rounded(weights: Sequence[Float32], dtype: torch.dtype) -> Vector:
+    """The words of P."""
+    return (to_bytes(weights, dtype) if dtype.itemsize == 1 else vector(weights).to(element_type(dtype))).bitcast(Int32)
 
 
 @dataclass(frozen=True)

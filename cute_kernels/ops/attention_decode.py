@@ -23,14 +23,15 @@ def refusal(call: AttentionCall) -> str | None:
 
 
 def prepare(executor: Executor, call: AttentionCall) -> Callable[[], None]:
-    from cute_kernels.kernels.narrow.config import BOX_ROWS, Format, Scales
+    from cute_kernels.kernels.factor import Factor
+    from cute_kernels.kernels.narrow.config import BOX_ROWS
+    from cute_kernels.kernels.narrow.format import Format, Scales
     from cute_kernels.kernels.narrow.launcher import Decode
     from cute_kernels.kernels.paging import Keys, Queries
     from cute_kernels.kernels.softmax import Logits, Mask
 
     k_scale, v_scale = (None if scale is None else scale.values for scale in (call.k_scale, call.v_scale))
-    dims = (call.head_dim, call.value_dim)
-    format = Format.separate(call.k.dtype, dims, (Scales.of("k", k_scale), Scales.of("v", v_scale)))
+    format = Format.separate(call.k, call.v, (Scales.of("k", k_scale), Scales.of("v", v_scale)))
     decode = Decode(
         "attention_decode",
         format,
@@ -43,6 +44,7 @@ def prepare(executor: Executor, call: AttentionCall) -> Callable[[], None]:
         logits=Logits.of(call.softmax_scale, call.softcap),
         max_tokens=call.max_seqlen_q,
         sinks=call.sinks,
-        out_scale=call.out_scale,
+        score_factor=Factor(1.0, {}),
+        out_factor=Factor(call.out_scale, {}),
     )
     return decode.prepare(executor, call.out, call.lse)

@@ -9,31 +9,31 @@ from cute_kernels.runtime.executor import Executor
 
 
 def refusal(call: MlaCall) -> str | None:
-    if call.cache.format != "fp8_ds_mla":
-        return f"cache has format {call.cache.format!r}; it takes 'fp8_ds_mla' rows"
-    if any(isinstance(scale, torch.Tensor) for scale in (call.softmax_scale, call.q_scale, call.out_scale)):
-        return "a scale is a tensor; it takes numbers"
+    if call.cache.rope.dtype is torch.float16 and call.q_rope.dtype is torch.bfloat16:
+        return "cache.rope is torch.float16, which bf16 products would round; q_rope must be torch.float16 too"
     return None
 
 
 def prepare(executor: Executor, call: MlaCall) -> Callable[[], None]:
-    from cute_kernels.kernels.narrow.config import BOX_ROWS, FP8_DS_MLA
+    from cute_kernels.kernels.narrow.config import BOX_ROWS
+    from cute_kernels.kernels.narrow.format import Format
     from cute_kernels.kernels.narrow.launcher import Decode
-    from cute_kernels.kernels.softmax import Logits
 
     decode = Decode(
         "mla_decode",
-        FP8_DS_MLA,
+        Format.mla(call.parts, call.token_scales, call.channel_scales),
         q=call.q,
         cache=call.parts,
-        scales={"latent": call.token_scales},
+        scales={} if call.token_scales is None else {"latent": call.token_scales},
         queries=call.queries(executor),
         keys=call.keys(executor, BOX_ROWS),
         mask=call.mask(),
-        logits=Logits(call.logits().scale * call.score_factor(executor).number, cap=None),
+        logits=call.logits(),
         max_tokens=call.max_seqlen_q,
         sinks=call.sinks,
-        out_scale=call.out_factor(executor).number,
+        score_factor=call.score_factor(executor),
+        out_factor=call.out_factor(executor),
+        channel_scales=call.channel_scales,
         nz=call.cache.layout == "PA_NZ",
     )
     return decode.prepare(executor, call.out, call.lse)

@@ -9,18 +9,21 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Int32
 
+from cute_kernels.kernels.factor import Factor
 from cute_kernels.kernels.items import Items
 from cute_kernels.kernels.loader import Source
 from cute_kernels.kernels.narrow import config as budget
-from cute_kernels.kernels.narrow.config import Chunk, NarrowConfig
+from cute_kernels.kernels.narrow.config import NarrowConfig
+from cute_kernels.kernels.narrow.format import Chunk
 from cute_kernels.kernels.narrow.results import Results
 from cute_kernels.kernels.paging import OptionalTensor
 from cute_kernels.kernels.softmax import Logits
 from cute_kernels.kernels.split_kv import Item, Schedule
+from pipelines import mma
 from pipelines.barriers import BarrierPool, NamedBarrier
-from pipelines.memory import element_type, store_shared, vector
+from pipelines.memory import TensorArgument, store_shared, vector
 from pipelines.reduce import GroupReducer
-from pipelines.ring import Mma, Party, Ring, Tma, Warps
+from pipelines.ring import Mma, Party, Relay, Ring, Tma, Warps
 from pipelines.roles import GROUP_THREADS, GROUP_WARPS
 from pipelines.tma import TmaMap
 
@@ -30,6 +33,9 @@ class Params:
     queries: Mapping[str, TmaMap]  # [batch, token, head, channel]
     cache: Mapping[str, Source]
     scales: Mapping[str, OptionalTensor]  # [page, row, head, group]
+    channel_scales: Mapping[str, TensorArgument]
+    score_factor: Factor
+    out_factor: Factor
     sinks: OptionalTensor
     logits: Logits
     schedule: Schedule
@@ -41,7 +47,7 @@ class Cta:
     config: NarrowConfig
     p: Params
     items: Items
-    query: Ring
+    query: Relay  # which has a middle party only if the cache has scales by channel
     scales: Ring
     raw_keys: Ring
     raw_values: Ring
@@ -61,7 +67,6 @@ class Cta:
         strides |= config.stage_bytes
         in_tmem, value_readers = Warps(GROUP_WARPS, tmem=True), 2 if config.format.values[0].query else 1
         parties: dict[str, tuple[Party, Party]] = {
-            "query": (Tma(), Mma()),
             "scales": (Warps(1), Warps(GROUP_WARPS)),
             "raw_keys": (config.way.party, Warps(GROUP_WARPS, shared=True)),
             "raw_values": (config.way.party, Warps(value_readers * GROUP_WARPS, shared=True)),
@@ -74,6 +79,7 @@ class Cta:
             name: Ring.create(pool, at[name], strides[name], config.stages[name], *sides)
             for name, sides in parties.items()
         }
+        query = _query_ring(config, pool, at["query"])
         items = Items.create(pool, at["items"], Item, readers=budget.THREADS // 32 - 1, uniform=3)
         cutlass.if_generate(cute.arch.thread_idx()[0] == 0, lambda: store_shared(at["zeros"], vector([Int32(0)] * 4)))
         for tensor_map in params.queries.values():
@@ -82,14 +88,21 @@ class Cta:
             source.prefetch_map()
         pool.publish(cluster=1)
         reducer = GroupReducer(at["reducer"], NamedBarrier(1, GROUP_THREADS))
-        return cls(config, params, items, **rings, output=at["output"], zeros=at["zeros"], reducer=reducer)
+        return cls(config, params, items, query, **rings, output=at["output"], zeros=at["zeros"], reducer=reducer)
 
     @property
     def dtype(self) -> Any:
-        return element_type(self.config.dtype)
+        return mma.input_type(self.config.dtype)
 
     def raw(self, chunk: Chunk) -> Ring:
         return self.raw_values if chunk.value else self.raw_keys
 
     def for_each_item(self, work: Callable[["Cta", Item], None]) -> None:
         self.items.for_each(partial(work, self))
+
+
+def _query_ring(config: NarrowConfig, pool: BarrierPool, address: Int32) -> Relay:
+    stages = (pool, address, config.stage_bytes["query"], config.stages["query"])
+    if config.format.by_channel:
+        return Relay.create(*stages, Tma(), Warps(GROUP_WARPS, shared=True), Mma())
+    return Relay(*[Ring.create(*stages, Tma(), Mma())] * 3)

@@ -1,12 +1,13 @@
-"""The converters: raw cache bytes in shared memory → 16-bit A operands in TMEM. No scale is applied, so it is exact."""
+"""The converters: raw cache bytes in shared memory → A operands in TMEM. No scale is applied, so it is exact."""
 
 import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Int32, Vector
 
 from cute_kernels.kernels.converter import Converter, Rows
-from cute_kernels.kernels.narrow.config import BOX_BYTES, KEYS, Chunk
 from cute_kernels.kernels.narrow.cta import Cta
+from cute_kernels.kernels.narrow.factors import scale_query
+from cute_kernels.kernels.narrow.format import BOX_BYTES, KEYS, Chunk
 from cute_kernels.kernels.split_kv import Item
 from pipelines import tmem
 from pipelines.roles import thread_in_group, warp_in_group
@@ -15,12 +16,13 @@ from pipelines.roles import thread_in_group, warp_in_group
 @cute.jit
 def convert_keys(cta: cutlass.Constexpr, item: cutlass.Constexpr) -> None:
     """A row that is no key passes as it is. It reaches only its own scores, which the softmax replaces."""
+    if cutlass.const_expr(cta.config.format.by_channel):
+        scale_query(cta)
     for _ in cutlass.range(item.start, item.end, KEYS, unroll=1):
         for chunk in cta.config.format.keys:
-            converter = Converter(chunk.stored, cta.dtype)
             with cta.raw(chunk).wait() as raw:
-                words = converter.read(_rows(raw.address), thread_in_group(), chunk.channels)
-            words = converter.widen(words)
+                words = Converter(chunk.stored, cta.dtype).read(_rows(raw.address), thread_in_group(), chunk.channels)
+            words = _operand(cta, chunk, words)
             with cta.keys.acquire() as stage:
                 tmem.store(stage.address, words)
 
@@ -31,10 +33,14 @@ def convert_values(cta: cutlass.Constexpr, item: cutlass.Constexpr) -> None:
         for chunk in cta.config.format.values:
             with cta.raw_values.wait() as raw:
                 halves = [_own_channels(cta, item, tile, raw.address, chunk, half) for half in range(2)]
-            halves = [Converter(chunk.stored, cta.dtype).widen(words) for words in halves]
+            halves = [_operand(cta, chunk, words) for words in halves]
             with cta.values.acquire() as stage:
-                # A word that was read holds four 8-bit keys of a channel or two 16-bit ones: two columns, or one.
-                tmem.store_fragments(stage.address, halves, columns=2 // chunk.stored.itemsize)
+                # A word that was read is one column, or two if it has been widened.
+                tmem.store_fragments(stage.address, halves, columns=cta.config.dtype.itemsize // chunk.stored.itemsize)
+
+
+def _operand(cta: Cta, chunk: Chunk, words: Vector) -> Vector:
+    return words if chunk.stored is cta.config.dtype else Converter(chunk.stored, cta.dtype).widen(words)
 
 
 def _rows(raw: Int32) -> Rows:

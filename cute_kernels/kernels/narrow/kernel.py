@@ -31,8 +31,9 @@ from functools import partial
 from typing import Any
 
 from cute_kernels.kernels.narrow import dequant, loaders, products
-from cute_kernels.kernels.narrow.config import BOX_BYTES, CONVERT_REGISTERS, THREADS, NarrowConfig
+from cute_kernels.kernels.narrow.config import CONVERT_REGISTERS, THREADS, NarrowConfig
 from cute_kernels.kernels.narrow.cta import Cta, Params
+from cute_kernels.kernels.narrow.format import BOX_BYTES
 from cute_kernels.kernels.narrow.softmax import softmax
 from cute_kernels.runtime.launch import Launch, TensorMap
 from pipelines import mma, pdl, tmem
@@ -46,7 +47,7 @@ class NarrowAttention:
 
     def describe(self, arguments: Mapping[str, Any]) -> Launch:
         schedule = arguments["schedule"]
-        query_box = (1, schedule.box_tokens, schedule.box_heads, mma.DEPTH)
+        query_box = (1, schedule.box_tokens, schedule.box_heads, mma.SWIZZLE // self.config.dtype.itemsize)
         queries = {name: TensorMap.of(q, query_box, mma.SWIZZLE) for name, q in arguments["queries"].items()}
         cache = {
             name: part.mapped(self.config.way, schedule.keys.box_rows, BOX_BYTES)
@@ -69,7 +70,7 @@ class NarrowAttention:
                 partial(loaders.load_queries_and_scales, cta),
             )
             groups = (
-                Warpgroup(softmax_registers, [partial(cta.for_each_item, softmax)]),
+                Warpgroup(softmax_registers, [partial(softmax, cta)]),
                 Warpgroup(CONVERT_REGISTERS, [partial(cta.for_each_item, dequant.convert_keys)]),
                 Warpgroup(CONVERT_REGISTERS, [partial(cta.for_each_item, dequant.convert_values)]),
                 Warpgroup(issue_registers, single_warps),

@@ -7,8 +7,9 @@ import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Numeric
 
 from cute_kernels.kernels.loader import Loader, Way
-from cute_kernels.kernels.narrow.config import BOX_BYTES, KEYS, SCALE_ROW_BYTES
+from cute_kernels.kernels.narrow.config import SCALE_ROW_BYTES
 from cute_kernels.kernels.narrow.cta import Cta
+from cute_kernels.kernels.narrow.format import BOX_BYTES, KEYS
 from cute_kernels.kernels.split_kv import Item
 from pipelines import mma
 from pipelines.memory import Registers, store_shared, vector
@@ -38,7 +39,7 @@ def _start_item(cta: Cta, item: Item) -> None:
 
 def load_queries_and_scales(cta: Cta) -> None:
     cta.for_each_item(_load_query_and_scales)
-    cta.query.drain()  # the QK issuer's last commit must land before the CTA exits
+    cta.query.to_fill.drain()  # the QK issuer's last commit must land before the CTA exits
 
 
 @cute.jit
@@ -46,7 +47,7 @@ def _load_query_and_scales(cta: cutlass.Constexpr, item: cutlass.Constexpr) -> N
     config, schedule = cta.config, cta.p.schedule
     entries = Registers.holding(*_entries(cta, item, item.start))
     size = len(config.query_slabs) * schedule.box_tokens * schedule.box_heads * mma.SWIZZLE
-    with cta.query.acquire(size) as stage, cute.arch.elect_one():
+    with cta.query.to_fill.acquire(size) as stage, cute.arch.elect_one():
         for i, (name, channel) in enumerate(config.query_slabs):
             slab = stage.address + i * config.rows * mma.SWIZZLE
             cta.p.queries[name].load((item.batch, item.token, item.head, channel), slab, stage.barrier)

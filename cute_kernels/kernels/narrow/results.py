@@ -6,7 +6,8 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64, select_
 
-from cute_kernels.kernels.narrow.config import CHUNK_CHANNELS, NarrowConfig
+from cute_kernels.kernels.narrow.config import NarrowConfig
+from cute_kernels.kernels.narrow.format import CHUNK_CHANNELS
 from pipelines import tmem
 from pipelines.memory import GlobalTensor, TensorArgument
 from pipelines.roles import thread_in_group, warp_in_group
@@ -24,7 +25,6 @@ def output_column(config: NarrowConfig, output: Int32, chunk: int | Int32) -> In
 class Results:
     out: TensorArgument  # [batch, token, head, channel]
     lse: TensorArgument
-    out_scale: Float32
 
     @cute.jit
     def store(
@@ -33,13 +33,17 @@ class Results:
         schedule: cutlass.Constexpr,
         item: cutlass.Constexpr,
         output: Int32,
+        scales: cutlass.Constexpr,
         index: cutlass.Constexpr,
         exists: Boolean,
         factor: Float32,
         lse: Float32,
     ) -> None:
-        """Lane r of every warp brings row r's index in Q, whether it exists, its factor and its LSE."""
-        row = (config, output, exists, factor * self.out_scale, lse)
+        """Lane r of every warp brings row r's index in Q, whether it exists, its factor and its LSE.
+
+        `scales` are for this thread's channel of each chunk.
+        """
+        row = (config, output, scales, exists, factor, lse)
         if item.is_whole:
             _store_rows(self.out.part(index), self.lse.part(index), *row)
         else:
@@ -53,6 +57,7 @@ def _store_rows(
     own_lse: cutlass.Constexpr,
     config: cutlass.Constexpr,
     output: Int32,
+    scales: cutlass.Constexpr,
     exists: Boolean,
     factor: Float32,
     lse: Float32,
@@ -70,4 +75,5 @@ def _store_rows(
             if (row.address != 0) & (thread < chunks[0].channels):
                 for chunk, part in enumerate(parts):
                     # An item without keys never wrote its accumulator, so a product with zero would not do.
-                    row.store((chunk * CHUNK_CHANNELS + thread,), Float32(select_(scale == 0, 0.0, part[i] * scale)))
+                    value = Float32(select_(scale == 0, 0.0, part[i] * (scale * scales[chunk])))
+                    row.store((chunk * CHUNK_CHANNELS + thread,), value)

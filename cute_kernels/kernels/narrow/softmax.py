@@ -6,18 +6,19 @@ reference by `SLACK`. Sums stay in their threads until the end.
 
 import operator
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 
 import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, select_
 
-from cute_kernels.kernels.narrow.config import KEYS, SCALE_ROW_BYTES
+from cute_kernels.kernels.narrow.config import SCALE_ROW_BYTES
 from cute_kernels.kernels.narrow.cta import Cta
+from cute_kernels.kernels.narrow.factors import Factors
+from cute_kernels.kernels.narrow.format import KEYS
 from cute_kernels.kernels.narrow.results import output_column
-from cute_kernels.kernels.softmax import HEADROOM, NO_KEY_YET, exp2, finish, is_past, raised, sink_logit
+from cute_kernels.kernels.softmax import HEADROOM, NO_KEY_YET, exp2, finish, is_past, raised, rounded, sink_logit
 from pipelines import tmem
-from pipelines.convert import pack
 from pipelines.integers import clamp
 from pipelines.memory import Registers, load_shared, store_shared, swizzled, vector
 from pipelines.reduce import broadcast
@@ -33,8 +34,12 @@ class _Rows:
     sums: Registers
 
 
+def softmax(cta: Cta) -> None:
+    cta.for_each_item(partial(_attend, Factors.load(cta)))
+
+
 @cute.jit
-def softmax(cta: cutlass.Constexpr, item: cutlass.Constexpr) -> None:
+def _attend(factors: cutlass.Constexpr, cta: cutlass.Constexpr, item: cutlass.Constexpr) -> None:
     count, schedule = cta.config.rows, cta.p.schedule
     index, exists = schedule.row(item, cute.arch.lane_idx() & (count - 1))
     sink = sink_logit(cta.p.sinks, index[2], exists & (item.opens != 0))
@@ -45,9 +50,9 @@ def softmax(cta: cutlass.Constexpr, item: cutlass.Constexpr) -> None:
 
     for tile in cutlass.range(item.start, item.end, KEYS, unroll=1):
         is_key, key_scales, value_scales = _read_scales(cta)
-        logits = Registers.holding(*_scaled_scores(cta, key_scales))
+        logits = Registers.holding(*_scaled_scores(cta, factors, key_scales))
         _cap_and_mask(cta, item, tile + thread_in_group(), is_key, logits)
-        bias, excess = _bias(value_scales), Registers.holding(*_excess(logits, rows))
+        bias, excess = _bias(cta, value_scales), Registers.holding(*_excess(logits, rows))
         if cta.reducer.barrier.any(is_past(reduce(cute.arch.fmax, excess.get()) + bias)):
             _raise_references(cta, rows, [logit + bias for logit in logits.get()], tile > item.start)
             excess.set(*_excess(logits, rows))
@@ -59,7 +64,7 @@ def softmax(cta: cutlass.Constexpr, item: cutlass.Constexpr) -> None:
     factor, lse = finish(rows.own_reference.get()[0], total, sink)
     cta.weights.drain()
     tmem.fence_after_sync()
-    cta.p.results.store(cta.config, cta.p.schedule, item, cta.output, index, exists, factor, lse)
+    cta.p.results.store(cta.config, cta.p.schedule, item, cta.output, factors.output, index, exists, factor, lse)
     tmem.fence_before_sync()
 
 
@@ -74,13 +79,12 @@ def _read_scales(cta: Cta) -> tuple[Boolean, list[Float32], list[Float32]]:
     return is_key, scales[: format.scales[0].groups], scales[-format.scales[-1].groups :]
 
 
-def _scaled_scores(cta: Cta, scales: list[Float32]) -> list[Float32]:
-    format = cta.config.format
+def _scaled_scores(cta: Cta, factors: Factors, scales: list[Float32]) -> list[Float32]:
     total: list[Float32] = []
-    for group in range(-(-format.key_channels // format.key_group)):
+    for group, factor in enumerate(factors.scores):
         with cta.scores.wait() as scores:
             (part,) = tmem.load([scores.address], cta.config.rows)
-        scale = cta.p.logits.scale * (scales[group] if group < len(scales) else 1.0)
+        scale = factor * scales[group] if group < len(scales) else factor
         total = [cute.math.fma(x, scale, total[i]) if group else x * scale for i, x in enumerate(part.to_elements())]
     return total
 
@@ -103,8 +107,10 @@ def _masked(logit: Float32, index: Int32, count: Int32) -> Float32:
     return Float32(select_(cutlass.Uint32(index) < cutlass.Uint32(count), logit, -Float32.inf))
 
 
-def _bias(scales: list[Float32]) -> Float32:
+def _bias(cta: Cta, scales: list[Float32]) -> Float32:
     """What to add to a key's logits before comparing them, so that its probabilities times its scales fit 16 bits."""
+    if cta.config.dtype.itemsize == 1:
+        return Float32(0)  # `raised` keeps to e4m3's range
     exponent = (reduce(cutlass.max, (scale.bitcast(Int32) & 0x7F800000 for scale in scales)) >> 23) - 127
     return Float32(clamp(exponent, -_MAX_SCALE_EXPONENT, _MAX_SCALE_EXPONENT) - HEADROOM)
 
@@ -117,7 +123,7 @@ def _excess(logits: Registers, rows: _Rows) -> list[Float32]:
 def _raise_references(
     cta: cutlass.Constexpr, rows: cutlass.Constexpr, candidates: cutlass.Constexpr, has_output: Boolean
 ) -> None:
-    new, factor = raised(rows.own_reference.get()[0], cta.reducer.reduce(candidates, cute.arch.fmax))
+    new, factor = raised(rows.own_reference.get()[0], cta.reducer.reduce(candidates, cute.arch.fmax), cta.config.dtype)
     if has_output:
         factors = vector(broadcast(factor, cta.config.rows))
         rows.sums.set(*(vector(rows.sums.get()) * factors).to_elements())
@@ -133,13 +139,12 @@ def _raise_references(
 
 def _write_weights(cta: Cta, probabilities: list[Float32], scales: list[Float32]) -> None:
     """One copy of P for each of the value's groups, times that group's scale."""
-    rows, row_bytes = cta.config.rows, cta.config.width * 2
+    rows, dtype = cta.config.rows, cta.config.dtype
+    row_bytes, at_once = cta.config.width * dtype.itemsize, 16 // dtype.itemsize
     with cta.weights.acquire() as weights:
         for group, scale in enumerate(scales):
             tile, copy = divmod(group, cta.config.format.copies)
-            for row in range(0, rows, 8):
-                byte = (copy * rows + row) * 2
+            for row in range(0, rows, at_once):
+                byte = (copy * rows + row) * dtype.itemsize
                 address = swizzled(weights.address + tile * KEYS * row_bytes, thread_in_group(), byte, row_bytes)
-                store_shared(
-                    address, pack([p * scale for p in probabilities[row : row + 8]], cta.dtype, saturate=False)
-                )
+                store_shared(address, rounded([p * scale for p in probabilities[row : row + at_once]], dtype))
