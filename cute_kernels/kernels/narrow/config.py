@@ -20,7 +20,7 @@ SCALES_AHEAD = 128 * 1024  # bytes of K and V that stream in while one batch of 
 BARRIER_BYTES = 1024
 
 THREADS = 512
-CONVERT_REGISTERS = 96
+CONVERT_REGISTERS = (88, 104)  # for keys, and for values
 
 
 @dataclass(frozen=True)

@@ -52,6 +52,6 @@ def _own_channels(cta: Cta, item: Item, tile: Int32, raw: Int32, chunk: Chunk, h
     first = warp_in_group() * 32
 
     def exists(key: Int32) -> Boolean:
-        return item.sequence.holds(tile + key) & (first < chunk.channels)
+        return (first < chunk.channels) & (cta.config.way.zeroes_absent or item.sequence.holds(tile + key))
 
     return Converter(chunk.stored, cta.dtype).read_transposed(_rows(raw), KEYS, first + half * 16, exists, cta.zeros)

@@ -71,8 +71,8 @@ class NarrowAttention:
             )
             groups = (
                 Warpgroup(softmax_registers, [partial(softmax, cta)]),
-                Warpgroup(CONVERT_REGISTERS, [partial(cta.for_each_item, dequant.convert_keys)]),
-                Warpgroup(CONVERT_REGISTERS, [partial(cta.for_each_item, dequant.convert_values)]),
+                Warpgroup(CONVERT_REGISTERS[0], [partial(cta.for_each_item, dequant.convert_keys)]),
+                Warpgroup(CONVERT_REGISTERS[1], [partial(cta.for_each_item, dequant.convert_values)]),
                 Warpgroup(issue_registers, single_warps),
             )
             dispatch(groups, blocks_per_sm=1)

@@ -29,12 +29,9 @@ def _start_item(cta: Cta, item: Item) -> None:
     for tile in tiles:
         for chunk in cta.config.format.chunks:
             with cta.raw(chunk).acquire(chunk.raw_bytes) as stage:
-                for i in range(chunk.boxes):
-                    byte, slab = (
-                        chunk.first * chunk.stored.itemsize + i * BOX_BYTES,
-                        stage.address + i * KEYS * BOX_BYTES,
-                    )
-                    tile.load(cta.p.cache[chunk.source], item.kv_head, byte, BOX_BYTES, slab, stage.barrier)
+                source, first = cta.p.cache[chunk.source], chunk.first * chunk.stored.itemsize
+                for byte in range(0, chunk.boxes * BOX_BYTES, BOX_BYTES):
+                    tile.load(source, item.kv_head, first + byte, BOX_BYTES, stage.address + byte * KEYS, stage.barrier)
 
 
 def load_queries_and_scales(cta: Cta) -> None:
