@@ -35,6 +35,13 @@ def vector(elements: Sequence[Numeric]) -> Vector:
     return Vector.from_elements(tuple(elements), elements[0].dtype)
 
 
+def choose(condition: Boolean, first: Vector, second: Vector) -> Vector:
+    """One of two vectors of one type, a whole register at a time."""
+    word = Int32 if first.numel() * first.dtype.width % 32 == 0 else Int16
+    pairs = zip(first.bitcast(word).to_elements(), second.bitcast(word).to_elements(), strict=True)
+    return vector([word(select_(condition, a, b)) for a, b in pairs]).bitcast(first.dtype)
+
+
 def _load(pointer: Any, count: int | None, loc: Any) -> Any:
     return pointer.load(min(16, (count or 1) * pointer.dtype.width // 8), count=count, loc=loc)
 

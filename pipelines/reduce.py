@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import cutlass.cute as cute
-from cutlass import Float32, Int32, select_
+from cutlass import Float32, Int32, Vector, select_
 
 from pipelines.barriers import NamedBarrier
 from pipelines.memory import load_shared, store_shared
@@ -17,6 +17,16 @@ Combine = Callable[[Float32, Float32], Float32]
 
 def warp_sum(value: Float32) -> Float32:
     return cute.arch.warp_reduction(value, operator.add)
+
+
+def sum_of_squares(values: Vector) -> Float32:
+    return sum(value * value for value in values.to_elements())
+
+
+def inverse_rms(squares: Float32, count: int | Int32, eps: float | Float32) -> Float32:
+    """From the sum of `count` squares."""
+    mean = squares * (1 / count) if isinstance(count, int) else squares / Float32(count)
+    return cute.math.rsqrt(mean + eps, fastmath=True)
 
 
 def warp_max(value: Float32) -> Float32:

@@ -5,8 +5,8 @@
 
 Each side is a `Party`, which knows how it signals and which fences the ISA asks of it. Whole warps call these.
 
-A CTA pair has one ring at the same address in both CTAs. Its MMAs are issued by the leader, the CTA of rank 0, so warps
-of both signal the leader's barriers, and the MMAs signal both CTAs'.
+A CTA pair has one ring at the same address in both CTAs. Its MMAs are issued by the leader, the CTA of even rank, so
+warps and loaders of both signal the leader's barriers, and the MMAs signal both CTAs'.
 """
 
 import contextlib
@@ -52,15 +52,29 @@ class Party:
 class Tma(Party):
     """A loader. It tells `acquire` how many bytes will land, and the stage is full when they have."""
 
+    pair: bool = False
+    leader: int | Int32 = 0  # its rank, in a cluster of several pairs
+
+    @property
+    def arrivals(self) -> int:
+        return 2 if self.pair else 1
+
+    def expect(self, barrier: Int32, size: Int32, loc: Any) -> None:
+        with cute.arch.elect_one():
+            cute.arch.mbarrier_arrive_and_expect_tx(
+                mbarrier(barrier), size, self.leader if self.pair else None, loc=loc
+            )
+
 
 @dataclass(frozen=True)
 class Mma(Party):
     """An MMA issuer. It signals when all that it has issued so far has finished. `mma.multiply` has its fence."""
 
     pair: bool = False
+    leader: int | Int32 = 0
 
     def signal(self, barrier: Int32, loc: Any = None) -> None:
-        ranks, group = (0b11, tcgen05.CtaGroup.TWO) if self.pair else (None, tcgen05.CtaGroup.ONE)
+        ranks, group = (0b11 << self.leader, tcgen05.CtaGroup.TWO) if self.pair else (None, tcgen05.CtaGroup.ONE)
         with cute.arch.elect_one():
             tcgen05.commit(mbarrier(barrier), ranks, group, loc=loc)
 
@@ -73,6 +87,7 @@ class Warps(Party):
     shared: bool = False
     tmem: bool = False
     pair: bool = False
+    leader: int | Int32 = 0
 
     @property
     def arrivals(self) -> int:
@@ -91,7 +106,7 @@ class Warps(Party):
 
     def signal(self, barrier: Int32, loc: Any = None) -> None:
         with cute.arch.elect_one():
-            cute.arch.mbarrier_arrive(mbarrier(barrier), 0 if self.pair else None, loc=loc)
+            cute.arch.mbarrier_arrive(mbarrier(barrier), self.leader if self.pair else None, loc=loc)
 
 
 @dataclass(frozen=True)
@@ -137,7 +152,6 @@ class Ring:
     @dsl_user_op
     def acquire(self, size: Int32 | None = None, *, loc: Any = None, ip: Any = None) -> AbstractContextManager[Stage]:
         assert (size is not None) == isinstance(self.producer, Tma | Copies)
-        size = size if isinstance(self.producer, Tma) else None
         return self._hold(self.producer, self.cursors[0], self.empty, self.full, size, loc)
 
     @dsl_user_op
@@ -156,6 +170,23 @@ class Ring:
             self.cursors[0].set(*position)
 
         return hold()
+
+    @dsl_user_op
+    def reserve(self, ahead: Int32, *, loc: Any = None, ip: Any = None) -> Int32:
+        """As the producer, wait for the stage that is `ahead` of the next, and give its address. It is kept."""
+        index, phase = self.cursors[0].get()
+        wraps = index + ahead >= self.stages
+        index = index + ahead - Int32(select_(wraps, self.stages, 0))
+        cute.arch.mbarrier_wait(mbarrier(self.empty + index * MBARRIER_BYTES), phase ^ Int32(wraps), loc=loc)
+        self.producer.enter(loc)
+        return self.base + index * self.stride
+
+    @dsl_user_op
+    def hand_over(self, *, loc: Any = None, ip: Any = None) -> None:
+        """Give the consumer the next stage, which `reserve` has waited for."""
+        index, phase = self.cursors[0].get()
+        self.producer.leave(Stage(self.base + index * self.stride, self.full + index * MBARRIER_BYTES), loc)
+        self.cursors[0].set(*self._next(index, phase))
 
     @dsl_user_op
     def wait(self, *, loc: Any = None, ip: Any = None) -> AbstractContextManager[Stage]:
@@ -203,9 +234,8 @@ class Ring:
         stage = Stage(self.base + index * self.stride, signalled + index * MBARRIER_BYTES)
         cute.arch.mbarrier_wait(mbarrier(awaited + index * MBARRIER_BYTES), phase, loc=loc)
         party.enter(loc)
-        if size is not None:
-            with cute.arch.elect_one():
-                cute.arch.mbarrier_arrive_and_expect_tx(mbarrier(stage.barrier), size, loc=loc)
+        if isinstance(party, Tma):
+            party.expect(stage.barrier, size, loc)
         yield stage
         party.leave(stage, loc)
         cursor.set(*self._next(index, phase))

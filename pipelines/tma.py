@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import cutlass.cute as cute
-from cutlass import Int32, Int64, dsl_user_op
+from cutlass import Array, Int32, Int64, dsl_user_op
 from cutlass.experimental import primitives
 
 from pipelines.memory import shared_pointer
@@ -27,14 +27,27 @@ class TmaMap:
         primitives.cp_async_bulk_tensor_prefetch(self.descriptor.get_ptr(), list(corner)[::-1], [], loc=loc)
 
     @dsl_user_op
-    def load(self, corner: Sequence[Int32], tile: Int32, barrier: Int32, *, loc: Any = None, ip: Any = None) -> None:
+    def load(
+        self,
+        corner: Sequence[Int32],
+        tile: Int32,
+        barrier: Int32,
+        pair: bool = False,
+        *,
+        loc: Any = None,
+        ip: Any = None,
+    ) -> None:
         """Start one box from each calling thread. `corner` is in the tensor's order.
 
         The box may hang over any edge of the tensor. What lies outside arrives as zeros and still counts as bytes.
+        With `pair` they count on the leader's barrier.
         """
-        primitives.cp_async_bulk_tensor_shared_cta_global(
-            shared_pointer(tile), self.descriptor.get_ptr(), list(corner)[::-1], shared_pointer(barrier), loc=loc
-        )
+        copy = shared_pointer(tile), self.descriptor.get_ptr(), list(corner)[::-1]
+        if pair:
+            signalled = Array(shared_pointer(barrier), shape=1)
+            primitives.cp_async_bulk_tensor_shared_cluster_global(*copy, signalled, [], group="cta_2", loc=loc)
+        else:
+            primitives.cp_async_bulk_tensor_shared_cta_global(*copy, shared_pointer(barrier), loc=loc)
 
     @dsl_user_op
     def gather(

@@ -155,8 +155,9 @@ def multicast():
 
 
 @gluon.jit
-def pair_product(a, b, c, last_b, D: gl.constexpr, LAYOUT: gl.constexpr, MULTICAST: gl.constexpr):
-    a_tile = gl.allocate_shared_memory(a.dtype, a.block_shape, a.layout)
+def pair_product(a, b, c, last_b, D: gl.constexpr, LAYOUT: gl.constexpr, MULTICAST: gl.constexpr, OUTER: gl.constexpr):
+    a_box = gl.allocate_shared_memory(a.dtype, a.block_shape, a.layout)
+    a_tile = a_box.reshape([a.block_shape[-2], a.block_shape[-1]])
     b_tile = gl.allocate_shared_memory(b.dtype, b.block_shape, b.layout)
     full, done = mbarrier.allocate_mbarrier(two_ctas=True), mbarrier.allocate_mbarrier()
     mbarrier.init(full, 1)
@@ -164,7 +165,7 @@ def pair_product(a, b, c, last_b, D: gl.constexpr, LAYOUT: gl.constexpr, MULTICA
     total = blackwell.allocate_tensor_memory(gl.float32, [a_tile.shape[0], b_tile.shape[0]], D)
     for step in range(2):
         mbarrier.expect(full, a.nbytes_per_cta + b.nbytes_per_cta)
-        tma.async_load(a, [0, step * a_tile.shape[1]], full, a_tile)
+        tma.async_load(a, OUTER + (0, step * a_tile.shape[1]), full, a_box)  # noqa: RUF005  Gluon cannot unpack
         tma.async_load(b, [0, step * a_tile.shape[1]], full, b_tile, multicast=MULTICAST)
         mbarrier.wait(full, step)
         blackwell.tcgen05_mma(
@@ -175,14 +176,18 @@ def pair_product(a, b, c, last_b, D: gl.constexpr, LAYOUT: gl.constexpr, MULTICA
     write(last_b, b_tile.load(LAYOUT))
 
 
-def loads_for_pairs(pairs):
+def loads_for_pairs(pairs, rank=2):
     """Both CTAs of a pair signal the first one's mbarrier. Two pairs share B by multicast."""
     m, n, k = 256 * pairs, 32, 64
     a, b, c = integers(m, 2 * k, below=5), integers(n, 2 * k, below=5, seed=1), torch.empty(m, n)
     last_b = torch.empty(n, k, dtype=torch.bfloat16)
     a_ctas, b_ctas = [[1, 0], [2, 0]][:pairs], [[1, 0], [0, 0]][:pairs]
+    outer = rank - 2  # dimensions, in which A lies at index 1
+    a_stored = torch.zeros(*[2] * outer, *a.shape, dtype=torch.bfloat16)
+    a_stored[(1,) * outer] = a
+    a_layout = gl.NVMMASharedLayout(128, 16, rank, cga_layout=[[0] * outer + step for step in a_ctas])
     arguments = {
-        "a": Tiles(a.bfloat16(), [m, k], gl.NVMMASharedLayout(128, 16, cga_layout=a_ctas)),
+        "a": Tiles(a_stored, [*[1] * outer, m, k], a_layout),
         "b": Tiles(b.bfloat16(), [n, k], gl.NVMMASharedLayout(128, 16, cga_layout=b_ctas)),
         "c": c,
         "last_b": last_b,
@@ -191,6 +196,7 @@ def loads_for_pairs(pairs):
         "D": blackwell.TensorMemoryLayout((128, n), 1, a_ctas, True),
         "LAYOUT": gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0], b_ctas),
         "MULTICAST": pairs > 1,
+        "OUTER": (1,) * outer,
     }
     return compile_trial(
         pair_product, arguments, constants, [Answer(c, a @ b.T), Answer(last_b, b[:, k:])], num_ctas=2 * pairs
@@ -235,6 +241,7 @@ WITNESSES = {
     "cp-async": non_bulk_copy,
     "tma-multicast": multicast,
     "tma-pair": partial(loads_for_pairs, 1),
+    **{f"tma-pair-{rank}d": partial(loads_for_pairs, 1, rank) for rank in (3, 4)},
     "tma-pair-multicast": partial(loads_for_pairs, 2),
     **{f"st-async-{words}": partial(store_to_peer, words) for words in (1, 2, 4)},
 }
