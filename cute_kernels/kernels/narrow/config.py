@@ -20,7 +20,7 @@ SCALES_AHEAD = 128 * 1024  # bytes of K and V that stream in while one batch of 
 BARRIER_BYTES = 1024
 
 THREADS = 512
-CONVERT_REGISTERS = (88, 104)  # for keys, and for values
+CONVERT_REGISTERS = (96, 112)  # for keys, and for values
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class NarrowConfig:
     @property
     def registers(self) -> tuple[int, int]:
         """For the softmax's warpgroup, and for that of the loaders and issuers."""
-        return (152, 168) if self.rows == 16 else (224, 96)
+        return (152, 152) if self.rows == 16 else (208, 96)
 
     @property
     def query_slabs(self) -> list[tuple[str, int]]:

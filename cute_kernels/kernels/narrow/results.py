@@ -68,12 +68,13 @@ def _store_rows(
         own_lse.store((), lse)
     address = Int64(select_(exists, values.address, Int64(0)))
     for first in cutlass.range(0, config.rows, _ROWS_AT_ONCE, unroll=1):
+        rows = [[cute.arch.shuffle_sync(x, first + i) for x in (address, factor)] for i in range(_ROWS_AT_ONCE)]
         parts = tmem.load([output_column(config, output, i) + first for i in range(len(chunks))], _ROWS_AT_ONCE)
-        for i in cutlass.range_constexpr(_ROWS_AT_ONCE):
-            row = GlobalTensor(values.dtype, cute.arch.shuffle_sync(address, first + i), (Int64(1),))
-            scale = cute.arch.shuffle_sync(factor, first + i)
-            if (row.address != 0) & (thread < chunks[0].channels):
-                for chunk, part in enumerate(parts):
-                    # An item without keys never wrote its accumulator, so a product with zero would not do.
-                    value = Float32(select_(scale == 0, 0.0, part[i] * (scale * scales[chunk])))
-                    row.store((chunk * CHUNK_CHANNELS + thread,), value)
+        for i, (start, scale) in enumerate(rows):
+            row = GlobalTensor(values.dtype, start, (Int64(1),))
+            for chunk, part in enumerate(parts):
+                # An item without keys never wrote its accumulator, so a product with zero would not do.
+                value = Float32(select_(scale == 0, 0.0, part[i] * (scale * scales[chunk]))).to(values.dtype)
+                row.store_bits_if(
+                    (start != 0) & (thread < chunks[0].channels), (chunk * CHUNK_CHANNELS + thread,), value
+                )
