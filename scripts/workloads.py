@@ -59,6 +59,26 @@ def _decode(heads: int, lengths: list[int], dtype: torch.dtype) -> object:
     return ck.mla_decode(q_nope, q_rope, cache, table, torch.tensor(lengths, dtype=torch.int32), softmax_scale=0.1)
 
 
+def _wide_decode(format: str, dtype: torch.dtype, lengths: list[int], tokens: list[int], gap: int) -> object:
+    """40 heads, with `gap` channels between the output's rows."""
+    cache = ck.MlaCache.allocate(12, 64, format)
+    growth = torch.logspace(-1, 1, 768)[:, None]
+    cache.write(torch.arange(768), _random(768, 512) * growth, _random(768, 64))
+    table = (torch.arange(25, dtype=torch.int32) % 12).expand(len(lengths), 25)
+    return ck.mla_decode(
+        _random(sum(tokens), 40, 512, dtype=dtype),
+        _random(sum(tokens), 40, 64, dtype=dtype),
+        cache,
+        table,
+        torch.tensor(lengths, dtype=torch.int32),
+        softmax_scale=0.1,
+        cu_seqlens_q=torch.tensor([0, *tokens]).cumsum(0).int(),
+        max_seqlen_q=2,
+        kernel="wide",
+        out=torch.zeros(sum(tokens), 40, 512 + gap, dtype=torch.bfloat16)[..., :512],
+    )
+
+
 def _gqa_decode(heads: int, lengths: list[int], tokens: list[int], **options: Any) -> object:
     growth = torch.logspace(0, 1.5, 768).view(48, 16, 1, 1)
     k, v = (_random(48, 16, 2, 128, std=std).to(torch.float8_e4m3fn) for std in (1, 2))
@@ -168,6 +188,14 @@ WORKLOADS = (
     Workload("32-row decode in splits", 16, partial(_decode, 24, _LONG, torch.float16)),
     Workload(
         "GQA decode on one SM", 1, partial(_gqa_decode, 6, [2700, *_SHORT[1:]], [2, 1, 3, 0, 4, 4, 0], softcap=30.0)
+    ),
+    *(
+        Workload(f"wide {format} decode {name}", sms, partial(_wide_decode, format, dtype, lengths, tokens, gap))
+        for format, dtype, keys in (("fp8_ds_mla", torch.bfloat16, 64), ("fp8", torch.float8_e4m3fn, 128))
+        for name, sms, lengths, tokens, gap in (
+            ("on one pair", 2, [9 * keys + 1, 0, 1, keys + 5, 0], [2, 1, 1, 3, 1], 8),
+            ("in splits", 28, [0] * 130 + [1600], [0] * 130 + [1], 0),
+        )
     ),
     Workload("GQA decode in splits", 32, partial(_gqa_decode, 16, [0] * 130 + _LONG, [0] * 130 + [1, 1])),
     *(

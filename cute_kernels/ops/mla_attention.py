@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from cute_kernels.ops import checks, kv, mla_narrow
+from cute_kernels.ops import checks, kv, mla_narrow, mla_wide
 from cute_kernels.ops.cache import MlaCache
 from cute_kernels.ops.checks import FLOATS, check_tensor
 from cute_kernels.ops.mla_call import MlaCall, Scalar
@@ -16,7 +16,7 @@ from cute_kernels.reference.cache import LATENT, ROPE
 from cute_kernels.runtime.executor import Executor, executor_for
 
 # Each has `refusal(call) -> str | None` and `prepare(executor, call)`.
-KERNELS: dict[str, ModuleType] = {"narrow": mla_narrow}
+KERNELS: dict[str, ModuleType] = {"narrow": mla_narrow, "wide": mla_wide}
 NARROW_ROWS = 64  # query rows a request, tokens times heads, up to which the narrow kernel is chosen
 
 _E4M3 = torch.float8_e4m3fn

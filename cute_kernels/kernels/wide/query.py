@@ -1,0 +1,63 @@
+"""Brings an item's Q from global memory into TMEM, through the feeder's registers.
+
+Four neighbouring threads read a 32-byte sector of a row, which is how `tmem.store_fragments` wants it. Nothing passes
+through shared memory, and the loads are under way while the item before still uses the old Q.
+"""
+
+import cutlass.cute as cute
+from cutlass import Boolean, Float32, Int32, Int64, Vector, select_
+
+from cute_kernels.kernels.split_kv import Item
+from cute_kernels.kernels.wide.config import Part
+from cute_kernels.kernels.wide.cta import Cta
+from pipelines import tmem
+from pipelines.convert import pack
+from pipelines.memory import GlobalTensor, element_type, vector
+from pipelines.roles import warp_in_group
+
+_BLOCK = 8  # words of a row that four threads have
+_COLUMNS = 32  # in one store
+
+
+def load_query(cta: Cta, item: Item, negated: Boolean) -> None:
+    """The softmax needs a positive scale, so a negative one's sign goes into Q."""
+    rows = [_row(cta, item, 32 * warp_in_group() + (cute.arch.lane_idx() >> 2) + i) for i in range(0, 32, 8)]
+    loaded = {part: _load(cta, part, rows) for part in cta.config.parts["keys"]}
+    signs = Int32(select_(negated, -0x7F7F7F80 if cta.config.dtype.itemsize == 1 else -0x7FFF8000, 0))
+    with cta.query.acquire():
+        for part, blocks in loaded.items():
+            for first in range(0, len(blocks), _COLUMNS // _BLOCK):
+                some = [_scaled(cta, part, first + i, x) for i, x in enumerate(blocks[first:][: _COLUMNS // _BLOCK])]
+                halves = (
+                    [word ^ signs for block in some for row in block[i : i + 2] for word in row.to_elements()]
+                    for i in (0, 2)
+                )
+                tmem.store_fragments(cta.columns[part.source] + first * _BLOCK, list(map(vector, halves)))
+
+
+def _row(cta: Cta, item: Item, lane: Int32) -> list[Int32]:
+    """A row that the item does not have repeats its first."""
+    index, exists = cta.p.schedule.row(item, cta.row(lane))
+    return [
+        Int32(select_(exists, own, first))
+        for own, first in zip(index, (item.batch, item.token, item.head), strict=True)
+    ]
+
+
+def _first_word(part: Part) -> Int32:
+    return (warp_in_group() >> 1) * (part.row_bytes // 4) + (cute.arch.lane_idx() & 3) * 2
+
+
+def _load(cta: Cta, part: Part, rows: list[list[Int32]]) -> list[list[Vector]]:
+    """Two words for each block and row."""
+    query = cta.p.query[part.source]
+    own = [GlobalTensor(Int32, query.part(row).moved(4 * _first_word(part)).address, (Int64(1),)) for row in rows]
+    return [[row.load((word,), 2) for row in own] for word in range(0, part.row_bytes // 4, _BLOCK)]
+
+
+def _scaled(cta: Cta, part: Part, block: int, rows: list[Vector]) -> list[Vector]:
+    if (scales := cta.p.channel_scales.get(part.source)) is None:
+        return rows
+    dtype, channel = element_type(cta.config.dtype), 2 * (_first_word(part) + block * _BLOCK)
+    factors = vector([scales.load((channel + i,)) for i in range(4)])
+    return [pack((row.bitcast(dtype).to(Float32) * factors).to_elements(), dtype) for row in rows]

@@ -1,0 +1,50 @@
+"""MLA attention on the wide kernel, which suits more than 64 query rows a request."""
+
+from collections.abc import Callable
+
+import torch
+
+from cute_kernels.ops.mla_call import MlaCall
+from cute_kernels.runtime.executor import Executor
+
+
+def refusal(call: MlaCall) -> str | None:
+    if call.cache.rope.dtype is torch.float16 and call.q_nope.dtype is torch.bfloat16:
+        return "cache.rope is torch.float16 and q_nope torch.bfloat16; a float16 rotary part needs float16 queries"
+    return None
+
+
+def prepare(executor: Executor, call: MlaCall) -> Callable[[], None]:
+    from cute_kernels.kernels.loader import Source, Way, rows_of
+    from cute_kernels.kernels.paging import OptionalTensor
+    from cute_kernels.kernels.split_kv import Schedule, Tiling
+    from cute_kernels.kernels.wide.config import BOX_ROWS, EPILOGUE_TILES, PAIR, ROWS, WideConfig
+    from cute_kernels.kernels.wide.kernel import WideAttention
+
+    queries, keys, tokens = call.queries(executor), call.keys(executor, BOX_ROWS), call.max_seqlen_q
+    parts = {name: rows_of(part, call.cache.layout == "PA_NZ") for name, part in call.parts.items()}
+    way = Way.choose(keys, *parts.values())
+    config = WideConfig(call.q_nope.dtype, call.cache.latent.dtype, call.cache.rope.dtype, way, "value" in parts)
+    tiling = Tiling(config.keys, *_packing(call.heads, tokens, PAIR * ROWS), PAIR, EPILOGUE_TILES)
+    schedule = Schedule.plan(executor, tiling, queries, keys, call.mask(), call.out, 1, tokens, call.out.dtype)
+    attend = executor.prepare(
+        WideAttention(config),
+        query={"latent": call.q_nope.view(torch.int32), "rope": call.q_rope.view(torch.int32)},
+        cache={name: Source.of(way, part) for name, part in parts.items()},
+        token_scales=call.token_scales,
+        channel_scales=call.channel_scales,
+        logit_scale=call.logits().scale,
+        score_factor=call.score_factor(executor),
+        out_factor=call.out_factor(executor),
+        sinks=OptionalTensor.of(executor, call.sinks, 1, torch.float32),
+        schedule=schedule,
+        out=call.out,
+        lse=call.lse,
+    )
+    return schedule.with_merge(executor, attend, call.out, call.lse)
+
+
+def _packing(heads: int, tokens: int, rows: int) -> tuple[int, int]:
+    """The heads and tokens of a tile that cover a request in the fewest tiles: 32 by 4 for 96 heads of 4 tokens."""
+    shapes = ((n, min(rows // n, tokens)) for n in range(min(heads, rows), 0, -1))
+    return min(shapes, key=lambda shape: -(-heads // shape[0]) * -(-tokens // shape[1]))
