@@ -49,6 +49,16 @@ def fused_multiply_add(a: np.ndarray, b: np.ndarray, c: np.ndarray, dtype: np.dt
     return _to_odd(single, total - single).astype(dtype)
 
 
+def add_rounding_down(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """fp32 `.rm`. Rounding to odd in fp64 keeps the side on which the exact sum lies."""
+    first, second = a.astype(F64), b.astype(F64)
+    total = first + second
+    rest = total - first
+    total = _to_odd(total, (first - (total - rest)) + (second - rest))
+    nearest = np.where(total == 0, -(-a - b), total.astype(F32))  # opposite numbers give -0
+    return np.where(nearest > total, np.nextafter(nearest, np.float32(-np.inf)), nearest)
+
+
 def _to_odd(rounded: np.ndarray, error: np.ndarray) -> np.ndarray:
     inexact = np.isfinite(rounded) & (np.abs(error) > 0) & (rounded.view(unsigned(rounded.itemsize)) & 1 == 0)
     if not np.count_nonzero(inexact):

@@ -12,7 +12,18 @@ from ptxcheck.faults import unsupported
 from ptxcheck.instructions import integer
 from ptxcheck.instructions.decoding import Decoding, handles, operation
 from ptxcheck.machine.warp import Step
-from ptxcheck.numerics import F32, F64, FLOATS, INTEGERS, PAIRS, U32, flush, fused_multiply_add, unsigned
+from ptxcheck.numerics import (
+    F32,
+    F64,
+    FLOATS,
+    INTEGERS,
+    PAIRS,
+    U32,
+    add_rounding_down,
+    flush,
+    fused_multiply_add,
+    unsigned,
+)
 
 Function = Callable[..., np.ndarray]
 
@@ -55,6 +66,8 @@ def binary(op: Decoding) -> Step:
     """NumPy works 16-bit values in fp32, which is wide enough for the second rounding to change nothing."""
     if op.has(INTEGERS):
         return integer.arithmetic(op)
+    if op.name == "add" and op.has(("f32", "f32x2")) and op.flag("rm"):
+        return _lanewise(op, lambda _: add_rounding_down, 2)
     op.choose(("rn", "approx", "full") if op.name == "div" else ("rn",))
     return _lanewise(op, lambda _: _BINARY[op.name], 2)
 

@@ -188,3 +188,17 @@ def test_integer_instruction_follows_the_isa(instruction, rows):
     rows = [row[: rule.__code__.co_argcount] for row in rows]
     result = apply(instruction, torch.from_numpy(np.array(rows, np.uint32).view(np.int32)), bits)
     assert result.numpy().view(f"u{bits // 8}").flatten().tolist() == [rule(*row) % 2**bits for row in rows]
+
+
+def test_addition_can_round_down():
+    big, tiny, top = 2.0**23, 2.0**-100, torch.finfo(torch.float32).max
+    cases = [
+        (big, 0.75, big),
+        (big, -0.25, big - 0.5),
+        (1, -tiny, 1 - 2.0**-24),
+        (1, -1, -0.0),
+        (0, 0, 0),
+        (top, top, top),
+    ]
+    table = torch.tensor(cases)
+    assert_same(apply("add.rm.f32", table[:, :2].contiguous(), 32), table[:, 2].contiguous())
