@@ -38,9 +38,11 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 
 # `compat` puts the whole checkout on the path, with ptxcheck, which is not in the wheel.
-# The witnesses come second: CUDA builds of torch pin an older Triton, and FlashInfer's one kernel needs few of its extras.
+# The witnesses come second: CUDA builds of torch pin an older Triton, and the peers' kernels need few of their extras.
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -e '.[dev]' --config-settings editable_mode=compat
-	$(BIN)/pip install --no-deps triton==3.9.0 flashinfer-python==0.7.8
+	$(BIN)/pip install --no-deps triton==3.9.0 flashinfer-python==0.7.8 \
+		tokenspeed-mla==2.0.16 tokenspeed-triton==3.9.10.post20261216 \
+		flash-attn-4==4.0.0b43 quack-kernels==0.6.5 einops==0.8.2
 	touch $@

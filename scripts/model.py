@@ -18,7 +18,9 @@ from ptxcheck import cubin
 from ptxcheck.cost.hardware import EXPECTED, HOPEFUL, WARY, Hardware
 from ptxcheck.cost.model import POWER
 from scripts.calibration import Workload
+from scripts.calibration.flash_attention import FlashAttentionPrefill
 from scripts.calibration.flashinfer_monolithic import MonolithicDecode
+from scripts.calibration.tokenspeed_mla import TokenSpeedDecode
 from scripts.cases import CASES, Case
 
 Result = dict[str, Any]
@@ -26,9 +28,10 @@ Result = dict[str, Any]
 PEERS: dict[str, dict[str, Workload]] = {
     # FlashInfer has no dense decode on 656-byte rows, so it gets an easier problem.
     "decode-656": {"FlashInfer with e4m3 Q": MonolithicDecode(32, keys=4096)},
-    "decode-fp8": {"FlashInfer": MonolithicDecode(128)},
-    "decode-fp8-mtp": {"FlashInfer": MonolithicDecode(128, tokens=4)},
+    "decode-fp8": {"FlashInfer": MonolithicDecode(128), "TokenSpeed": TokenSpeedDecode(128)},
+    "decode-fp8-mtp": {"FlashInfer": MonolithicDecode(128, tokens=4), "TokenSpeed": TokenSpeedDecode(128, tokens=4)},
     "decode-fp8-b1": {"FlashInfer": MonolithicDecode(1)},
+    "prefill-128": {"FlashAttention-4 on dense bf16": FlashAttentionPrefill()},
 }
 _LONG_US = 300  # a case with a higher floor gets half the sample, to be done in minutes
 _LEAST_SHARE = 0.03  # that is worth printing

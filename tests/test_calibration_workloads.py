@@ -1,14 +1,18 @@
 """The workloads that calibrate the cost model do the work that their published figures measured."""
 
 import math
+import sys
 
 import pytest
 import torch
 
 import ptxcheck
 from scripts.calibration import ROWS, flashinfer_mla, mma_cycles, tma_streaming
+from scripts.calibration.flash_attention import FlashAttentionPrefill
 from scripts.calibration.flashinfer_mla import LATENT, SCALE, Decode
 from scripts.calibration.flashinfer_monolithic import MonolithicDecode
+from scripts.calibration.tokenspeed_mla import TokenSpeedDecode
+from tests.accuracy import BOUND, assert_rows_within
 
 
 @pytest.mark.parametrize(
@@ -22,22 +26,38 @@ from scripts.calibration.flashinfer_monolithic import MonolithicDecode
         pytest.param(
             MonolithicDecode(1, 1, 700), 6, [(6, 1, 1), (128, 1, 1)], id="monolithic splits", marks=pytest.mark.full
         ),
+        pytest.param(TokenSpeedDecode(2, 1, 900), 2, [(2, 1, 1)], id="TokenSpeed", marks=pytest.mark.full),
+        pytest.param(TokenSpeedDecode(1, 4, 200), 6, [(6, 1, 1)], id="TokenSpeed's tokens", marks=pytest.mark.full),
     ],
 )
-def test_flashinfer_decode_gives_the_right_answer(decode, sms, grids):
+def test_outside_decode_gives_the_right_answer(decode, sms, grids):
     with ptxcheck.checking(sms=sms) as session:
         tensors = decode(session)
 
     keys = tensors.pool.double()[tensors.table].flatten(1, 2)[:, None, : decode.keys]
     scores = tensors.q.double() @ keys.mT * SCALE
-    base = 2
-    if isinstance(decode, MonolithicDecode):
+    base = math.e if isinstance(decode, MonolithicDecode) else 2
+    if not isinstance(decode, Decode):
         future = torch.ones(decode.tokens, decode.keys).triu(decode.keys - decode.tokens + 1).bool()
-        scores, base = scores.masked_fill(future[:, None], -math.inf), math.e
+        scores = scores.masked_fill(future[:, None], -math.inf)
     assert [launch.geometry.grid for launch in session.launches] == grids
     # The kernel rounds each probability to e4m3 for the second product, and sums them unrounded for the LSE.
-    torch.testing.assert_close(tensors.out.double(), scores.softmax(-1) @ keys[..., :LATENT], atol=0.05, rtol=0)
+    expected = scores.softmax(-1) @ keys[..., :LATENT]
+    assert_rows_within(tensors.out, expected, BOUND[torch.float8_e4m3fn])
+    if not isinstance(decode, TokenSpeedDecode):  # whose maximum lags, so that its largest probability is rounded too
+        torch.testing.assert_close(tensors.out.double(), expected, atol=0.05, rtol=0)
     torch.testing.assert_close(tensors.lse.double(), scores.logsumexp(-1) / math.log(base), atol=1e-5, rtol=0)
+
+
+@pytest.mark.full
+def test_flash_attention_gives_the_right_answer_and_leaves_the_dsl_unpatched():
+    with ptxcheck.checking(sms=4) as session:
+        *inputs, out = FlashAttentionPrefill(tokens=300, kv_heads=2)(session)
+
+    q, k, v = (each.double().transpose(1, 2) for each in inputs)
+    expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, enable_gqa=True)
+    assert_rows_within(out, expected.transpose(1, 2), BOUND[torch.bfloat16])
+    assert "quack" not in sys.modules
 
 
 @pytest.mark.full

@@ -132,6 +132,7 @@ def bind_all(distribution):
     return {"status": "ok", "bound": bound}
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("distribution", sorted({peer.distribution for peer in PEERS}))
 def test_an_installed_peer_takes_the_arguments(distribution):
     if version(distribution) is None:

@@ -56,8 +56,17 @@ class Tensors(NamedTuple):
             torch.empty(batch, tokens, HEADS),
         )
 
+    def query_arguments(self) -> dict[str, Argument]:
+        batch, tokens = self.q.shape[:2]
+        return {
+            "tma_atom_q_latent": tiles(self.q[..., :LATENT], 64, 128),
+            "mQL": layout((HEADS, LATENT, tokens, batch)),
+            "tma_atom_q_rope": tiles(self.q[..., LATENT:], 64, ROPE),
+            "mQR": layout((HEADS, ROPE, tokens, batch)),
+        }
+
     def cache_arguments(self) -> dict[str, Argument]:
-        """Both of FlashInfer's kernels read the cache through these."""
+        """Both of FlashInfer's kernels, and TokenSpeed's, read the cache through these."""
         (pages, page, _), (batch, width) = self.pool.shape, self.table.shape
         return {
             "tma_atom_c_latent": tiles(self.pool[..., :LATENT], page, 128),
@@ -133,10 +142,7 @@ class Decode:
         arguments: dict[str, Argument] = {
             "tiled_mma_qk": bytes(64),  # every field is off: accumulate, negate, disabled lanes
             "tiled_mma_pv": bytes(64),
-            "tma_atom_q_latent": tiles(tensors.q[..., :LATENT], 64, 128),
-            "mQL": layout((HEADS, LATENT, tokens, batch)),
-            "tma_atom_q_rope": tiles(tensors.q[..., LATENT:], 64, ROPE),
-            "mQR": layout((HEADS, ROPE, tokens, batch)),
+            **tensors.query_arguments(),
             **tensors.cache_arguments(),
             **results,
             "softmax_scale_log2": SCALE * math.log2(math.e),

@@ -12,25 +12,14 @@ from typing import Any
 from ptxcheck import Geometry, Session
 from ptxcheck.machine.launch import Argument
 from scripts.calibration.flashinfer_mla import HEADS, LATENT, PAGE, ROPE, SCALE, SHARED_BYTES, Tensors, result_arguments
-from scripts.calibration.outside_kernels import OutsideLaunch, compiled, divisor, layout, tiles
+from scripts.calibration.outside_kernels import OutsideLaunch, compiled, divisor, fake_compact, fake_rows, layout, tiles
 
 
 def _monolithic(page: int, tokens: int, persistent: bool, capacity: int) -> list[Any]:
     """The signature and options of FlashInfer's own launcher. `capacity` is the reducer's, or 0 if there is none."""
     import cutlass
-    from cutlass import Float32, Int32, cute
+    from cutlass import Float32, Int32
     from flashinfer.cute_dsl.attention.monolithic.mla_decode_fp8 import BlackwellMultiHeadLatentAttentionForwardFP8
-
-    def sizes(count: int) -> tuple[Any, ...]:
-        return tuple(cute.sym_int() for _ in range(count))
-
-    def strided(rank: int) -> Any:
-        shape, strides = (*sizes(rank - 1), cute.sym_int(divisibility=16)), (*sizes(rank - 1), 1)
-        return cute.runtime.make_fake_tensor(cutlass.Float8E4M3FN, shape, stride=strides, assumed_align=16)
-
-    def compact(dtype: Any, *shape: Any, align: int = 16) -> Any:
-        order = tuple(reversed(range(len(shape))))
-        return cute.runtime.make_fake_compact_tensor(dtype, shape, stride_order=order, assumed_align=align)
 
     kernel = BlackwellMultiHeadLatentAttentionForwardFP8(
         acc_dtype=Float32,
@@ -49,16 +38,16 @@ def _monolithic(page: int, tokens: int, persistent: bool, capacity: int) -> list
         reducer_max_splits=capacity or 4,
     )
     arguments = {
-        "q_latent": strided(4),
-        "q_rope": strided(4),
-        "c_latent": strided(3),
-        "c_rope": strided(3),
-        "page_table": compact(Int32, *sizes(2)),
-        "o": compact(cutlass.BFloat16, *sizes(3), cute.sym_int(divisibility=16)),
-        "lse": compact(Float32, *sizes(3)),
-        "workspace": compact(cutlass.Int8, *sizes(1), align=32) if capacity else None,
+        "q_latent": fake_rows(cutlass.Float8E4M3FN, 4),
+        "q_rope": fake_rows(cutlass.Float8E4M3FN, 4),
+        "c_latent": fake_rows(cutlass.Float8E4M3FN, 3),
+        "c_rope": fake_rows(cutlass.Float8E4M3FN, 3),
+        "page_table": fake_compact(Int32, 2),
+        "o": fake_compact(cutlass.BFloat16, 4, inner_multiple=16),
+        "lse": fake_compact(Float32, 3),
+        "workspace": fake_compact(cutlass.Int8, 1, align=32) if capacity else None,
         "split_kv": Int32(1),
-        "cache_seqs": compact(Int32, *sizes(1)),
+        "cache_seqs": fake_compact(Int32, 1),
         "cum_seq_lens_q": None,
         "causal_seqlens_kv_global": None,
         "cp_rank": Int32(0),
