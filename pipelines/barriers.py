@@ -7,12 +7,38 @@ import cutlass.cute as cute
 from cutlass import AddressSpace, Boolean, Int32, Int64, dsl_user_op, if_generate
 from cutlass.experimental import primitives
 
+from pipelines import stalls
+from pipelines.memory import shared_pointer
+
 MBARRIER_BYTES = 8
 
 
 def mbarrier(address: Int32) -> Any:
     """The pointer that `cute.arch.mbarrier_*` take."""
     return cute.make_ptr(Int64, address, AddressSpace.smem, assumed_align=MBARRIER_BYTES)
+
+
+@dsl_user_op
+def wait(barrier: Int32, phase: int | Int32, *, loc: Any = None, ip: Any = None) -> None:
+    """Wait for the end of the phase with this parity. Every wait is this one or the next, so that it can be bounded."""
+    if bound := stalls.bound.get():
+        stalls.wait(*bound, barrier, phase, "cta", loc)
+    else:
+        cute.arch.mbarrier_wait(mbarrier(barrier), phase, loc=loc)
+
+
+def wait_in_cluster(barrier: Int32, phase: Int32) -> None:
+    """`st.async` releases at cluster scope, so its data is acquired at that scope too."""
+    if bound := stalls.bound.get():
+        stalls.wait(*bound, barrier, phase, "cluster", None)
+    else:
+        _poll_in_cluster(barrier, phase)
+
+
+@cute.jit
+def _poll_in_cluster(barrier: Int32, phase: Int32) -> None:
+    while not primitives.mbarrier_try_wait_parity(shared_pointer(barrier), phase, scope="cluster", order="acquire"):
+        pass
 
 
 class BarrierPool:

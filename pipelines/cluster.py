@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import cutlass.cute as cute
 from cutlass import AddressSpace, Int32, Numeric, if_generate
-from cutlass.experimental import primitives
 
+from pipelines import barriers
 from pipelines.barriers import BarrierPool, mbarrier
-from pipelines.memory import Registers, load_shared, shared_pointer
+from pipelines.memory import Registers, load_shared
 from pipelines.roles import GROUP_THREADS, GROUP_WARPS, thread_in_group
 
 COLUMNS = 16  # exchanged at a time
@@ -39,7 +39,7 @@ class ClusterReducer:
         def slot(source: int | Int32, column: int) -> Int32:
             return self.inbox + ((source * owned + column) * GROUP_THREADS + thread_in_group() * width) * 4
 
-        cute.arch.mbarrier_wait(mbarrier(self.empty), phase ^ 1)
+        barriers.wait(self.empty, phase ^ 1)
         # Each warp tells each owner what it is about to send there.
         size = owned * 32 * 4
         if_generate(lane < self.size, lambda: cute.arch.mbarrier_arrive_and_expect_tx(mbarrier(self.full), size, lane))
@@ -48,7 +48,7 @@ class ClusterReducer:
             words = tuple(value.bitcast(Int32) for value in values[first : first + width])
             pointer = cute.make_ptr(Int32, at, AddressSpace.smem, assumed_align=4 * width)
             cute.arch.store_async_dsmem(pointer, words, mbarrier(self.full), first // owned)
-        wait_in_cluster(self.full, phase)
+        barriers.wait_in_cluster(self.full, phase)
         self.phase.set(phase ^ 1)
 
         sums = []
@@ -58,10 +58,3 @@ class ClusterReducer:
         cute.arch.sync_warp()
         if_generate(lane < self.size, lambda: cute.arch.mbarrier_arrive(mbarrier(self.empty), lane))
         return sums
-
-
-@cute.jit
-def wait_in_cluster(barrier: Int32, phase: Int32) -> None:
-    """`st.async` releases at cluster scope, so its data is acquired at that scope too."""
-    while not primitives.mbarrier_try_wait_parity(shared_pointer(barrier), phase, scope="cluster", order="acquire"):
-        pass

@@ -6,10 +6,10 @@ A ring pairs one producer with one consumer. This serves warps that take alterna
 from dataclasses import dataclass
 from typing import Any
 
-import cutlass.cute as cute
 from cutlass import Int32, dsl_user_op
 
-from pipelines.barriers import MBARRIER_BYTES, BarrierPool, mbarrier
+from pipelines import barriers
+from pipelines.barriers import MBARRIER_BYTES, BarrierPool
 from pipelines.ring import Party
 
 
@@ -32,7 +32,7 @@ class Milestone:
     @dsl_user_op
     def wait(self, tile: Int32, *, loc: Any = None, ip: Any = None) -> None:
         """Tile -1 has passed from the start. The tile `period` after this one must be unable to pass meanwhile."""
-        cute.arch.mbarrier_wait(mbarrier(self._barrier(tile)), (tile >> (self.period - 1)) & 1, loc=loc)
+        barriers.wait(self._barrier(tile), (tile >> (self.period - 1)) & 1, loc=loc)
 
     def _barrier(self, tile: Int32) -> Int32:
         return self.barriers + (tile & (self.period - 1)) * MBARRIER_BYTES

@@ -19,7 +19,7 @@ import cutlass.cute as cute
 from cutlass import Int32, dsl_user_op, select_
 from cutlass.cute.nvgpu import tcgen05
 
-from pipelines import tmem
+from pipelines import barriers, tmem
 from pipelines.barriers import MBARRIER_BYTES, BarrierPool, mbarrier
 from pipelines.memory import Registers
 
@@ -177,7 +177,7 @@ class Ring:
         index, phase = self.cursors[0].get()
         wraps = index + ahead >= self.stages
         index = index + ahead - Int32(select_(wraps, self.stages, 0))
-        cute.arch.mbarrier_wait(mbarrier(self.empty + index * MBARRIER_BYTES), phase ^ Int32(wraps), loc=loc)
+        barriers.wait(self.empty + index * MBARRIER_BYTES, phase ^ Int32(wraps), loc=loc)
         self.producer.enter(loc)
         return self.base + index * self.stride
 
@@ -196,7 +196,7 @@ class Ring:
     def skip(self, *, loc: Any = None, ip: Any = None) -> None:
         """As the consumer, wait for a stage and hand it back untouched, which takes no fences."""
         index, phase = self.cursors[1].get()
-        cute.arch.mbarrier_wait(mbarrier(self.full + index * MBARRIER_BYTES), phase, loc=loc)
+        barriers.wait(self.full + index * MBARRIER_BYTES, phase, loc=loc)
         self.release(fence=False, loc=loc)
 
     @dsl_user_op
@@ -205,7 +205,7 @@ class Ring:
         index, phase = self.cursors[1].get()
         if ahead:
             index, phase = self._next(index, phase)
-        cute.arch.mbarrier_wait(mbarrier(self.full + index * MBARRIER_BYTES), phase, loc=loc)
+        barriers.wait(self.full + index * MBARRIER_BYTES, phase, loc=loc)
         self.consumer.enter(loc)
         return Stage(self.base + index * self.stride, self.empty + index * MBARRIER_BYTES)
 
@@ -224,7 +224,7 @@ class Ring:
         index, phase = self.cursors[0].get()
         wrapped = index == 0
         last = Int32(select_(wrapped, self.stages, index)) - 1
-        cute.arch.mbarrier_wait(mbarrier(self.empty + last * MBARRIER_BYTES), phase ^ Int32(index != 0), loc=loc)
+        barriers.wait(self.empty + last * MBARRIER_BYTES, phase ^ Int32(index != 0), loc=loc)
 
     @contextlib.contextmanager
     def _hold(
@@ -232,7 +232,7 @@ class Ring:
     ) -> Iterator[Stage]:
         index, phase = cursor.get()
         stage = Stage(self.base + index * self.stride, signalled + index * MBARRIER_BYTES)
-        cute.arch.mbarrier_wait(mbarrier(awaited + index * MBARRIER_BYTES), phase, loc=loc)
+        barriers.wait(awaited + index * MBARRIER_BYTES, phase, loc=loc)
         party.enter(loc)
         if isinstance(party, Tma):
             party.expect(stage.barrier, size, loc)

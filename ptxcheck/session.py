@@ -11,11 +11,12 @@ from typing import Any
 import torch
 
 from cute_kernels.runtime.cache import Binary, build
-from cute_kernels.runtime.executor import Executor, intercepting
+from cute_kernels.runtime.executor import Executor, Starter, intercepting
 from cute_kernels.runtime.launch import Kernel, Launch, Operand, describe
 from cute_kernels.runtime.signature import signature_of
 from cute_kernels.runtime.target import Target
 from ptxcheck import cubin
+from ptxcheck.addresses import arguments_at
 from ptxcheck.cost.counts import Tally
 from ptxcheck.faults import Fault
 from ptxcheck.limits import Geometry
@@ -55,6 +56,7 @@ class Session:
     progress: Progress | None = None
     execute: bool = True
     launches: list[LaunchRecord] = field(default_factory=list)
+    plans: dict[tuple, Any] | None = field(default=None, kw_only=True)  # with a table, calls are memoised as on a GPU
     _earlier: Predecessors = field(default_factory=Predecessors)
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
@@ -78,6 +80,9 @@ class Session:
         return functools.partial(
             self.run, ptx, geometry, _arguments(launch), registers, name=kernel.name, binary=binary
         )
+
+    def starter(self, kernel: Kernel, signature: Mapping[str, Any]) -> Starter:
+        return lambda numbers, tensors: self.prepare(kernel, **arguments_at(signature, numbers, tensors))()
 
     def rehearse(self, variants: Callable[[Executor], object]) -> None:
         """Only what runs is compiled here."""
@@ -155,6 +160,6 @@ def checking(
 
     With `execute=False` kernels are compiled and their launches checked and recorded, but they do not run.
     """
-    session = Session(Target(arch, sms), Random(seed), progress, execute)
+    session = Session(Target(arch, sms), Random(seed), progress, execute, plans={})
     with intercepting(session):
         yield session

@@ -101,7 +101,7 @@ def test_with_nvtx_on_a_call_opens_a_range_with_its_name(monkeypatch):
 
 @pytest.mark.parametrize("name", [name for name in ck.__all__ if inspect.isfunction(getattr(ck, name))])
 def test_every_operator_has_a_range(name):
-    assert inspect.getsource(getattr(ck, name)).startswith("@nvtx_range\n")
+    assert inspect.getsource(getattr(ck, name)).startswith(("@nvtx_range\n", "@operator("))
 
 
 @pytest.mark.parametrize("workload", WORKLOADS, ids=lambda workload: workload.name)

@@ -11,8 +11,7 @@ import cute_kernels as ck
 import ptxcheck
 from cute_kernels.kernels.merge import MergeSplits, Splits
 from cute_kernels.runtime import cache, compiler, sources
-from cute_kernels.runtime.executor import host_arguments
-from cute_kernels.runtime.signature import signature_of
+from cute_kernels.runtime.signature import signature_of, to_numbers
 from cute_kernels.runtime.target import ARCHITECTURES
 from scripts.workloads import WORKLOADS
 from tests.accuracy import Random
@@ -38,16 +37,17 @@ def test_cache_key_covers_config_signature_target_dsl_and_source(tmp_path, monke
     assert ".target sm_103a" in others[-1].ptx.read_text()
     with monkeypatch.context() as patch:
         patch.setattr(compiler, "toolchain", lambda: "another DSL")
+        patch.setattr(cache, "_installation", cache._installation.__wrapped__)
         others.append(build_merge())
     with monkeypatch.context() as patch:
         patch.setattr(sources, "digest", lambda *traced: "other source")
         others.append(build_merge())
-    assert {first.folder, *(binary.folder for binary in others)} == set((tmp_path / "cache").iterdir())
+    assert {first.folder, *(binary.folder for binary in others)} == set((tmp_path / "cache").glob("[!.]*"))
     assert len(caplog.records) == 6
 
 
 @pytest.mark.parametrize("workload", WORKLOADS, ids=lambda workload: workload.name)
-def test_cached_host_function_loads_and_refuses_its_first_cpu_tensor(workload, monkeypatch):
+def test_cached_host_function_loads_and_takes_the_numbers_and_refuses_a_cpu_device(workload, monkeypatch):
     """That is as far as the launch path can be followed without a GPU."""
     calls = []
     monkeypatch.setattr(
@@ -58,8 +58,12 @@ def test_cached_host_function_loads_and_refuses_its_first_cpu_tensor(workload, m
     assert calls
     for kernel, arguments in calls:
         host_function = compiler.load(cache.build(kernel, signature_of(arguments), "sm_100a").object_file)
+        numbers, on_cpu = to_numbers(arguments)[0], torch.empty(1, dtype=torch.uint8)
         with pytest.raises(ValueError, match="device_type"):
-            host_function(host_arguments(arguments), 0)
+            host_function(numbers, on_cpu, 0)
+        for wrong in (numbers[:-1], [*numbers[:-1], "text"]):  # so the numbers above had passed their checks
+            with pytest.raises((TypeError, ValueError), match="numbers"):
+                host_function(wrong, on_cpu, 0)
 
 
 def test_a_warm_up_covers_other_batches_lengths_tables_pools_and_scales(monkeypatch):

@@ -19,8 +19,7 @@ from cute_kernels.kernels.stream.parts import Feed
 from cute_kernels.reference.glm import EPS
 from cute_kernels.runtime.launch import Launch
 from pipelines import pdl
-from pipelines.barriers import MBARRIER_BYTES, BarrierPool, mbarrier, sync_all
-from pipelines.cluster import wait_in_cluster
+from pipelines.barriers import MBARRIER_BYTES, BarrierPool, mbarrier, sync_all, wait_in_cluster
 from pipelines.integers import divide
 from pipelines.memory import GlobalTensor, Registers, SharedLayout, TensorArgument, load_shared, store_shared, swizzled
 from pipelines.quantise import to_bytes

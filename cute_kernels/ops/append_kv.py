@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from cute_kernels import reference
-from cute_kernels.ops import checks, kv
+from cute_kernels.ops import checks, fakes, kv
 from cute_kernels.ops.checks import FLOATS, INDICES, check_tensor
-from cute_kernels.ops.nvtx import nvtx_range
 from cute_kernels.ops.projection import as_token_grid
+from cute_kernels.ops.registry import operator
 from cute_kernels.runtime.executor import Executor, executor_for
 
 MAX_GROUP_WIDTH = 1024  # a warp holds a group in registers
@@ -27,8 +27,7 @@ class Part:
     computes_scale: bool
 
 
-@nvtx_range
-@torch.no_grad()
+@operator(fakes.nothing, results=0, writes=("k_cache", "v_cache", "k_scale_out", "v_scale_out"))
 def append_kv(
     k: torch.Tensor,
     v: torch.Tensor,

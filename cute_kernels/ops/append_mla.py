@@ -2,17 +2,16 @@
 
 import torch
 
-from cute_kernels.ops import checks
+from cute_kernels.ops import checks, fakes
 from cute_kernels.ops.cache import MlaCache
 from cute_kernels.ops.checks import FLOATS, INDICES, check_tensor
-from cute_kernels.ops.nvtx import nvtx_range
 from cute_kernels.ops.projection import as_token_grid
+from cute_kernels.ops.registry import operator
 from cute_kernels.reference.cache import LATENT, ROPE
 from cute_kernels.runtime.executor import executor_for
 
 
-@nvtx_range
-@torch.no_grad()
+@operator(fakes.nothing, results=0, writes=("cache",))
 def append_mla(latent: torch.Tensor, rope: torch.Tensor, slots: torch.Tensor, cache: MlaCache) -> None:
     """Write latent [..., 512] and rope [..., 64], already normalised and rotated, to the cache's `slots` [...].
 

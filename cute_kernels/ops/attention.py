@@ -8,10 +8,10 @@ from types import ModuleType
 import torch
 
 from cute_kernels import reference
-from cute_kernels.ops import attention_decode, attention_prefill, checks, kv
+from cute_kernels.ops import attention_decode, attention_prefill, checks, fakes, kv
 from cute_kernels.ops.attention_call import AttentionCall, Scale
 from cute_kernels.ops.checks import FLOATS, INDICES, check_tensor
-from cute_kernels.ops.nvtx import nvtx_range
+from cute_kernels.ops.registry import operator
 from cute_kernels.runtime.executor import Executor, executor_for
 from cute_kernels.runtime.signature import MAX_LENGTH
 
@@ -20,8 +20,7 @@ KERNELS: dict[str, ModuleType] = {"decode": attention_decode, "prefill": attenti
 DECODE_ROWS = 64  # query rows to a KV head, tokens times group, up to which the decode kernel is chosen
 
 
-@nvtx_range
-@torch.no_grad()
+@operator(fakes.attention, results=2, writes=("out",))
 def attention(
     q: torch.Tensor,
     k: torch.Tensor,

@@ -30,6 +30,7 @@ class MlaCache(CacheViews):
     """
 
     has_one_scale: bool = False  # whole rows are of one 8-bit type, under one scalar scale or none
+    pool: torch.Tensor | None = None  # what `wrap` or `allocate` cut the views from
 
     def __init__(
         self,
@@ -76,12 +77,14 @@ class MlaCache(CacheViews):
         check_tensor("pool", pool, dtypes, ("pages", "page", _DS_ROW if format == "fp8_ds_mla" else LATENT + ROPE))
         check_bulk("pool", pool)
         if format != "fp8_ds_mla":
-            pool = pool.view(dtypes[0]) if pool.dtype is torch.uint8 else pool
-            return cls(pool[..., :LATENT], pool[..., LATENT:], scale, rope_scale=rope_scale, scale_rule=scale_rule)
+            rows = pool.view(dtypes[0]) if pool.dtype is torch.uint8 else pool
+            cache = cls(rows[..., :LATENT], rows[..., LATENT:], scale, rope_scale=rope_scale, scale_rule=scale_rule)
+            return cache._cut_from(pool)
         if scale is not None or rope_scale is not None:
             raise ValueError("a scale was given, but fp8_ds_mla rows hold their own scales; it must be None")
         scales, rope = pool[..., LATENT:_DS_ROPE_START], pool[..., _DS_ROPE_START:]
-        return cls(pool[..., :LATENT], rope.view(torch.bfloat16), scales.view(torch.float32), scale_rule=scale_rule)
+        cache = cls(pool[..., :LATENT], rope.view(torch.bfloat16), scales.view(torch.float32), scale_rule=scale_rule)
+        return cache._cut_from(pool)
 
     @classmethod
     def allocate(
@@ -117,7 +120,11 @@ class MlaCache(CacheViews):
         views = cls.wrap(pool, format, scale, rope_scale=rope_scale)
         return cls(
             views.latent, views.rope, views.scale, rope_scale=views.rope_scale, layout=layout, scale_rule=scale_rule
-        )
+        )._cut_from(pool)
+
+    def _cut_from(self, pool: torch.Tensor) -> Self:
+        object.__setattr__(self, "pool", pool)
+        return self
 
     @property
     def format(self) -> str:

@@ -40,7 +40,8 @@ def check_bulk(name: str, tensor: torch.Tensor) -> None:
             f"{name} has strides {list(tensor.stride())}; all but the last must be multiples of {unit} elements, "
             f"so that rows are aligned to {ALIGNMENT} bytes"
         )
-    if offset := tensor.data_ptr() % ALIGNMENT:
+    # A traced tensor has no address. The operator that gets it checks it again when it runs.
+    if not torch.compiler.is_dynamo_compiling() and (offset := tensor.data_ptr() % ALIGNMENT):
         raise ValueError(f"{name} starts {offset} bytes past a boundary; it must be aligned to {ALIGNMENT} bytes")
 
 

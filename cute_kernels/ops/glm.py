@@ -8,9 +8,9 @@ from typing import Any, Self
 import torch
 
 from cute_kernels import reference
-from cute_kernels.ops import append_kv, checks, glm_launch
+from cute_kernels.ops import append_kv, checks, fakes, glm_launch
 from cute_kernels.ops.checks import FLOATS, INDICES, check_tensor
-from cute_kernels.ops.nvtx import nvtx_range
+from cute_kernels.ops.registry import operator
 from cute_kernels.reference.glm import HEAD_DIM, QkvParameters
 from cute_kernels.runtime.executor import executor_for
 
@@ -70,8 +70,7 @@ class GlmCall:
     slots: torch.Tensor | None = None
 
 
-@nvtx_range
-@torch.no_grad()
+@operator(fakes.nothing, results=0, writes=("query", "key", "value", "residual_res"))
 def attention_pre_quant(
     hidden_states: torch.Tensor,
     residual: torch.Tensor | None,
@@ -126,8 +125,7 @@ def attention_pre_quant(
     _run(GlmCall(hidden_states, residual, w, cos, sin, (*heads, residual_res)))
 
 
-@nvtx_range
-@torch.no_grad()
+@operator(fakes.glm_qkv, results=4, writes=("k_cache", "v_cache", "k_scale_out", "v_scale_out"))
 def glm_qkv(
     hidden_states: torch.Tensor,
     residual: torch.Tensor | None,

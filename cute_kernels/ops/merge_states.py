@@ -3,15 +3,14 @@
 import torch
 
 from cute_kernels import reference
-from cute_kernels.ops import checks
+from cute_kernels.ops import checks, fakes
 from cute_kernels.ops.checks import FLOATS, check_tensor
-from cute_kernels.ops.nvtx import nvtx_range
 from cute_kernels.ops.projection import as_token_grid
+from cute_kernels.ops.registry import operator
 from cute_kernels.runtime.executor import executor_for
 
 
-@nvtx_range
-@torch.no_grad()
+@operator(fakes.merge_states, results=2, writes=("out",))
 def merge_states(
     out_a: torch.Tensor,
     lse_a: torch.Tensor,

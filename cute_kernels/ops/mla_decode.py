@@ -6,16 +6,15 @@ from typing import Any
 import torch
 
 from cute_kernels import reference
-from cute_kernels.ops import checks
+from cute_kernels.ops import checks, fakes
 from cute_kernels.ops.cache import MlaCache
 from cute_kernels.ops.checks import INDICES, check_tensor
 from cute_kernels.ops.mla_attention import Common
 from cute_kernels.ops.mla_call import MlaCall, Paged
-from cute_kernels.ops.nvtx import nvtx_range
+from cute_kernels.ops.registry import operator
 
 
-@nvtx_range
-@torch.no_grad()
+@operator(fakes.mla_attention, results=2, writes=("out",))
 def mla_decode(
     q_nope: torch.Tensor,
     q_rope: torch.Tensor,

@@ -6,10 +6,10 @@ from typing import Self
 import torch
 
 from cute_kernels import reference
-from cute_kernels.ops import checks, mla_output_launch, weights
+from cute_kernels.ops import checks, fakes, mla_output_launch, weights
 from cute_kernels.ops.checks import FLOATS, check_tensor
-from cute_kernels.ops.nvtx import nvtx_range
 from cute_kernels.ops.projection import PackedWeights, packed
+from cute_kernels.ops.registry import operator
 from cute_kernels.reference.cache import LATENT
 from cute_kernels.runtime.executor import executor_for
 
@@ -44,8 +44,7 @@ class MlaOutputWeights(PackedWeights):
         return cls(packed(w_uv.mT), packed(w_o.T), scale, smooth)
 
 
-@nvtx_range
-@torch.no_grad()
+@operator(fakes.mla_output, results=1)
 def mla_output(out: torch.Tensor, w: MlaOutputWeights) -> torch.Tensor:
     """Project the attention's output [..., heads, 512] to [..., hidden]."""
     checks.check_instance("w", w, MlaOutputWeights)

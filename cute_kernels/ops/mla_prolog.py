@@ -7,11 +7,11 @@ from typing import Self
 import torch
 
 from cute_kernels import reference
-from cute_kernels.ops import checks, kv, mla_prolog_launch, weights
+from cute_kernels.ops import checks, fakes, kv, mla_prolog_launch, weights
 from cute_kernels.ops.cache import MlaCache
 from cute_kernels.ops.checks import FLOATS, INDICES, check_tensor
-from cute_kernels.ops.nvtx import nvtx_range
 from cute_kernels.ops.projection import PackedWeights, packed
+from cute_kernels.ops.registry import operator
 from cute_kernels.reference.cache import LATENT, ROPE
 from cute_kernels.runtime.executor import executor_for
 
@@ -118,8 +118,7 @@ class PrologCall:
     q_scale: torch.Tensor | float | None
 
 
-@nvtx_range
-@torch.no_grad()
+@operator(fakes.mla_prolog, results=3, writes=("cache",))
 def mla_prolog(
     x: torch.Tensor,
     w: MlaPrologWeights,

@@ -3,16 +3,16 @@
 import torch
 
 from cute_kernels import reference
+from cute_kernels.ops import fakes
 from cute_kernels.ops.cache import MlaCache
 from cute_kernels.ops.checks import INDICES, check_tensor
 from cute_kernels.ops.mla_attention import Common
 from cute_kernels.ops.mla_call import MlaCall, Slots
-from cute_kernels.ops.nvtx import nvtx_range
 from cute_kernels.ops.projection import as_token_grid
+from cute_kernels.ops.registry import operator
 
 
-@nvtx_range
-@torch.no_grad()
+@operator(fakes.mla_attention, results=2, writes=("out",))
 def sparse_mla(
     q_nope: torch.Tensor,
     q_rope: torch.Tensor,

@@ -1,19 +1,30 @@
-"""Compiled kernels on disk, keyed by source, configuration, signature, target and DSL version."""
+"""Compiled kernels on disk, keyed by source, configuration, signature, target and DSL version.
 
+An entry is machine code that the process will run, so it is read only from a folder that no other user can write.
+"""
+
+import atexit
+import contextlib
+import fcntl
+import functools
 import hashlib
 import importlib.metadata
 import logging
 import os
 import platform
+import shutil
+import stat
 import tempfile
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from cute_kernels.runtime import sources
 from cute_kernels.runtime.launch import Kernel
+
+SWITCH = "CUTE_KERNELS_CACHE"
 
 log = logging.getLogger("cute_kernels")
 
@@ -36,31 +47,102 @@ class Binary:
     def object_file(self) -> Path:
         return self.folder / "kernel.o"
 
+    def seal(self) -> None:
+        """Record the files' checksums, and keep other users from writing them whatever the umask."""
+        (self.folder / "SHA256SUMS").write_bytes(self._checksums())
+        for path in (self.folder, *self.folder.iterdir()):
+            path.chmod(0o755 if path.is_dir() else 0o644)
+
+    def is_intact(self) -> bool:
+        try:
+            return is_private(self.folder) and (self.folder / "SHA256SUMS").read_bytes() == self._checksums()
+        except OSError:
+            return False
+
+    def _checksums(self) -> bytes:
+        files = (self.ptx, self.cubin, self.object_file)
+        return "".join(f"{hashlib.sha256(file.read_bytes()).hexdigest()}  {file.name}\n" for file in files).encode()
+
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("CUTE_KERNELS_CACHE") or "~/.cache/cute-kernels").expanduser()
+    default = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "cute-kernels")
+    return Path(os.path.expanduser(os.environ.get(SWITCH) or default)).absolute()
+
+
+def is_private(folder: Path) -> bool:
+    """Whether only this user, or root, can write it."""
+    status = folder.stat()
+    return status.st_uid in (os.geteuid(), 0) and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+
+def entry_name(kernel: Kernel, signature: Mapping[str, Any], arch: str) -> str:
+    key = repr((sources.digest(kernel, signature), kernel, signature, arch, _installation()))
+    return f"{kernel.name}-{arch}-{hashlib.sha256(key.encode()).hexdigest()[:24]}"
 
 
 def build(kernel: Kernel, signature: Mapping[str, Any], arch: str) -> Binary:
     """Return the compiled kernel, compiling it first unless the cache has it."""
+    folder, name = cache_folder(), entry_name(kernel, signature, arch)
+    try:
+        return build_in(folder, name, kernel, signature, arch)
+    except OSError as error:
+        return build_in(_spare_folder(folder, error.strerror), name, kernel, signature, arch)
+
+
+def build_in(folder: Path, name: str, kernel: Kernel, signature: Mapping[str, Any], arch: str) -> Binary:
+    """Raises OSError if the folder is not private, or lacks the entry and cannot be written."""
     from cute_kernels.runtime import compiler  # imports the DSL, which CPU-only programs never need
 
-    # Line info names the source files by their full paths, so each installation has entries of its own.
-    host = (Path(__file__), platform.machine(), importlib.metadata.version("apache-tvm-ffi"))
-    key = repr((sources.digest(kernel, signature), kernel, signature, arch, compiler.toolchain(), host))
-    entry = cache_folder() / f"{kernel.name}-{arch}-{hashlib.sha256(key.encode()).hexdigest()[:24]}"
-    if entry.exists():
-        return Binary(entry)
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if not is_private(folder):
+        raise PermissionError(0, "another user can write it", str(folder))
+    entry, staged = Binary(folder / name), Binary(folder / f".{name}.staged")
+    if entry.is_intact():
+        return entry
+    with _compiling, _locked(folder / f".{name}.lock"):
+        if entry.is_intact():  # another process compiled it while this one waited
+            return entry
+        if entry.folder.exists():
+            log.warning("%s is damaged, and will be replaced", entry.folder)
+        for leftover in (entry.folder, staged.folder):  # the second is a killed writer's
+            shutil.rmtree(leftover, ignore_errors=True)
+        staged.folder.mkdir(mode=0o700)
+        log.info("compiling %s for %s", kernel.name, arch)
+        compiler.compile_into(staged.folder, kernel, signature, arch)
+        staged.seal()
+        staged.folder.rename(entry.folder)  # atomic, so no reader sees half an entry
+    return entry
 
-    log.info("compiling %s for %s", kernel.name, arch)
-    entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with _compiling, tempfile.TemporaryDirectory(dir=entry.parent, prefix=".") as scratch:
-        staged = Path(scratch, "entry")
-        staged.mkdir()
-        compiler.compile_into(staged, kernel, signature, arch)
-        try:
-            staged.rename(entry)  # atomic, so no reader sees half an entry
-        except OSError:
-            if not entry.exists():  # otherwise another process got there first, with the same code
-                raise
-    return Binary(entry)
+
+@contextlib.contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    """The system releases the lock of a process that dies. The file stays, or two waiters could lock different ones."""
+    with path.open("a") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
+@functools.cache
+def _spare_folder(refused: Path, reason: str | None) -> Path:
+    log.warning(
+        "cannot use %s (%s), so new kernels will be compiled again by every process; set %s to a folder of your own",
+        refused,
+        reason,
+        SWITCH,
+    )
+    folder, owner = tempfile.mkdtemp(prefix="cute-kernels-"), os.getpid()
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == owner:  # and not a forked child
+            shutil.rmtree(folder, ignore_errors=True)
+
+    return Path(folder)
+
+
+@functools.cache
+def _installation() -> tuple[str, ...]:
+    """Line info names the source files by their full paths, so each installation has entries of its own."""
+    from cute_kernels.runtime import compiler
+
+    return compiler.toolchain(), importlib.metadata.version("apache-tvm-ffi"), platform.machine(), __file__

@@ -12,7 +12,7 @@ from cutlass import Float32, Int32, Int64
 from cutlass.experimental import cuda
 
 from cute_kernels.runtime.launch import Kernel, Operand, TensorMap, leaves, map_leaves
-from cute_kernels.runtime.signature import TensorType
+from cute_kernels.runtime.signature import TensorType, from_numbers
 from pipelines.memory import GlobalTensor, element_type
 from pipelines.tma import TmaMap
 
@@ -45,9 +45,10 @@ def compile_into(folder: Path, kernel: Kernel, signature: Mapping[str, Any], arc
         cute.KeepCUBIN,
         cutlass.base_dsl.compiler.DumpDir(str(folder)),
     )
-    fakes = tuple(_fake(argument) for argument in leaves(signature))
+    numbers = tuple(number for kind in leaves(signature) for number in _fake(kind))
+    anchor = cute.runtime.make_fake_tensor(cutlass.Uint8, (1,), (1,))
     stream = cute.runtime.make_fake_stream()
-    compiled = cute.compile[options](_host, lambda: (kernel, signature), fakes, stream)
+    compiled = cute.compile[options](_host, lambda: (kernel, signature), numbers, anchor, stream)
     compiled.export_to_c(str(folder / "kernel.o"), function_name=ENTRY)
     for suffix in ("ptx", "cubin"):
         (dumped,) = folder.glob(f"*.{suffix}")
@@ -55,26 +56,24 @@ def compile_into(folder: Path, kernel: Kernel, signature: Mapping[str, Any], arc
 
 
 def load(object_file: Path) -> Callable[..., None]:
-    """The host function, which takes the tuple of the arguments' leaves and a stream."""
+    """The host function. It takes the arguments' numbers, one byte on the device to launch on, and a stream."""
     return getattr(cute.runtime.load_module(str(object_file), enable_tvm_ffi=True), ENTRY)
 
 
-def _fake(kind: TensorType | str) -> Any:
+def _fake(kind: TensorType | str) -> list[Any]:
     if isinstance(kind, str):
-        return Float32(0) if kind == "float" else Int64(0)
-    shape, strides = (tuple(cute.sym_int64() for _ in range(kind.rank)) for _ in range(2))
-    return cute.runtime.make_fake_tensor(element_type(kind.dtype), shape, strides, assumed_align=kind.dtype.itemsize)
+        return [Float32(0) if kind == "float" else Int64(0)]
+    return [Int64(0) for _ in range(1 + 2 * kind.rank)]
 
 
 @cute.jit
-def _host(program: cutlass.Constexpr, arguments: tuple, stream: Any) -> None:
+def _host(program: cutlass.Constexpr, numbers: tuple, anchor: cute.Tensor, stream: Any) -> None:
     kernel, signature = program()
-    _launch(kernel, signature, arguments, stream)
+    _launch(kernel, signature, numbers, stream)
 
 
-def _launch(kernel: Kernel, signature: Mapping[str, Any], arguments: tuple, stream: Any) -> None:
-    remaining = iter(arguments)
-    launch = kernel.describe(map_leaves(lambda kind: _traced(kind, next(remaining)), signature))
+def _launch(kernel: Kernel, signature: Mapping[str, Any], numbers: tuple, stream: Any) -> None:
+    launch = kernel.describe(from_numbers(signature, numbers))
     params = launch.flat_params().values()
     maps = tuple(_encode(param) for param in params if isinstance(param, TensorMap))
     values = tuple(value for param in params if not isinstance(param, TensorMap) for value in _values(param))
@@ -107,13 +106,6 @@ def _launch(kernel: Kernel, signature: Mapping[str, Any], arguments: tuple, stre
 @cute.kernel
 def _entry(run: cutlass.Constexpr, maps: cutlass.GridConstant[tuple], values: tuple) -> None:
     run(maps, values)
-
-
-def _traced(kind: TensorType | str, value: Any) -> Any:
-    if isinstance(kind, str):
-        return value
-    shape, strides = (tuple(Int64(size) for size in sizes) for sizes in (value.shape, value.stride))
-    return Operand(kind.dtype, shape, strides, value.iterator.toint())
 
 
 def _values(param: Any) -> tuple:

@@ -1,17 +1,23 @@
-"""Where launches go: to the tensors' GPU, or to a test tool that has asked for the launches on CPU tensors."""
+"""Where launches go: to the tensors' GPU, or to a tool that has asked for the launches on CPU or meta tensors."""
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, Protocol
 
 import torch
 
 from cute_kernels.runtime.cache import build
-from cute_kernels.runtime.launch import Kernel, leaves
-from cute_kernels.runtime.signature import signature_of
+from cute_kernels.runtime.launch import Kernel
+from cute_kernels.runtime.signature import Numbers, signature_of, to_numbers
 from cute_kernels.runtime.target import Target, target_of
+
+DEBUG_SWITCH = "CUTE_KERNELS_DEBUG"
+
+# Starts a kernel from the host function's numbers. Their addresses lie in the tensors.
+Starter = Callable[[Numbers, Sequence[torch.Tensor]], None]
 
 
 class Executor(Protocol):
@@ -61,53 +67,66 @@ class Gpu:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.target = target_of(device)
-        self._loaded: dict[tuple, Callable[..., None]] = {}
+        self.plans: dict[tuple, Any] = {}
+        self._starters: dict[tuple, Starter] = {}
+        # The host function's one tensor, which it never touches. It launches on that tensor's device.
+        self._anchor = self.empty((1,), torch.uint8)
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
     def prepare(self, kernel: Kernel, **arguments: Any) -> Callable[[], None]:
-        return functools.partial(self._start, self._load(kernel, signature_of(arguments)), host_arguments(arguments))
+        numbers, tensors = to_numbers(arguments)
+        return functools.partial(self.starter(kernel, signature_of(arguments)), numbers, list(tensors.values()))
 
     def rehearse(self, variants: Callable[[Executor], object]) -> None:
-        Rehearsal(self.target, self._load).rehearse(variants)
+        Rehearsal(self.target, self.starter).rehearse(variants)
 
-    def _load(self, kernel: Kernel, signature: dict[str, Any]) -> Callable[..., None]:
-        key = (kernel, *leaves(signature))
-        if key not in self._loaded:
+    def starter(self, kernel: Kernel, signature: Mapping[str, Any]) -> Starter:
+        key = (kernel, repr(signature))
+        if key not in self._starters:
             from cute_kernels.runtime import compiler
 
-            self._loaded[key] = compiler.load(build(kernel, signature, self.target.arch).object_file)
-        return self._loaded[key]
-
-    def _start(self, host_function: Callable[..., None], arguments: tuple) -> None:
-        with torch.cuda.device(self.device):
-            host_function(arguments, torch.cuda.current_stream().cuda_stream)
-
-
-def host_arguments(arguments: Any) -> tuple:
-    """The compiled host function's first argument. DLPack refuses a tensor that requires a gradient."""
-    return tuple(leaf.detach() if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves(arguments))
+            host_function = compiler.load(build(kernel, signature, self.target.arch).object_file)
+            # The handle of `torch.cuda.current_stream`, without the microseconds that its Stream object takes.
+            anchor, index, stream = self._anchor, self.device.index, torch._C._cuda_getCurrentRawStream
+            self._starters[key] = lambda numbers, _: host_function(numbers, anchor, stream(index))
+        return self._starters[key]
 
 
-_gpu = functools.cache(Gpu)
-_cpu_executor: ContextVar[Executor | None] = ContextVar("cpu_executor", default=None)
+@functools.cache
+def _gpu(device: torch.device) -> Executor:
+    if device.index is None:
+        raise ValueError(f"the device is {device}; it must have an index")
+    if os.environ.get(DEBUG_SWITCH) == "1":
+        from cute_kernels.runtime.debug import Watchdog
+
+        return Watchdog(Gpu(device))
+    return Gpu(device)
+
+
+_interceptors: ContextVar[Mapping[torch.device, Executor] | None] = ContextVar("interceptors", default=None)
+
+
+def find_executor(device: torch.device) -> Executor | None:
+    if (interceptors := _interceptors.get()) and device in interceptors:
+        return interceptors[device]
+    return _gpu(device) if device.type == "cuda" else None
 
 
 def executor_for(device: torch.device) -> Executor | None:
     """None means that the operator should run its PyTorch reference."""
-    if device.type == "cuda":
-        return _gpu(device)
-    if device.type == "cpu":
-        return _cpu_executor.get()
-    raise ValueError(f"the tensors are on {device}; they must be on a CUDA device or on the CPU")
+    executor = find_executor(device)
+    if executor is None and device.type != "cpu":
+        raise ValueError(f"the tensors are on {device}; they must be on a CUDA device or on the CPU")
+    return executor
 
 
 @contextlib.contextmanager
-def intercepting(executor: Executor) -> Iterator[None]:
-    """Send calls on CPU tensors down the kernel path, and their launches to `executor`."""
-    token = _cpu_executor.set(executor)
+def intercepting(executor: Executor, device: torch.device | str = "cpu") -> Iterator[None]:
+    """Send calls on the device's tensors down the kernel path, and their launches to `executor`."""
+    token = _interceptors.set({**(_interceptors.get() or {}), torch.device(device): executor})
     try:
         yield
     finally:
-        _cpu_executor.reset(token)
+        _interceptors.reset(token)

@@ -1,18 +1,22 @@
 """What a compiled kernel assumes about its arguments: their names, and each tensor's dtype and rank.
 
-Sizes, strides and scalar values are all read at run time, so none of them can cause a second compilation.
+Sizes, strides and scalar values are all read at run time, so none of them can cause a second compilation. The host
+function takes them as one list of numbers, in which a tensor is its address, then its sizes, then its strides.
 """
 
 import functools
-from collections.abc import Mapping
+import itertools
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
-from cute_kernels.runtime.launch import map_leaves
+from cute_kernels.runtime.launch import Operand, leaves, map_leaves
 
 INT32_MAX = 2**31 - 1
 MAX_LENGTH = 2**30  # of a sequence: it keeps positions, with a tile's padding, in 32 bits
+
+Numbers = list[Any]  # ints and floats
 
 
 class TensorType(NamedTuple):
@@ -32,3 +36,30 @@ def signature_of(arguments: Mapping[str, Any]) -> dict[str, Any]:
         return TensorType(value.dtype, value.ndim) if isinstance(value, torch.Tensor) else "int"
 
     return {name: map_leaves(functools.partial(type_of, name), tree) for name, tree in arguments.items()}
+
+
+def to_numbers(arguments: Mapping[str, Any]) -> tuple[Numbers, dict[int, torch.Tensor]]:
+    """The host function's list, and the tensor behind each position that holds an address."""
+    numbers: Numbers = []
+    tensors = {}
+    for leaf in leaves(arguments):
+        if isinstance(leaf, torch.Tensor):
+            tensors[len(numbers)] = leaf
+            numbers += (leaf.data_ptr(), *leaf.shape, *leaf.stride())
+        else:
+            numbers.append(float(leaf) if isinstance(leaf, float) else int(leaf))
+    return numbers, tensors
+
+
+def from_numbers(signature: Mapping[str, Any], numbers: Iterable[Any]) -> dict[str, Any]:
+    """The arguments again, with each tensor as an `Operand` whose memory is its address."""
+    remaining = iter(numbers)
+
+    def take(kind: TensorType | str) -> Any:
+        first = next(remaining)
+        if isinstance(kind, str):
+            return first
+        shape, strides = (tuple(itertools.islice(remaining, kind.rank)) for _ in range(2))
+        return Operand(kind.dtype, shape, strides, first)
+
+    return map_leaves(take, signature)

@@ -26,6 +26,7 @@ def kernels(arch, monkeypatch):
         if GPU:
             gpu, real = executor_for(GPU), target_of(GPU)
             monkeypatch.setattr(gpu, "target", Target(real.arch, min(sms, real.sms)))
+            monkeypatch.setattr(gpu, "plans", {}, raising=False)
             monkeypatch.setattr(gpu, "empty", lambda shape, dtype: poisoned(math.prod(shape), dtype=dtype).view(shape))
             yield
             return

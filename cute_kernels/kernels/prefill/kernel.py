@@ -46,8 +46,8 @@ from cute_kernels.kernels.prefill.softmax import Scores, probed_key
 from cute_kernels.kernels.row_softmax import rescale
 from cute_kernels.kernels.softmax import Logits, sink_logit
 from cute_kernels.runtime.launch import Launch, TensorMap
-from pipelines import mma, pdl, tmem
-from pipelines.barriers import BarrierPool, mbarrier
+from pipelines import barriers, mma, pdl, tmem
+from pipelines.barriers import BarrierPool
 from pipelines.loops import nonempty_range
 from pipelines.memory import GlobalTensor, element_type
 from pipelines.ring import Mma, Relay, Ring, Tma, Warps
@@ -161,7 +161,7 @@ class _Cta:
         # No commit may land in a CTA that has exited. They land in order, so both CTAs wait for one more.
         if cute.arch.block_idx_in_cluster() == 0:
             Mma(pair=True).signal(self.last_commit)
-        cute.arch.mbarrier_wait(mbarrier(self.last_commit), 0)
+        barriers.wait(self.last_commit, 0)
 
     @cute.jit
     def multiply(self, item: cutlass.Constexpr) -> None:

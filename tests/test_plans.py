@@ -1,0 +1,163 @@
+"""A memoised call does what the first call would have done with the same arguments."""
+
+import functools
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import cute_kernels as ck
+import ptxcheck
+from cute_kernels.runtime import plan
+from cute_kernels.runtime.executor import executor_for
+from cute_kernels.runtime.launch import named_leaves
+from scripts.workloads import WORKLOADS
+from tests.accuracy import Random, same_bits
+
+OPERATORS = [name for name in ck.__all__ if hasattr(torch.ops.cute_kernels, name)]
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    seen, replay = [], plan.Plan.replay
+    monkeypatch.setattr(plan.Plan, "replay", lambda self, *rest: seen.append(self) or replay(self, *rest))
+    return seen
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Nothing is compiled or run."""
+    seen = []
+    monkeypatch.setattr(ptxcheck.Session, "prepare", lambda _, kernel, **given: lambda: seen.append((kernel, given)))
+    return seen
+
+
+def calls_of(workload, monkeypatch):
+    calls = []
+    with monkeypatch.context() as patch:
+        for name in OPERATORS:
+            patch.setattr(ck, name, functools.partial(lambda op, *a, **k: calls.append((op, a, k)), getattr(ck, name)))
+        workload.call()
+    assert calls
+    return calls
+
+
+def described(launches, call, result):
+    """Each tensor is placed within the storage of an argument or a result, or else among the scratch memory."""
+    known = [tensor.untyped_storage().data_ptr() for tensor in plan._tensors_in((*call[1], *call[2].values(), result))]
+    rows, scratch = [], []
+    for kernel, arguments in launches:
+        for name, leaf in named_leaves(arguments):
+            if isinstance(leaf, torch.Tensor):
+                storage = leaf.untyped_storage().data_ptr()
+                place = (known.index(storage), leaf.storage_offset()) if storage in known else leaf.data_ptr() % 64
+                scratch += [plan._span(leaf)] * (storage not in known)
+                leaf = (leaf.dtype, leaf.shape, leaf.stride(), place if leaf.numel() else None)
+            rows.append((kernel, name, leaf))
+    overlaps = [
+        [a.start - b.start if a.start < b.stop and b.start < a.stop else None for a in scratch] for b in scratch
+    ]
+    return rows, overlaps
+
+
+@pytest.mark.parametrize("workload", WORKLOADS, ids=lambda workload: workload.name)
+def test_a_replay_on_other_tensors_makes_the_same_launches(workload, launches, replays, monkeypatch):
+    for pair in zip(calls_of(workload, monkeypatch), calls_of(workload, monkeypatch), strict=True):
+        seen = []
+        replays.clear()
+        with ptxcheck.checking(sms=workload.sms):
+            for call in pair:
+                launches.clear()
+                result = call[0](*call[1], **call[2])
+                seen.append(described(launches, call, result))
+        assert len(replays) == 1 and seen[0][0] and seen[0] == seen[1]
+
+
+@pytest.mark.parametrize("workload", WORKLOADS, ids=lambda workload: workload.name)
+def test_a_call_that_launches_does_nothing_else_but_allocate_and_take_views(workload, launches, monkeypatch):
+    """A replay would leave anything else out."""
+    others = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            others.extend([function] * (not function.is_view and function is not torch.ops.aten.empty.memory_format))
+            return function(*args, **(kwargs or {}))
+
+    monkeypatch.setattr(ptxcheck.Session, "empty", lambda _, shape, dtype: torch.empty(shape, dtype=dtype))
+    for operator, args, kwargs in calls_of(workload, monkeypatch):
+        with ptxcheck.checking(sms=workload.sms), Watch():
+            operator.__wrapped__(*args, **kwargs)
+    assert launches and not others
+
+
+@pytest.mark.parametrize("name", ["prolog on one SM", "decode in splits"])
+def test_a_replayed_kernel_gives_the_same_bits(name, replays):
+    (workload,) = (workload for workload in WORKLOADS if workload.name == name)
+    with ptxcheck.checking(sms=workload.sms):
+        first, second = (plan._tensors_in(workload.call()) for _ in range(2))
+    assert len(replays) == 1 and all(map(same_bits, first, second))
+
+
+def test_views_of_one_buffer_are_told_apart_when_they_move(replays):
+    """The first call's tensors interleave, so its launch alone does not say which view came from which."""
+    random = Random()
+    both, lse = random.normal(5, 3, 3, 72), random.normal(2, 5, 3, dtype=torch.float32)
+    pairs = [(both[:, :, 0], both[:, :, 1]), (both[:, :, 2], both[:, :, 0]), (both[:, :, 0], both[:, :, 0])]
+    pairs.append((random.normal(5, 3, 3, 72)[:, :, 0], both[:, :, 0]))
+    for a, b in pairs:
+        with ptxcheck.checking():
+            expected = ck.merge_states(a, lse[0], b, lse[1])[0]
+        with ptxcheck.checking():
+            ck.merge_states(both[:, :, 0], lse[0], both[:, :, 0], lse[1])
+            assert same_bits(ck.merge_states(a, lse[0], b, lse[1])[0], expected)
+    assert len(replays) == 1
+
+
+def test_a_warm_call_still_refuses_what_a_cold_one_does(launches, replays):
+    random = Random()
+    q, k, out, shifted = (random.normal(size) for size in (512, 4096, 512, 520))
+    q, k, out = q.view(1, 1, 4, 128), k.view(1, 32, 1, 128), out.view(1, 1, 4, 128)
+    with ptxcheck.checking():
+        assert all(ck.attention(q, k, k, causal=True, out=out) is out for _ in range(2)) and len(replays) == 1
+        launches.clear()
+        with pytest.raises(ValueError, match="out may overlap q"):
+            ck.attention(q, k, k, causal=True, out=q)
+        with pytest.raises(ValueError, match="aligned to 16 bytes"):
+            ck.attention(shifted[1:513].view(q.shape), k, k, causal=True, out=out)
+        with pytest.raises(TypeError, match="causal"):
+            ck.attention(q, k, k, causal=1, out=out)
+        with pytest.raises(TypeError, match="window"):
+            ck.attention(q, k, k, causal=True, window=[3], out=out)
+    assert not launches
+
+
+def test_a_call_with_no_launch_is_not_memoised():
+    q, k = Random().normal(1, 1, 4, 128), Random().normal(1, 0, 1, 128)
+    with ptxcheck.checking():
+        assert not any(ck.attention(q, k, k).any() for _ in range(2))
+
+
+def test_the_plans_are_bounded_and_hold_no_tensor(launches, monkeypatch):
+    monkeypatch.setattr(plan, "MAX_PLANS", 4)
+    with ptxcheck.checking() as session:
+        for tokens in range(1, 12):
+            out, lse = torch.zeros(tokens, 1, 8, dtype=torch.bfloat16), torch.zeros(tokens, 1)
+            ck.merge_states(out, lse, out, lse)
+            assert 0 < len(session.plans) <= 5
+    assert "tensor(" not in repr(session.plans)
+
+
+def test_one_call_rehearses_for_every_batch_size(launches, monkeypatch):
+    rehearsals, random = [], Random()
+    monkeypatch.setattr(ptxcheck.Session, "rehearse", lambda _, variants: rehearsals.append(variants))
+
+    def probe(x):
+        executor = executor_for(x.device)
+        executor.rehearse(lambda dry: None)
+        executor.prepare("kernel", x=x)()
+
+    call = plan.memoised(probe, (), ["x"])
+    with ptxcheck.checking():
+        for shape in ((1, 8), (5, 8), (300, 8), (5, 16)):
+            call(random.normal(*shape))
+    assert len(launches) == 4 and len(rehearsals) == 2
