@@ -19,8 +19,8 @@ from tests.kernels.audit import audit_binary
 
 
 def merge_arguments(dtype=torch.bfloat16):
-    splits = Splits(torch.zeros(2, 1, 3, 512), torch.zeros(2, 1, 3), torch.zeros(1, 3, 4, dtype=torch.int32), 1)
-    return {"splits": splits, "out": torch.zeros(1, 1, 3, 512, dtype=dtype), "lse": torch.zeros(1, 1, 3)}
+    splits = Splits(torch.zeros(2, 1, 3, 512), torch.zeros(2, 1, 3), torch.zeros(1, 8, dtype=torch.int32), 1)
+    return {"splits": splits, "out": torch.zeros(1, 1, 3, 512, dtype=dtype), "lse": torch.zeros(1, 1, 3), "blocks": 1}
 
 
 def build_merge(kernel=None, dtype=torch.bfloat16, arch="sm_100a"):

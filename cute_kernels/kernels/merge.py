@@ -1,25 +1,29 @@
 """Merges attention states in a fixed order. A state is an LSE, and values that are normalised by their own sum."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial, reduce
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from functools import reduce
 from typing import Any
 
 import cutlass
 import cutlass.cute as cute
 import torch
-from cutlass import Float32, Int32, Vector, select_
+from cutlass import Boolean, Float32, Int32, Vector, select_
 
 from cute_kernels.kernels.softmax import LOG2_E, NO_KEY_YET, exp2, log2
 from cute_kernels.runtime.executor import Executor
 from cute_kernels.runtime.launch import Launch
 from pipelines import pdl
-from pipelines.memory import GlobalTensor, Registers, TensorArgument, vector
+from pipelines.integers import divide
+from pipelines.loops import nonempty_range
+from pipelines.memory import Registers, TensorArgument, vector
 
 State = tuple[Float32, Vector]
-_CHANNELS_A_THREAD = 4
-_FIRST_PARTS, _PARTS_AT_ONCE = 4, 8  # whose loads are in flight together. In a large batch the first few are all
+_THREADS, _BLOCKS_PER_SM = 256, 4
+_PIECE_BYTES = 16  # of a partial result, which one thread loads
+_PARTS_AT_ONCE = 4  # whose loads a thread has in flight together
+_SHARERS = (2, 4, 8, 16)  # lanes that may divide a piece's parts. Any more, and a warp would read half sectors
 
 
 def merge(states: Sequence[State]) -> State:
@@ -34,69 +38,133 @@ def merge(states: Sequence[State]) -> State:
 
 
 @dataclass(frozen=True)
+class Record:
+    """The split row tile that a worker continues. It is all zeros if there is none."""
+
+    earlier: Int32  # parts before the worker's own
+    parts: Int32
+    rows: Int32
+    box_heads: Int32  # rows for each token,
+    heads: Int32  # of which so many exist
+    batch: Int32  # these three are the first row's index in the output
+    token: Int32
+    head: Int32
+
+
+_RECORD_WORDS = len(fields(Record))
+
+
+@dataclass(frozen=True)
 class Splits:
     """The partial results of split-KV attention. Each worker may open one split row tile and continue another."""
 
     values: TensorArgument  # [opens, worker, row, channel]
     lse: TensorArgument
-    records: TensorArgument  # [worker, row, 4]: how many parts follow the one that it opened, and the output's index
+    records: TensorArgument  # [worker, the words of a Record]
     step: Int32  # from the worker with one part to the worker with the next
 
     @classmethod
     def allocate(
         cls, executor: Executor, teams: int, team_size: int, rows: int, channels: int, dtype: torch.dtype
     ) -> "Splits":
-        shape = (teams * team_size, rows)
-        values, lse = executor.empty((2, *shape, channels), dtype), executor.empty((2, *shape), torch.float32)
-        return cls(values, lse, executor.empty((*shape, 4), torch.int32), team_size)
+        shape = (2, teams * team_size, rows)
+        values, lse = executor.empty((*shape, channels), dtype), executor.empty(shape, torch.float32)
+        return cls(values, lse, executor.empty((teams * team_size, _RECORD_WORDS), torch.int32), team_size)
+
+    def announce(self, worker: Int32, record: Record | None) -> None:
+        """One thread of each worker calls this, with None and then perhaps with a record."""
+        words = [Int32(0)] * _RECORD_WORDS if record is None else list(vars(record).values())
+        self.records.store((worker, 0), vector(words))
+
+    def prepare_merge(self, executor: Executor, out: torch.Tensor, lse: torch.Tensor) -> Callable[[], None]:
+        """In one wave of CTAs, since a second would wait out every latency again."""
+        needed = -(-self.values[0, 0].numel() * self.values.itemsize // (_PIECE_BYTES * _THREADS))
+        blocks = min(needed, _BLOCKS_PER_SM * executor.target.sms // len(self.records))
+        return executor.prepare(MergeSplits(out.shape[3]), splits=self, out=out, lse=lse, blocks=blocks)
 
 
 @dataclass(frozen=True)
 class MergeSplits:
-    """One CTA for each record."""
+    """Each worker gets a few CTAs, and those of all the workers that continue a row tile share its merge.
+
+    So no CTA reads more than its share of two parts, whether a tile has two parts or one from every worker.
+    """
 
     channels: int
     name: str = "merge_splits"
 
     def describe(self, arguments: Mapping[str, Any]) -> Launch:
-        params = {name: arguments[name] for name in ("splits", "out", "lse")}
-        workers, rows, _ = arguments["splits"].records.shape
-        return Launch((workers, rows, 1), self.channels // _CHANNELS_A_THREAD, params)
+        grid = (arguments["splits"].records.shape[0], arguments["blocks"], 1)
+        return Launch(grid, _THREADS, arguments, blocks_per_sm=_BLOCKS_PER_SM)
 
     def run(self, params: Mapping[str, Any]) -> None:
         pdl.let_next_kernel_start()
         pdl.wait_for_inputs()
-        _merge_row(params["splits"], params["out"], params["lse"])
+        words = params["splits"].records.load((cute.arch.block_idx()[0], 0), _RECORD_WORDS)
+        _Merge(self.channels, Record(*words.to_elements()), **params).run()
 
 
-@cute.jit
-def _merge_row(splits: cutlass.Constexpr, out: cutlass.Constexpr[GlobalTensor], lse: cutlass.Constexpr) -> None:
-    cta, row, _ = cute.arch.block_idx()
-    channel = cute.arch.thread_idx()[0] * _CHANNELS_A_THREAD
-    followers, *index = splits.records.load((cta, row, 0), 4).to_elements()
-    if followers > 0:
-        load = partial(_load_parts, splits, cta, row, channel, followers)
-        lse_so_far, values = merge(load(0, _FIRST_PARTS))
-        so_far = Registers.holding(lse_so_far, *values.to_elements())
-        for first in cutlass.range(_FIRST_PARTS, followers + 1, _PARTS_AT_ONCE, unroll=1):
-            _add_parts(so_far, load(first, _PARTS_AT_ONCE))
-        out.store((*index, channel), vector(so_far.get()[1:]))
-        if channel == 0:
-            lse.store(index, so_far.get()[0])
+@dataclass(frozen=True)
+class _Merge:
+    channels: int
+    record: Record
+    splits: Splits
+    out: TensorArgument
+    lse: TensorArgument
+    blocks: Int32
 
+    @property
+    def piece(self) -> int:
+        """Its channels."""
+        return _PIECE_BYTES * 8 // self.splits.values.dtype.width
 
-def _load_parts(
-    splits: Splits, cta: Int32, row: Int32, channel: Int32, last: Int32, first: int | Int32, count: int
-) -> list[State]:
-    states = []
-    for part in (first + i for i in range(count)):
-        index, exists = (Int32(part == 0), cta + part * splits.step, row), part <= last
+    @cute.jit
+    def run(self) -> None:
+        """A warp has `width` pieces at a time. Lanes that lie `width` apart take different parts of the same piece."""
+        record, lane = self.record, cute.arch.lane_idx()
+        if record.earlier > 0:
+            sharing = sum(Int32(record.parts > _PARTS_AT_ONCE * sharers // 2) for sharers in _SHARERS)
+            width, followers = Int32(32) >> sharing, record.parts - 1
+            warp = (cute.arch.block_idx()[1] * (_THREADS // 32) + cute.arch.warp_idx()) * followers + record.earlier - 1
+            step = self.blocks * (_THREADS // 32) * followers * width
+            for first in cutlass.range(warp * width, record.rows * (self.channels // self.piece), step, unroll=1):
+                row, channel = divide((first + (lane & (width - 1))) * self.piece, self.channels)
+                state = self._own_parts(row, channel, lane >> (5 - sharing), Int32(1) << sharing)
+                apart = width
+                while apart < 32:
+                    _add(state, [_unpacked([cute.arch.shuffle_sync_bfly(x, apart) for x in state.get()])])
+                    apart *= 2
+                self._store(row, channel, lane < width, state)
+
+    def _own_parts(self, row: Int32, channel: Int32, own: Int32, sharers: Int32) -> Registers:
+        state = Registers.holding(Float32(-Float32.inf), *[Float32(0)] * self.piece)
+        for first in nonempty_range(0, self.record.parts, _PARTS_AT_ONCE * sharers):
+            _add(state, [self._load(first + i * sharers + own, row, channel) for i in range(_PARTS_AT_ONCE)])
+        return state
+
+    def _load(self, part: Int32, row: Int32, channel: Int32) -> State:
+        splits, exists = self.splits, (part < self.record.parts) & (row < self.record.rows)
+        index = (Int32(part == 0), cute.arch.block_idx()[0] + (part - self.record.earlier) * splits.step, row)
+        words = splits.values.part(index).moved(channel * (_PIECE_BYTES // self.piece))
+        loaded = replace(words, dtype=Int32).load_if(exists, (0,), _PIECE_BYTES // 4)
         lse = Float32(select_(exists, splits.lse.load_if(exists, index), -Float32.inf))
-        states.append((lse, splits.values.load_if(exists, (*index, channel), _CHANNELS_A_THREAD).to(Float32)))
-    return states
+        return lse, loaded.bitcast(splits.values.dtype).to(Float32)
+
+    @cute.jit
+    def _store(self, row: Int32, channel: Int32, wanted: Boolean, state: cutlass.Constexpr) -> None:
+        record, (lse, values) = self.record, _unpacked(state.get())
+        token, head = divide(row, record.box_heads)
+        index = (record.batch, record.token + token, record.head + head)
+        if wanted & (row < record.rows) & (head < record.heads):
+            self.out.store((*index, channel), values)
+            if channel == 0:
+                self.lse.store(index, lse)
 
 
-def _add_parts(so_far: Registers, parts: list[State]) -> None:
-    lse, *values = so_far.get()
-    lse, merged = merge([(lse, vector(values)), *parts])
-    so_far.set(lse, *merged.to_elements())
+def _unpacked(words: list[Float32]) -> State:
+    return words[0], vector(words[1:])
+
+
+def _add(state: Registers, parts: list[State]) -> None:
+    lse, merged = merge([_unpacked(state.get()), *parts])
+    state.set(lse, *merged.to_elements())

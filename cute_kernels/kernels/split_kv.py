@@ -17,14 +17,14 @@ import cutlass.cute as cute
 import torch
 from cutlass import Boolean, Int32, select_
 
-from cute_kernels.kernels.merge import MergeSplits, Splits
+from cute_kernels.kernels.merge import Record, Splits
 from cute_kernels.kernels.paging import Keys, Queries, Sequence, Span
 from cute_kernels.kernels.softmax import Mask
 from cute_kernels.runtime.executor import Executor
 from cute_kernels.runtime.signature import INT32_MAX
 from pipelines.integers import ceil_divide, divide
 from pipelines.loops import nonempty_range
-from pipelines.memory import Registers, vector
+from pipelines.memory import Registers
 from pipelines.reduce import running_sums
 
 _MIN_SHARE = 2  # slots: less is not worth a partial result
@@ -141,7 +141,7 @@ class Schedule:
     ) -> Callable[[], None]:
         """The call that starts the prepared attention kernel, and then the merge if any keys may be split."""
         # Prepared even when this call has no use for it, so that a warm-up at one batch size covers them all.
-        merge = executor.prepare(MergeSplits(out.shape[3]), splits=self.splits, out=out, lse=lse)
+        merge = self.splits.prepare_merge(executor, out, lse)
 
         def start() -> None:
             attend()
@@ -169,10 +169,10 @@ class Schedule:
 
     @cute.jit
     def for_each_item(self, work: cutlass.Constexpr[Callable[[Item], None]]) -> None:
-        """One warp of each CTA calls this. It also tells the merge which unit the worker opens, if any."""
+        """One warp of each CTA calls this. It also tells the merge which unit the worker continues, if any."""
         team, member = divide(self.worker, self.team_size)
+        self._announce(True, None)
         first_request, first_slot, share = self._find_start(team)
-        opened = Registers.holding(*[Int32(0)] * 6)
         state = Registers.holding(first_request, first_slot, share)
         while (state.get()[0] < self.queries.spans) & (state.get()[2] > 0):
             index, slot, left = state.get()
@@ -183,20 +183,17 @@ class Schedule:
             if (unit < request.row_tiles * self.kv_heads) & (tile < cutlass.max(request.tiles, 1)):
                 item = self._item(request, unit, tile, tile + taken, share)
                 work(item)
-                opened.set(item.followers * item.opens, item.tokens, item.heads, item.batch, item.token, item.head)
+                self._announce(item.opens == 0, self._record(item, ceil_divide(tile, share)))
             is_done = slot + taken == request.slots
             state.set(index + Int32(is_done), Int32(select_(is_done, 0, slot + taken)), left - taken)
-        self._announce(*opened.get())
 
-    def _announce(self, followers: Int32, tokens: Int32, heads: Int32, batch: Int32, token: Int32, head: Int32) -> None:
-        """Of the worker's last item, since a unit that others follow takes all the rest of its share."""
-        own = cute.arch.lane_idx() + 32 * (cute.arch.block_idx()[0] - (self.worker << self.worker_shift))
-        for first in nonempty_range(0, self.box_tokens * self.box_heads, 32 << self.worker_shift):
-            down, along = divide(first + own, self.box_heads)
-            count = Int32(select_((down < tokens) & (along < heads), followers, 0))
-            record = vector([count, batch, token + down, head + along])
-            store = partial(self.splits.records.store, (self.worker, first + own, 0), record)
-            cutlass.if_generate(down < self.box_tokens, store)
+    def _announce(self, wanted: bool | Boolean, record: Record | None) -> None:
+        speaks = (cute.arch.lane_idx() == 0) & (cute.arch.block_idx()[0] == self.worker << self.worker_shift)
+        cutlass.if_generate(speaks & wanted, partial(self.splits.announce, self.worker, record))
+
+    def _record(self, item: Item, earlier: Int32) -> Record:
+        rows = (item.tokens * self.box_heads, self.box_heads, item.heads)
+        return Record(earlier, earlier + 1 + item.followers, *rows, item.batch, item.token, item.head)
 
     @cute.jit
     def _find_start(self, team: Int32) -> tuple[Int32, Int32, Int32]:
