@@ -1,8 +1,9 @@
-"""Hugging Face's DeepSeek-V3 attention with YaRN, in fp32, as an outside oracle."""
+"""Hugging Face's DeepSeek-V3 and V3.2 attention with YaRN, in fp32, as outside oracles."""
 
 import torch
-from transformers import DeepseekV3Config
+from transformers import DeepseekV3Config, DeepseekV32Config
 from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3Attention, DeepseekV3RotaryEmbedding
+from transformers.models.deepseek_v32.modeling_deepseek_v32 import DeepseekV32Attention
 
 EPS = 1e-6  # of both MLA norms, whatever the config says
 YARN = {
@@ -18,8 +19,10 @@ YARN = {
 
 
 class Oracle:
-    def __init__(self, hidden, rank, heads):
-        config = DeepseekV3Config(
+    Config, Attention = DeepseekV3Config, DeepseekV3Attention
+
+    def __init__(self, hidden, rank, heads, **options):
+        config = self.Config(
             hidden_size=hidden,
             q_lora_rank=rank,
             num_attention_heads=heads,
@@ -27,8 +30,9 @@ class Oracle:
             max_position_embeddings=163840,
             rope_parameters=dict(YARN),
             attn_implementation="eager",
+            **options,
         )
-        self.attention = DeepseekV3Attention(config, layer_idx=0).eval().requires_grad_(False)
+        self.attention = self.Attention(config, layer_idx=0).eval().requires_grad_(False)
         self.embedding = DeepseekV3RotaryEmbedding(config)
         self.softmax_scale = self.attention.scaling
 
@@ -42,7 +46,8 @@ class Oracle:
             "q_a_layernorm": gamma_cq,
             "kv_a_layernorm": gamma_ckv,
         }
-        self.attention.load_state_dict({f"{name}.weight": weight for name, weight in weights.items()})
+        for name, weight in weights.items():
+            getattr(self.attention, name).load_state_dict({"weight": weight})
 
     def rotary(self, positions):
         tables = self.embedding(torch.empty(0), positions.reshape(1, -1).cpu())
@@ -51,5 +56,25 @@ class Oracle:
     def __call__(self, hidden):
         """Causal attention over one whole sequence [tokens, hidden]."""
         count = len(hidden)
-        mask = torch.full((count, count), -torch.inf).triu(1)
-        return self.attention(hidden[None].cpu().float(), self.rotary(torch.arange(count)[None]), mask)[0][0]
+        return self.attention(hidden[None].cpu().float(), self.rotary(torch.arange(count)[None]), self.mask(count))[0][
+            0
+        ]
+
+    def mask(self, count):
+        return torch.full((count, count), -torch.inf).triu(1)
+
+
+class SparseOracle(Oracle):
+    """After a call, `chosen` [tokens, topk] holds the positions that its indexer kept, with -1 for none."""
+
+    Config, Attention = DeepseekV32Config, DeepseekV32Attention
+
+    def __init__(self, hidden, rank, heads, topk):
+        with torch.random.fork_rng():
+            torch.manual_seed(0)  # of the indexer's weights
+            super().__init__(hidden, rank, heads, index_topk=topk, index_n_heads=8)
+        self.attention.indexer.register_forward_hook(lambda _, __, indices: setattr(self, "chosen", indices[0].long()))
+
+    def mask(self, count):
+        """The running count of tokens that are not padding."""
+        return torch.arange(count + 1)[None]

@@ -45,17 +45,7 @@ def good_call(operator):
     if operator is ck.mla_prolog:
         w, table = ck.MlaPrologWeights.pack(*RANDOM.prolog_weights(64, 32, 2)), RANDOM.normal(3, 64)
         return {"x": RANDOM.normal(3, 64), "w": w, "cos": table, "sin": table, "slots": torch.arange(3), "cache": pool}
-    if operator is ck.mla_output:
-        return {"out": zeros(3, 2, 512), "w": ck.MlaOutputWeights.pack(zeros(2, 512, 128), zeros(256, 64))}
-    return {
-        "q_nope": zeros(2, 1, 4, 512),
-        "q_rope": zeros(2, 1, 4, 64),
-        "cache": pool,
-        "block_table": zeros(2, 1, dtype=torch.int32),
-        "seq_lens": torch.ones(2, dtype=torch.int32),
-        "softmax_scale": 1.0,
-        "out": torch.full((2, 1, 4, 512), 7.0, dtype=torch.bfloat16),
-    }
+    return {"out": zeros(3, 2, 512), "w": ck.MlaOutputWeights.pack(zeros(2, 512, 128), zeros(256, 64))}
 
 
 ON_ANY_DEVICE = [
@@ -81,22 +71,6 @@ ON_ANY_DEVICE = [
         "broadcast",
     ),
     (ck.mla_prolog, "dequant_scale_x", lambda _: torch.ones(3, 1), ValueError, "dequant_scale_x was given"),
-    (ck.mla_decode, "q_nope", lambda q: q[0], ValueError, r"must be \[batch, tokens, heads, 512\]"),
-    (ck.mla_decode, "q_nope", lambda q: q.to(torch.float8_e5m2), TypeError, "q_nope has dtype"),
-    (ck.mla_decode, "q_nope", shifted, ValueError, "q_nope starts"),
-    (ck.mla_decode, "q_rope", torch.Tensor.half, TypeError, "q_rope has dtype"),
-    (ck.mla_decode, "q_rope", lambda q: q[:, :, :3], ValueError, "q_rope has shape"),
-    (ck.mla_decode, "q_rope", padded, ValueError, "q_rope has strides"),
-    (ck.mla_decode, "cache", lambda c: c.latent, TypeError, "cache is a Tensor"),
-    (ck.mla_decode, "cache", cache(device="meta"), ValueError, "cache is on meta"),
-    (ck.mla_decode, "block_table", torch.Tensor.short, TypeError, "block_table has dtype"),
-    (ck.mla_decode, "block_table", lambda table: table[:1], ValueError, "block_table has shape"),
-    (ck.mla_decode, "seq_lens", lambda lengths: lengths[:, None], ValueError, "seq_lens has shape"),
-    (ck.mla_decode, "softmax_scale", str, TypeError, "softmax_scale is a str"),
-    (ck.mla_decode, "out", torch.Tensor.float, TypeError, "out has dtype"),
-    (ck.mla_decode, "out", every_other, ValueError, "out has strides"),
-    (ck.mla_decode, "out", lambda out: out[:1].expand_as(out), ValueError, "out has strides .* broadcast"),
-    (ck.mla_decode, "out", lambda out: out.as_strided(out.shape, (2048, 0, 256, 1)), ValueError, "overlap itself"),
     (ck.mla_output, "out", lambda out: out[:, :1], ValueError, r"must be \[..., 2, 512\]"),
     (ck.mla_output, "out", torch.Tensor.float, TypeError, "out has dtype"),
     (ck.mla_output, "out", shifted, ValueError, "out starts"),
@@ -110,7 +84,6 @@ FOR_THE_KERNELS = [
         ValueError,
         "rank size of 36",
     ),
-    (ck.mla_decode, "cache", cache(page=48), ValueError, "pages of 48 rows"),
     (
         ck.mla_output,
         "out",
@@ -132,7 +105,6 @@ def test_bad_argument(on_kernels, operator, name, spoil, error, message):
         operator(**arguments)
     assert not (report and report.launches)
     assert "cache" not in good or not good["cache"].rope.any()
-    assert operator is not ck.mla_decode or (good["out"] == 7).all()
 
 
 def test_fp32_is_for_the_reference_alone():

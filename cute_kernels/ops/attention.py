@@ -74,7 +74,7 @@ def attention(
 
     executor = executor_for(device)
     if out is not None:
-        _check_apart(out, q=q, k=k, v=v)
+        checks.check_apart(out, q=q, k=k, v=v)
     if executor is None:
         result, lse = reference.attention(
             q,
@@ -187,23 +187,6 @@ def _check_options(
         raise ValueError(f"softcap is {softcap}; it must be positive, or None")
     if kernel is not None:
         checks.check_choice("kernel", kernel, ("decode", "prefill"))
-
-
-def _check_apart(out: torch.Tensor, **inputs: torch.Tensor) -> None:
-    """Several CTAs may read a row of q, and one can finish before another starts."""
-    for name, tensor in inputs.items():
-        shares_storage = tensor.untyped_storage().data_ptr() == out.untyped_storage().data_ptr()
-        if shares_storage and tensor.numel() and out.numel() and checks.may_overlap(_cover(out), _cover(tensor)):
-            raise ValueError(f"out may overlap {name}; attention does not work in place, so give it memory of its own")
-
-
-def _cover(tensor: torch.Tensor) -> torch.Tensor:
-    """A matrix with a row for each token, which holds all of the tensor's memory."""
-    dims = list(zip(tensor.shape, tensor.stride(), strict=True))
-    pitch = min((stride for size, stride in dims[:-2] if size > 1 and stride), default=1)
-    rows = 1 + sum((size - 1) * stride // pitch for size, stride in dims if stride % pitch == 0)
-    width = 1 + sum((size - 1) * stride for size, stride in dims if stride % pitch)
-    return tensor.as_strided((rows, width), (pitch, 1))
 
 
 def _batched(tensor: torch.Tensor) -> torch.Tensor:

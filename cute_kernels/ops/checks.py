@@ -96,3 +96,20 @@ def may_overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
     if pitch == 0 or pitch != b.stride(0) * b.itemsize:
         return True
     return not width <= offset % pitch <= pitch - b.shape[1] * b.itemsize
+
+
+def check_apart(out: torch.Tensor, **inputs: torch.Tensor) -> None:
+    """Several CTAs may read a row of q, and one can finish before another starts."""
+    for name, tensor in inputs.items():
+        shares_storage = tensor.untyped_storage().data_ptr() == out.untyped_storage().data_ptr()
+        if shares_storage and tensor.numel() and out.numel() and may_overlap(_cover(out), _cover(tensor)):
+            raise ValueError(f"out may overlap {name}; attention does not work in place, so give it memory of its own")
+
+
+def _cover(tensor: torch.Tensor) -> torch.Tensor:
+    """A matrix with a row for each token, which holds all of the tensor's memory."""
+    dims = list(zip(tensor.shape, tensor.stride(), strict=True))
+    pitch = min((stride for size, stride in dims[:-2] if size > 1 and stride), default=1)
+    rows = 1 + sum((size - 1) * stride // pitch for size, stride in dims if stride % pitch == 0)
+    width = 1 + sum((size - 1) * stride for size, stride in dims if stride % pitch)
+    return tensor.as_strided((rows, width), (pitch, 1))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import EllipsisType, ModuleType
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch
 from cute_kernels.ops import checks, kv, mla_narrow, mla_wide
 from cute_kernels.ops.cache import MlaCache
 from cute_kernels.ops.checks import FLOATS, check_tensor
-from cute_kernels.ops.mla_call import MlaCall, Scalar
+from cute_kernels.ops.mla_call import MlaCall, Paged, Scalar
 from cute_kernels.reference.cache import LATENT, ROPE
 from cute_kernels.runtime.executor import Executor, executor_for
 
@@ -89,9 +89,11 @@ class Common:
         calls: Callable[[torch.Tensor, torch.Tensor], list[MlaCall]],
     ) -> Results:
         """Run the reference, or the calls that fill a given output and LSE. `inputs` are the operator's own."""
-        tensors = {name: x for name, x in self.options.items() if isinstance(x, torch.Tensor)}
-        device = checks.common_device(q_nope=self.q_nope, q_rope=self.q_rope, **inputs, **tensors, out=self.out)
-        executor = executor_for(device)
+        given = {"q_nope": self.q_nope, "q_rope": self.q_rope} | inputs | self.options
+        tensors = {name: x for name, x in given.items() if isinstance(x, torch.Tensor)}
+        executor = executor_for(checks.common_device(**tensors, out=self.out))
+        if self.out is not None:
+            checks.check_apart(self.out, **tensors)
         if executor is None:
             out, lse = reference()
             return out if self.out is None else self.out.copy_(out), lse
@@ -116,6 +118,13 @@ def _prepare(executor: Executor, call: MlaCall, forced: str | None) -> Callable[
         return lambda: _write_empty_rows(call)  # a tensor map cannot describe an empty tensor
     if refusal := call.keys_refusal():
         raise ValueError(refusal)
+    if forced is None and isinstance(call.source, Paged) and call.heads <= NARROW_ROWS:  # tokens decide
+        counts = (1, NARROW_ROWS // call.heads, NARROW_ROWS + 1)
+        executor.rehearse(lambda dry: [_choose(dry, replace(call, max_seqlen_q=count)) for count in counts])
+    return _choose(executor, call, forced)
+
+
+def _choose(executor: Executor, call: MlaCall, forced: str | None = None) -> Callable[[], None]:
     preferred = ("narrow", "wide") if call.rows <= NARROW_ROWS else ("wide", "narrow")
     refusals = {}
     for name in [name for name in preferred if name in KERNELS] if forced is None else (forced,):

@@ -69,7 +69,7 @@ def mla_decode(
 
 
 def _check_requests(q: torch.Tensor, cu_seqlens_q: torch.Tensor | None, hint: int | None) -> tuple[int, int]:
-    """Returns the number of requests, and the most tokens that one is expected to have."""
+    """Returns the number of requests, and the tokens in one that the kernels plan for: without a hint, the mean."""
     if hint is not None and not isinstance(hint, numbers.Integral):
         raise TypeError(f"max_seqlen_q is a {type(hint).__name__}; it must be an int or None")
     if hint is not None and hint < 0:
@@ -78,4 +78,5 @@ def _check_requests(q: torch.Tensor, cu_seqlens_q: torch.Tensor | None, hint: in
         return q.shape[0], q.shape[1]
     check_tensor("cu_seqlens_q", cu_seqlens_q, INDICES, ("requests + 1",))
     checks.check_not_empty(cu_seqlens_q=cu_seqlens_q)
-    return len(cu_seqlens_q) - 1, max(len(q) if hint is None else int(hint), 1)
+    requests = len(cu_seqlens_q) - 1
+    return requests, max(-(-len(q) // max(requests, 1)) if hint is None else min(int(hint), len(q)), 1)

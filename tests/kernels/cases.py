@@ -8,7 +8,7 @@ import torch
 import cute_kernels as ck
 from cute_kernels import reference
 from cute_kernels.runtime.target import find_blackwell
-from tests.accuracy import BOUND, LSE_BOUND, QUANTISED_ROW_FACTOR, Random, assert_rows_within, row_errors
+from tests.accuracy import BOUND, QUANTISED_ROW_FACTOR, Random, assert_rows_within, row_errors
 
 GPU = find_blackwell()
 DEVICE = GPU or torch.device("cpu")
@@ -27,56 +27,6 @@ def poisoned(*shape, dtype=torch.uint8):
 
 def indices(values, dtype=torch.int32):
     return torch.tensor(values, dtype=dtype, device=DEVICE)
-
-
-@dataclass
-class Decode:
-    q_nope: torch.Tensor
-    q_rope: torch.Tensor
-    cache: ck.MlaCache
-    table: torch.Tensor
-    lengths: torch.Tensor
-    scale: float = 0.1352338
-
-    @classmethod
-    def random(cls, lengths, *, heads=16, tokens=1, page=64, dtype=BF16, rule="pow2", pool=None, seed=0):
-        """Only the sequences' own rows are written. The rest of the pool is NaN, and unused table entries are -1."""
-        random, needed = Random(seed, dtype, DEVICE), [-(-length // page) for length in lengths]
-        pool = poisoned(sum(needed) + 2, page, 656) if pool is None else pool
-        table = torch.full((len(lengths), max(*needed, 1)), -1, dtype=torch.int32, device=DEVICE)
-        for row, pages in zip(table, (random.permutation(len(pool) - 1) + 1)[: sum(needed)].split(needed), strict=True):
-            row[: len(pages)] = pages
-        queries = (random.normal(len(lengths), tokens, heads, width, std=0.5) for width in (512, 64))
-        case = cls(*queries, ck.MlaCache.wrap(pool, "fp8_ds_mla", scale_rule=rule), table, indices(lengths))
-        for request, length in enumerate(lengths):
-            case.write(request, random.normal(length, 512), random.normal(length, 64))
-        return case
-
-    def slots(self, request, positions):
-        page = self.cache.page_size
-        return self.table[request, positions // page].long() * page + positions % page
-
-    def write(self, request, latent, rope):
-        self.cache.write(self.slots(request, torch.arange(len(latent), device=DEVICE)), latent, rope)
-
-    def replace(self, **changes):
-        return dataclasses.replace(self, **changes)
-
-    @property
-    def arguments(self):
-        return self.q_nope, self.q_rope, self.cache, self.table, self.lengths
-
-    def run(self, out=None):
-        out = poisoned(*self.q_nope.shape, dtype=self.q_nope.dtype) if out is None else out
-        return ck.mla_decode(*self.arguments, softmax_scale=self.scale, out=out, return_lse=True)
-
-    def check(self, out, lse):
-        """Scales are applied in fp32, so any scale must meet the bound for powers of two."""
-        expected, expected_lse = reference.mla_decode(
-            *self.arguments, softmax_scale=self.scale, precision=torch.float64
-        )
-        assert_rows_within(out, expected, BOUND[out.dtype])
-        torch.testing.assert_close(lse, expected_lse, atol=LSE_BOUND, rtol=0)
 
 
 def quantised_weight(weight, mode, smooth):

@@ -1,4 +1,4 @@
-"""The demo's layer, from hidden state to hidden state."""
+"""Whole layers, from hidden state to hidden state."""
 
 import resource
 import subprocess
@@ -8,11 +8,14 @@ import time
 import pytest
 import torch
 
+import cute_kernels as ck
 from cute_kernels import reference
 from examples import deepseek_decode as demo
-from tests.accuracy import assert_rows_within, row_errors
-from tests.deepseek import Oracle
-from tests.kernels.cases import DEVICE, Decode, Output, Prolog
+from scripts.cases.sparse_mla import SelectedAttention
+from tests.accuracy import BOUND, Random, assert_rows_within, row_errors
+from tests.deepseek import EPS, Oracle, SparseOracle
+from tests.kernels.cases import DEVICE, FP16, Output, Prolog
+from tests.kernels.mla_cases import PLAIN, SCALED, SELECTED, SPARSE, Call, paths
 
 
 def test_demo_layer_is_as_close_to_hugging_face_as_the_reference_is(kernels):
@@ -47,31 +50,105 @@ def test_demo_prints_every_kernel():
     assert all(float(row[-1]) < 1e-2 for row in rows)
 
 
-@pytest.mark.full
-def test_layer_at_32_requests_of_128_heads_and_4096_keys(kernels):
-    sizes = {"heads": 128, "dtype": torch.float16}
-    decode, output = Decode.random([4096] * 32, page=128, **sizes), Output.random((32, 1), hidden=7168, **sizes)
-    slots = torch.stack([decode.slots(request, torch.tensor([4095], device=DEVICE)) for request in range(32)])
-    prolog = Prolog.random((32, 1), hidden=7168, rank=1536, std=0.02, **sizes)
-    prolog = prolog.replace(slots=slots, pools=[], cache=decode.cache)
-    started = time.process_time()
+@paths(SPARSE, full=[PLAIN.replace(operator="sparse")])
+def test_deepseek_v32_matches_with_its_own_indexers_choice(kernels, path):
+    """A prompt of 20 tokens, each of which keeps 6 keys."""
+    random, oracle = Random(0, path.dtype, DEVICE), SparseOracle(256, 128, 2, topk=6)
+    prolog, output = (
+        random.prolog_weights(256, 128, 2),
+        [random.normal(*x, std=0.05) for x in ((2, 512, 128), (256, 256))],
+    )
+    oracle.load(*prolog, *output)
+    x, slots = random.normal(20, 256), random.permutation(32, torch.int64)[:20]
+    truth, chosen = oracle(x), oracle.chosen.to(DEVICE)
+    assert (chosen < 0).any() and (chosen[-1] < 14).any()  # neither all the keys, nor just the latest
+
+    def layer(dtype, format, device=DEVICE):
+        def like(*tensors):
+            return (tensor.to(device, dtype) for tensor in tensors)
+
+        cache = ck.MlaCache.allocate(2, 16, format, dtype=dtype, device=device)
+        w = ck.MlaPrologWeights.pack(*like(*prolog), eps_cq=EPS, eps_ckv=EPS)
+        q = ck.mla_prolog(*like(x), w, *oracle.rotary(torch.arange(20, device=device)), slots.to(device), cache)[:2]
+        indices = torch.where(chosen < 0, -1, slots[chosen]).to(device)
+        out = ck.sparse_mla(*q, cache, indices, softmax_scale=oracle.softmax_scale, kernel=path.kernel)
+        return ck.mla_output(out, ck.MlaOutputWeights.pack(*like(*output))).cpu()
+
+    assert_rows_within(layer(torch.float32, "auto", "cpu"), truth, 1e-5)
+    format = "auto" if path.format == "16" else "fp8_ds_mla"
+    with kernels(sms=4):
+        result = layer(path.dtype, format)
+    with_fp8_cache = 1.25 * row_errors(layer(path.dtype, format, "cpu"), truth)
+    assert_rows_within(result, truth, BOUND[FP16] if format == "auto" else with_fp8_cache)
+
+
+LOW, HIGH = {"batch": 4, "heads": 32, "keys": 256}, {"batch": 32, "heads": 128, "keys": 4096}
+LAYERS = {
+    "low, BNSD": (LOW, PLAIN.replace(format="16_apart", page=256, layout="BNSD"), False),
+    "low, paged": (LOW, PLAIN.replace(format="16_apart", page=256), False),
+    "high": (HIGH, PLAIN.replace(format="16_apart", page=128), False),
+    "low latency": (LOW, PLAIN.replace(format="16_apart", page=128), True),
+    "high throughput": (HIGH, PLAIN.replace(page=4096, layout="PA_NZ"), True),
+}
+WHOLE_LAYER_BOUND = 5e-2  # through int8 activations
+
+
+def through_nz(weight):
+    """As an Ascend checkpoint holds it, and back."""
+    blocks = weight.unflatten(1, (-1, 32 // weight.itemsize)).transpose(0, 1)
+    return ck.weight_from_nz(blocks.contiguous().view(weight.shape))
+
+
+def check_layer(kernels, path, is_int8_and_nz, batch, heads, keys, hidden=7168, rank=1536):
+    """Each operator on the inputs that it got, and the last result against a chain of references."""
+    sizes = {"heads": heads, "hidden": hidden, "dtype": FP16}
+    decode = path.random([keys] * batch, heads=heads, softmax_scale=1 / 24)
+    slots = decode.slots(slice(None), torch.tensor([keys - 1], device=DEVICE))
+    prolog = Prolog.random((batch, 1), rank=rank, std=0.02, **sizes).replace(slots=slots, pools=[], cache=decode.cache)
+    output = Output.random((batch, 1), **sizes).quantised("int8")
+    given = prolog
+    if is_int8_and_nz:
+        prolog = prolog.quantised(up="int8", smooth=True)
+        given = prolog.replace(weights=[through_nz(w) if w.ndim == 2 else w for w in prolog.weights])
     with kernels():
-        queries = prolog.run()
-        decode = decode.replace(q_nope=queries[0], q_rope=queries[1], scale=1 / 24)
-        output.attention, lse = decode.run()
+        queries = given.run()
+        attention = decode.call().replace(q_nope=queries[0], q_rope=queries[1])
+        output.attention, lse = attention.run()
         result = output.run()
+    prolog.check(*queries), attention.check(output.attention, lse), output.check(result)
+
+    inputs = (prolog.x, *prolog.weights, prolog.cos, prolog.sin)
+    q_nope, q_rope, _, latent, rope = reference.mla_prolog(*inputs, **prolog.scales, precision=torch.float64)
+    decode.cache.write(slots[:, 0], latent[:, 0], rope[:, 0])
+    output.attention, _ = reference.mla_decode(**attention.replace(q_nope=q_nope, q_rope=q_rope).arguments)
+    assert_rows_within(result, output.expected(), WHOLE_LAYER_BOUND)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("sizes, path, is_int8_and_nz", LAYERS.values(), ids=LAYERS)
+def test_reference_layer(kernels, sizes, path, is_int8_and_nz):
+    started = time.process_time()
+    check_layer(kernels, path, is_int8_and_nz, **sizes)
     seconds, peak_gib = time.process_time() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     print(f"{seconds:.0f} s of CPU time, {peak_gib:.1f} GiB")
     assert seconds < 600 and peak_gib < 8
-    prolog.check(*queries)
-    decode.check(output.attention, lse)
-    output.check(result)
+
+
+@pytest.mark.full
+def test_reference_selected_attention(kernels):
+    """32 requests of 4 tokens and 128 heads with a topk of 2048. Some contexts end just short of it."""
+    problem = SelectedAttention.random(DEVICE, batch=32, tokens=4, heads=128, topk=2048)
+    problem.seq_lens[:3] = torch.tensor([2049, 2000, 2048])
+    call = Call(SELECTED, vars(problem) | {"softmax_scale": 1 / 24})
+    with kernels():
+        results = call.run()
+    call.check(*results)
 
 
 @pytest.mark.full
 def test_ten_times_the_keys_take_at_most_twelve_times_as_long(kernels):
     def seconds(keys):
-        case, started = Decode.random([keys]), time.process_time()
+        case, started = SCALED.random([keys]), time.process_time()
         with kernels(sms=1):
             case.run()
         return time.process_time() - started

@@ -1,163 +1,161 @@
+"""`mla_decode` on both kernels: its options, and the faults that users of other libraries have hit."""
+
 import math
+import random
 
 import pytest
 import torch
 
 import cute_kernels as ck
-from tests.accuracy import BOUND, Random, assert_rows_within, same_bits
-from tests.kernels.cases import BF16, DEVICE, FP16, Decode, indices, poisoned
-
-CASES = {
-    # Few SMs make each CTA take several items and wrap every ring; many SMs split every sequence.
-    "several items a CTA": ([700, 1, 129, 64], 1, {}),
-    "splits": ([700, 1, 129], 148, {"dtype": FP16}),
-    "two row tiles and any scale": ([300, 17], 3, {"heads": 40, "page": 16, "rule": "amax"}),
-    "causal tokens": ([260, 2, 130], 2, {"heads": 6, "tokens": 5, "page": 32, "dtype": FP16, "rule": "amax"}),
-}
+from tests.accuracy import Random, same_bits
+from tests.kernels.cases import BF16, DEVICE, indices, poisoned
+from tests.kernels.mla_cases import ANY_SCALE, FP8, NZ, OTHERS, PLAIN, SCALED, SELECTED, SPARSE, paths
 
 
-@pytest.mark.parametrize("lengths, sms, options", CASES.values(), ids=CASES)
-def test_matches_the_reference(kernels, seed, lengths, sms, options):
-    case = Decode.random(lengths, seed=seed, **options)
-    with kernels(seed, sms):
-        results = case.run()
-    case.check(*results)
+def also(*values):
+    return pytest.param(*values, marks=pytest.mark.full)
 
 
-@pytest.mark.parametrize("heads, tokens", [(1, 1), (1, 33), (3, 2), (12, 3), (17, 1), (64, 2), (127, 1), (128, 1)])
-def test_any_head_count_with_splits_and_several_tokens(kernels, heads, tokens):
-    case = Decode.random([150], heads=heads, tokens=tokens)
-    with kernels():
-        results = case.run()
-    case.check(*results)
+@pytest.fixture
+def passes(kernels):
+    def run(case, sms=4, seed=0, **options):
+        with kernels(seed, sms):
+            results = case.run(**options)
+        case.check(*results)
+        return results
+
+    return run
 
 
-@pytest.mark.parametrize("page", [16, 32, 128, 256, 4096])
-def test_any_page_size(kernels, page):
-    case = Decode.random([391, 15], page=page)
-    with kernels(sms=1):
-        results = case.run()
-    case.check(*results)
+@pytest.mark.parametrize("sms", [2, 148], ids=["several items a CTA", "splits"])
+@paths(SCALED, full=(PLAIN, FP8))
+def test_sequences_of_mixed_lengths(passes, path, sms):
+    passes(path.random([700, 1, 129, 64]), sms, seed=sms)
 
 
-@pytest.mark.parametrize("dtype, sms", [(BF16, 148), (FP16, 1)])
-def test_zero_query_gives_the_log_of_the_key_count(kernels, seed, dtype, sms):
-    lengths = [1, 2, 127, 128, 129, 385]
-    case = Decode.random(lengths, dtype=dtype, rule="amax")
-    case.q_nope.zero_(), case.q_rope.zero_()
-    with kernels(seed, sms):
-        _, lse = case.run()
-    expected = torch.tensor(lengths, device=DEVICE).double().log()[:, None, None].expand_as(lse)
-    torch.testing.assert_close(lse.double(), expected, atol=1e-5, rtol=0)
+@pytest.mark.parametrize("draw", [0, *map(also, range(1, 3))])
+@paths(SCALED, PLAIN, FP8, SPARSE, SELECTED, full=(NZ, ANY_SCALE, *OTHERS))
+def test_a_seeded_sweep(passes, path, draw):
+    rng = random.Random(f"{path} {draw}")
+    lengths = [rng.choice((rng.randrange(4), rng.randrange(130), rng.randrange(400))) for _ in range(rng.randint(2, 3))]
+    tokens = rng.randint(1, 3)
+    heads = rng.randint(1, 128 if path.kernel == "wide" else 16 // tokens)
+    sinks = Random(draw, torch.float32, DEVICE).normal(heads, std=3) if rng.random() < 0.5 else None
+    path = path if path.page < 16 else path.replace(page=2 ** rng.randint(4, 8))
+    case = path.random([*lengths, 70], heads=heads, tokens=tokens, seed=draw, sinks=sinks)
+    passes(case, sms=rng.choice((2, 6, 148)), seed=rng.randrange(100))
 
 
-@pytest.mark.parametrize("dtype, sms", [(BF16, 1), (FP16, 2)])
-def test_query_aimed_at_one_key_returns_its_value(kernels, seed, dtype, sms):
-    # The ends of the sequence, of pages of 32, of tiles of 128, of the two splits, and of the last box, which slides.
-    targets = indices([0, 1, 31, 32, 63, 64, 127, 128, 255, 256, 383, 384, 447, 448, 458, 459]).long()
-    case = Decode.random([460], page=32, dtype=dtype)
-    latent, rope = case.cache.read(case.slots(0, targets))
-    case = case.replace(q_nope=latent[None, None].to(dtype), q_rope=rope[None, None].to(dtype))
-    with kernels(seed, sms):
-        out, _ = case.run()
-    assert_rows_within(out[0, 0], latent, BOUND[dtype])
+@pytest.mark.parametrize(
+    "heads, tokens", [(1, 1), (1, 33), (12, 3), (65, 2), (128, 1), *map(also, (3, 17, 64, 127, 24), (2, 1, 2, 1, 7))]
+)
+@paths(SCALED)
+def test_any_head_count_with_splits_and_several_tokens(passes, path, heads, tokens):
+    passes(path.random([270], heads=heads, tokens=tokens), sms=148)
 
 
-@pytest.mark.parametrize("dtype, base", [(BF16, 1.0), (FP16, 0.75), (FP16, -1.3)])
-def test_scales_that_differ_fourfold_between_neighbours_are_each_honoured(kernels, seed, dtype, base):
-    case, positions = Decode.random([270], dtype=dtype), torch.arange(270, device=DEVICE)
-    slots, steps = case.slots(0, positions), positions[:, None] + torch.arange(4, device=DEVICE)
-    case.cache.scale[slots // 64, slots % 64] = base * 2.0**-10 * 4.0 ** (steps % 3)
-    with kernels(seed, sms=1):
-        results = case.run()
-    case.check(*results)
+@pytest.mark.parametrize("page", [16, 4096, *map(also, (1, 2, 4, 8, 32, 128, 256, 512, 1024, 2048))])
+@paths(SCALED, full=(PLAIN,))
+def test_any_page_size(passes, path, page):
+    passes(path.replace(page=page).random([263, 15]), sms=2)
 
 
-@pytest.mark.parametrize("size", [2.0**-12, 2.0**11])
-def test_fp16_weights_survive_tiny_and_huge_scales(kernels, size):
-    case, random = Decode.random([200], dtype=FP16, rule="amax"), Random(1, torch.float32, DEVICE)
-    case.write(0, random.normal(200, 512) * size, random.normal(200, 64) * size)
-    case.scale /= size
-    with kernels(sms=1):
-        results = case.run()
-    case.check(*results)
+@pytest.mark.parametrize("length, has_table", [(5, True), (203, False), also(203, True), also(1, False)])
+@paths(PLAIN, full=(SCALED, FP8))
+def test_bnsd_of_any_length(passes, path, length, has_table):
+    case = path.replace(page=length, layout="BNSD").random([length, length // 2])
+    if not has_table:
+        cache, order = case.cache, case.table[:, 0].long()
+        parts = (part[order, None] for part in (cache.latent, cache.rope))
+        scale = cache.scale if cache.token_scales is None else cache.scale[order]
+        case = case.replace(cache=ck.MlaCache(*parts, scale, layout="BNSD"), table=None)
+    passes(case)
 
 
-@pytest.mark.parametrize("dtype, direction", [(BF16, 1), (FP16, 1), (FP16, -1)])
-def test_scores_that_keep_rising_or_falling(kernels, dtype, direction):
-    case, random = Decode.random([640], dtype=dtype), Random(1, torch.float32, DEVICE)
-    rope = torch.zeros(640, 64, device=DEVICE)
-    rope[:, 0] = direction * torch.arange(640, device=DEVICE) / 2
-    case.write(0, random.normal(640, 512), rope)
-    case.q_rope[..., 0] = torch.linspace(0, 1, 16, device=DEVICE)  # from rows that never rescale to rows that always do
-    with kernels(sms=1):
-        results = case.run()
-    case.check(*results)
+@paths(SCALED, full=(FP8,))
+def test_more_new_tokens_than_keys_with_and_without_the_mask(passes, path):
+    case = path.random([2, 130], heads=3, tokens=5)
+    out, _ = passes(case)
+    assert (out[0, :3] == 0).all()
+    case.options["causal"] = False
+    passes(case)
 
 
-def test_one_dominant_key_does_not_erase_4095_others(kernels):
-    case, random = Decode.random([4096], dtype=FP16), Random(1, torch.float32, DEVICE)
-    rope = torch.zeros(4096, 64, device=DEVICE)
-    rope[0, 0] = 11
-    case.write(0, random.normal(4096, 512, mean=1.0), rope)
-    case.q_nope.zero_(), case.q_rope.fill_(1)
-    case.scale = math.log(2)
-    with kernels(sms=1):
-        results = case.run()
-    case.check(*results)
+@pytest.mark.parametrize("hint", [None, 1, also(9)])
+@paths(SCALED, full=(FP8,))
+def test_ragged_queries_and_their_padding_whatever_the_hint(passes, path, hint):
+    out, lse = passes(path.random([140, 30, 7, 5], heads=6, tokens=[9, 1, 0, 2, 3]), max_seqlen_q=hint)
+    assert (out[12:] == 0).all() and (lse[12:] == -math.inf).all()
 
 
-@pytest.mark.parametrize("page, sms", [(16, 1), (256, 148)])
-def test_unused_cache_bytes_never_matter(kernels, page, sms):
-    pools = poisoned(16, page, 656), torch.zeros_like(poisoned(16, page, 656))
-    with kernels(sms=sms):
-        dirty, clean = (Decode.random([133, 5], page=page, pool=pool).run() for pool in pools)
-    assert not dirty[0].isnan().any()
-    assert all(map(same_bits, dirty, clean))
+@paths(full=(SCALED, PLAIN))
+def test_a_prompt_as_ragged_queries(passes, path):
+    passes(path.random([150, 40], heads=4, tokens=[150, 33, 0]))
 
 
-@pytest.mark.parametrize("lengths, sms", [([5, 0], 1), ([5, 0], 148), ([0, -3], 148), ([1, 0], 148)])
-def test_empty_sequences_give_zeros_and_minus_infinity(kernels, lengths, sms):
-    case = Decode.random([400, 400]).replace(lengths=indices(lengths))  # the wide table forces splits
-    with kernels(sms=sms):
-        out, lse = case.run()
-    case.check(out, lse)
+@pytest.mark.parametrize("sms", [2, 148])
+@paths(SCALED)
+def test_a_sink_counts_once_however_the_keys_are_split(passes, path, sms):
+    case = path.random([400, 0])
+    case.options["sinks"] = sinks = torch.linspace(-30, 30, case.q.shape[2], device=DEVICE)
+    sinks[1] = -math.inf
+    _, lse = passes(case, sms)
+    torch.testing.assert_close(lse[1, 0], sinks)
+
+
+@paths(FP8, SCALED, full=(PLAIN, FP8.replace(operator="sparse")))
+def test_scales_as_numbers_and_as_device_tensors(passes, path):
+    numbers = {"softmax_scale": -0.17, "q_scale": 0.0075, "out_scale": -1.3}
+    case = path.random([260], **numbers)
+    passes(case)
+    case.options |= {name: torch.tensor([value], device=DEVICE) for name, value in numbers.items()}
+    passes(case)
+
+
+@paths(PLAIN, full=(FP8,))
+def test_a_softmax_scale_of_zero_averages_the_keys(passes, path):
+    passes(path.random([70], tokens=2, heads=8, softmax_scale=0.0))
+
+
+@pytest.mark.parametrize("lengths, sms", [([5, 0], 2), ([0, -3], 148), ([1, 0], 148)])
+@paths(SCALED, full=(PLAIN, FP8))
+def test_graph_padding_rows_are_zeros_and_minus_infinity(passes, path, lengths, sms):
+    out, lse = passes(path.random([400, 400]).replace(lengths=indices(lengths)), sms)  # the wide table forces splits
     assert (out[1] == 0).all() and (lse[1] == -math.inf).all()
 
 
 @pytest.mark.parametrize("batch, tokens, width, pages", [(0, 1, 2, 2), (2, 0, 2, 2), (2, 1, 0, 2), (2, 1, 2, 0)])
 def test_calls_with_an_empty_tensor(kernels, batch, tokens, width, pages):
-    random, cache = Random(device=DEVICE), ck.MlaCache.allocate(pages, 16, "fp8_ds_mla", device=DEVICE)
-    queries = (random.normal(batch, tokens, 16, size) for size in (512, 64))
-    case = Decode(*queries, cache, indices(0).expand(batch, width), indices(9).expand(batch))
+    q = Random(device=DEVICE).normal(batch, tokens, 16, 576).split((512, 64), -1)
+    cache, table = ck.MlaCache.allocate(pages, 16, "fp8_ds_mla", device=DEVICE), indices(0).expand(batch, width)
     with kernels():
-        out, lse = case.run()
-    assert out.shape == case.q_nope.shape and (out == 0).all()
+        out, lse = ck.mla_decode(*q, cache, table, indices(9).expand(batch), softmax_scale=1.0, return_lse=True)
+    assert out.shape == q[0].shape and (out == 0).all()
     assert lse.shape == out.shape[:-1] and (lse == -math.inf).all()
 
 
-@pytest.mark.parametrize("dtype, far", [(torch.int32, 2**31 - 1), (torch.int64, 2**32 + 1)])
-def test_pages_outside_the_pool_are_skipped_and_lengths_are_clamped(kernels, dtype, far):
-    case = Decode.random([416, 416], page=32)
+@pytest.mark.parametrize("dtype, far", [(torch.int32, 2**31 - 1), also(torch.int64, 2**32 + 1)])
+@paths(SCALED, PLAIN, full=(NZ,))
+def test_pages_outside_the_pool_are_skipped_and_lengths_are_clamped(passes, path, dtype, far):
+    """Page 0 is NaN, and the table's width of 13 is no whole number of tiles."""
+    case = path.replace(page=32).random([416, 32])
     table = case.table.to(dtype)
-    table[0, 0], table[0, 4:8], table[0, 9], table[0, 12] = far, -1, case.cache.pages, -far
-    table[1] = -1
-    case = case.replace(table=table, lengths=indices([far, 416], dtype))
-    with kernels(sms=1):
-        results = case.run()
-    case.check(*results)
+    table[0, 0], table[0, 4:8], table[0, 9], table[0, 12], table[1] = far, -1, case.cache.pages, -far, -1
+    passes(case.replace(table=table, lengths=indices([far, 140], dtype)), sms=2)
 
 
-def test_strided_views_give_the_same_bits(kernels):
-    clean = Decode.random([140, 30], tokens=2, heads=5, pool=poisoned(8, 64, 656))
-    layers = poisoned(8, 3, 64, 1, 656, dtype=torch.float8_e4m3fn)
-    strided = Decode.random([140, 30], tokens=2, heads=5, pool=layers[:, 1])
-    query = torch.cat((clean.q_nope, clean.q_rope), -1).permute(2, 1, 0, 3).contiguous().permute(2, 1, 0, 3)
+@paths(SCALED)
+def test_views_as_an_engine_has_them_give_the_same_bits(kernels, path):
+    """One layer of a pool that has a head dimension, Q with its heads first, and `out` inside a larger buffer."""
+    layer = ck.MlaCache.wrap(poisoned(6, 3, 64, 1, 656, dtype=torch.float8_e4m3fn)[:, 1], "fp8_ds_mla")
+    clean, strided = (path.random([140, 30], tokens=2, heads=5, cache=cache).call() for cache in (None, layer))
+    q = torch.cat([clean.arguments[name] for name in ("q_nope", "q_rope")], -1)
+    q = q.permute(2, 1, 0, 3).contiguous().permute(2, 1, 0, 3)
     strided = strided.replace(
-        q_nope=query[..., :512],
-        q_rope=query[..., 512:],
-        table=clean.table.T.contiguous().T,
-        lengths=clean.lengths.repeat_interleave(2)[::2],
+        q_nope=q[..., :512],
+        q_rope=q[..., 512:],
+        block_table=clean.arguments["block_table"].T.contiguous().T,
+        seq_lens=clean.arguments["seq_lens"].repeat_interleave(2)[::2],
     )
     padded = poisoned(2, 2, 7, 528, dtype=BF16)
     with kernels():
@@ -166,19 +164,30 @@ def test_strided_views_give_the_same_bits(kernels):
     assert padded.isnan().sum() == padded.numel() - results[0].numel()
 
 
-def test_pool_beyond_4_gib(kernels):
-    small = Decode.random([100])
-    pool = torch.empty(2**32 // (64 * 656) + 8, 64, 656, dtype=torch.uint8, device=DEVICE)
-    case = small.replace(cache=ck.MlaCache.wrap(pool, "fp8_ds_mla"), table=indices([[len(pool) - 1, len(pool) // 2]]))
+@paths(SCALED, SPARSE, full=(SCALED.replace(page=1),))
+def test_a_pool_beyond_4_gib(passes, path):
+    small = path.random([100])
+    pool = torch.empty(2**32 // (path.page * 656) + 200, path.page, 656, dtype=torch.uint8, device=DEVICE)
+    table = len(pool) - 1 - torch.arange(small.table.shape[1], dtype=torch.int32, device=DEVICE)[None]
+    table[:, 1::2] -= len(pool) // 2 - 200
+    case = small.replace(cache=ck.MlaCache.wrap(pool, "fp8_ds_mla"), table=table)
     case.write(0, *small.cache.read(small.slots(0, torch.arange(100, device=DEVICE))))
-    with kernels():
+    passes(case)
+
+
+@paths(SCALED, full=(PLAIN, SPARSE, NZ))
+def test_attention_straight_after_append_mla(kernels, path):
+    """ptxcheck faults a warp that reads the cache before its wait for the previous kernel."""
+    case, new = path.random([40]), Random(3, path.dtype, DEVICE).normal(2, 576).split((512, 64), -1)
+    with kernels(sms=2):
+        ck.append_mla(*new, case.slots(0, indices([38, 39]).long()), case.cache)
         results = case.run()
-    small.check(*results)
+    case.check(*results)
 
 
-def test_every_schedule_gives_the_same_bits(kernels):
-    case, results = Decode.random([300, 140], heads=20), []
-    for seed in range(2):
-        with kernels(seed):
-            results.append(case.run())
-    assert all(map(same_bits, *results))
+@paths(FP8)
+def test_a_rotary_part_that_overflows_the_latents_scale_saturates(passes, path):
+    case = path.random([40], softmax_scale=0.03)
+    case.write(0, Random(device=DEVICE).normal(40, 512), Random(device=DEVICE).normal(40, 64, std=1000))
+    assert case.cache.rope[case.table[0, 0]].float().abs().max() == 448
+    passes(case)

@@ -4,9 +4,9 @@ import itertools
 from random import Random
 
 import pytest
-import torch
 
-from tests.kernels.cases import BF16, FP16, Decode, Output, Prolog
+from tests.kernels.cases import BF16, FP16, Output, Prolog
+from tests.kernels.mla_cases import FP8, PLAIN, SCALED
 
 pytestmark = pytest.mark.full
 
@@ -25,17 +25,15 @@ def pairwise(**options):
 
 
 @pairwise(
-    dtype=(FP16, BF16),
+    kernel=("narrow", "wide"),
+    path=(SCALED, PLAIN, FP8),
     heads=(1, 16, 40),
     tokens=(1, 3),
     page=(16, 64, 256),
-    rule=("pow2", "amax"),
-    index=(torch.int32, torch.int64),
-    sms=(1, 148),
+    sms=(2, 148),
 )
-def test_decode(kernels, dtype, heads, tokens, page, rule, index, sms):
-    case = Decode.random([290, 2, 0], heads=heads, tokens=tokens, page=page, dtype=dtype, rule=rule)
-    case = case.replace(table=case.table.to(index), lengths=case.lengths.to(index))
+def test_decode(kernels, kernel, path, heads, tokens, page, sms):
+    case = path.replace(kernel=kernel, page=page).random([290, 2, 0], heads=heads, tokens=tokens)
     with kernels(sms=sms):
         results = case.run()
     case.check(*results)

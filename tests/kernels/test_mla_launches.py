@@ -1,0 +1,132 @@
+"""What the MLA operators launch, as ptxcheck records it: replays, balance, bytes, limits and compilations."""
+
+import itertools
+
+import pytest
+import torch
+
+import ptxcheck
+from cute_kernels.runtime.executor import Rehearsal, intercepting
+from cute_kernels.runtime.target import Target
+from ptxcheck.cost.counts import Tally
+from scripts.cases.mla_decode import MlaDecode
+from scripts.cases.sparse_mla import SelectedAttention, SparseMla
+from tests.kernels.cases import FP16, GPU, indices
+from tests.kernels.mla_cases import E4M3, FP8, PLAIN, SCALED, SELECTED, SPARSE, paths
+
+pytestmark = pytest.mark.skipif(bool(GPU), reason="these look at ptxcheck's record of the launches")
+FULL = pytest.mark.full
+
+
+@paths(SCALED, full=(FP8,))
+def test_launches_replayed_with_other_lengths_requests_and_scales(monkeypatch, path):
+    """As a CUDA graph does it: the host's part runs once, and then only the contents of the tensors change."""
+    case = path.random([400, 40, 200], heads=8, tokens=[1, 2, 2, 0], softmax_scale=torch.tensor(0.1))
+    call, started, prepare = case.call(), [], ptxcheck.Session.prepare
+
+    def record(session, program, **arguments):
+        start = prepare(session, program, **arguments)
+        return lambda: started.append(start)
+
+    monkeypatch.setattr(ptxcheck.Session, "prepare", record)
+    with ptxcheck.checking(sms=6):
+        out, lse = call.run()
+        for lengths, starts in (([400, 40, 200], [0, 1, 3, 5]), ([9, 0, 199], [0, 3, 3, 4])):
+            case.lengths[:], case.options["cu_seqlens_q"][:] = indices(lengths), indices(starts)
+            case.options["softmax_scale"] += 0.02
+            for start in started:
+                start()
+            call.check(out, lse)
+
+
+@pytest.mark.parametrize("keys, short, sms", [(4096, 3, 8), pytest.param(131072, 63, 148, marks=FULL)])
+@paths(FP8)
+def test_one_long_sequence_beside_short_ones_keeps_every_sm_busy(monkeypatch, path, keys, short, sms):
+    case, totals, add = path.random([100] * (short // 2) + [keys] + [100] * -(-short // 2)), [0], Tally.add
+
+    def record(tally, cluster):
+        add(tally, cluster)
+        if cycles := tally.total()["tensor cycles"]:  # the merge has none
+            totals.append(cycles)
+
+    monkeypatch.setattr(Tally, "add", record)
+    with ptxcheck.checking(sms=sms) as report:
+        results = case.run()
+    case.check(*results)
+    work, geometry = [after - before for before, after in itertools.pairwise(totals)], report.launches[0].geometry
+    assert geometry.ctas == sms and len(work) == sms // geometry.cluster[0]
+    assert max(work) <= 1.3 * sum(work) / len(work), work
+
+
+DENSE = {"batch": 2, "keys": 700}
+PROBLEMS = {
+    "656": (MlaDecode, DENSE),
+    "fp16": (MlaDecode, DENSE | {"format": "auto", "dtype": FP16}),
+    "fp8": (MlaDecode, DENSE | {"format": "fp8", "dtype": E4M3, "page_size": 32}),
+    "sparse": (SparseMla, {"tokens": 2, "topk": 512}),
+    "selected": (SelectedAttention, {"batch": 1, "tokens": 2, "topk": 384}),
+}
+
+
+@pytest.mark.parametrize("heads, sms", [(16, 1), (128, 2)], ids=["narrow", "wide"])
+@pytest.mark.parametrize("name", PROBLEMS)
+def test_global_bytes_are_within_5_percent_of_the_least(name, heads, sms):
+    """With one CTA or pair, nothing is split, so there are no partial results."""
+    kind, sizes = PROBLEMS[name]
+    problem = kind.random("cpu", heads=heads, **sizes)
+    with ptxcheck.checking(sms=sms) as report:
+        problem.check(problem.run())
+    moved = sum(launch.counts[f"global bytes {way}"] for launch in report.launches for way in ("loaded", "stored"))
+    assert 1 <= moved / problem.least_bytes <= 1.05
+
+
+@pytest.mark.parametrize("batch, tokens, heads", [(1, 16_384, 64), (16_384, 1, 64), (70_000, 1, 1)])
+@paths(SCALED, SPARSE)
+def test_more_than_65535_rows_launch_with_bounded_scratch(monkeypatch, path, batch, tokens, heads):
+    """ptxcheck holds the launch to the GPU's limits, and does not run it."""
+    call, allocated, empty = path.random([1]).call(), [], ptxcheck.Session.empty
+    q, out = (torch.empty(batch, tokens, heads, width, dtype=path.dtype) for width in (576, 512))
+    keys = {"block_table": indices(0).expand(batch, 2048), "seq_lens": indices(1).expand(batch)}
+    keys = keys if path.operator == "dense" else {"indices": indices(0).expand(batch, tokens, 2048)}
+    monkeypatch.setattr(ptxcheck.Session, "empty", lambda *call: allocated.append(empty(*call)) or allocated[-1])
+    with ptxcheck.checking(execute=False) as report:
+        _, lse = call.replace(q_nope=q[..., :512], q_rope=q[..., 512:], **keys).run(out)
+    assert report.launches
+    assert sum(tensor.nbytes for tensor in allocated) - lse.nbytes < 64 * 2**20
+
+
+def kernels_of(call, rehearses=True):
+    """Every kernel that a GPU would compile for the call, or only those that it launches."""
+    seen = {}
+    executor = Rehearsal(
+        Target("sm_100a", 148), lambda kernel, signature: seen.update({repr((kernel, signature)): kernel})
+    )
+    if not rehearses:
+        executor.rehearse = lambda variants: None
+    with intercepting(executor):
+        call.run()
+    return seen
+
+
+@pytest.mark.parametrize("heads", [4, 16, 64, 128])
+@pytest.mark.parametrize("path", [SCALED, PLAIN, FP8, SPARSE, SELECTED, SCALED.replace(page=1)], ids=str)
+def test_after_one_call_other_batches_lengths_pools_and_scales_compile_nothing(path, heads):
+    warm = kernels_of(path.random([1], heads=heads).call()).keys()
+    sinks, scale = torch.zeros(heads), torch.tensor(0.3)
+    later = [
+        path.random([300, 3, 0], heads=heads, tokens=2, softmax_scale=scale, sinks=sinks),
+        path.random([9] * 200, heads=heads),
+        path.random([40], heads=heads, tokens=20),
+    ]
+    if path.operator == "dense":
+        later += [path.random([40, 9], heads=heads, tokens=[3, 1, 2], q_scale=scale, out_scale=scale, causal=False)]
+    assert all(kernels_of(case.call()).keys() <= warm for case in later)
+
+
+@pytest.mark.parametrize(
+    "heads, tokens, kernel",
+    [(64, 1, "Narrow"), (16, 4, "Narrow"), (65, 1, "Wide"), (16, 5, "Wide"), (16, [1, 3, 1, 1, 2, 0], "Narrow")],
+)
+def test_the_wide_kernel_is_chosen_above_64_rows_a_request(heads, tokens, kernel):
+    call = SCALED.random([9] * 5, heads=heads, tokens=tokens).call()
+    assert type(next(iter(kernels_of(call, rehearses=False).values()))).__name__.startswith(kernel)
