@@ -177,14 +177,16 @@ def _store(op: Decoding, hints: int) -> Step:
     def run(warp: Warp) -> None:
         view, site, group = warp.clock.async_view(warp.mask), warp.site(), warp.bulk_groups[-1]
         clock, epoch = warp.clock, len(warp.bulk_groups)
-        for lane in warp.active_lanes():
-            transfer = read_transfer(warp, lane, read_source(warp).item(lane))
+        # Lanes that name the same store make one: FlashAttention-4's whole-warp store assembles to a single UTMASTG.
+        named = [read_transfer(warp, lane, read_source(warp).item(lane)) for lane in warp.active_lanes()]
+        transfers = [transfer for i, transfer in enumerate(named) if transfer not in named[:i]]
+        for transfer in transfers:
             if min(map(min, transfer.corners)) < 0:
                 raise Fault("tma", "a store cannot start at a negative coordinate")
             granules = transfer.touch_shared(warp.cta, Access(clock.bulk_reads, epoch, False, site), view, warp)
             transfer.touch_global(Access(clock.bulk_writes, epoch, True, site), warp)
             group.append(transfer)
-            event = warp.note(TmaStore(transfer.parameter, transfer.traffic(), warp.mask >> lane == 1))
+            event = warp.note(TmaStore(transfer.parameter, transfer.traffic(), transfer is transfers[-1]))
             for signal in warp.bulk_signals[-1]:
                 event.sends(signal)
             warp.cta.cluster.defer(functools.partial(land, transfer, warp.cta, granules, group), site)
