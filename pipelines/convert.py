@@ -51,6 +51,14 @@ def scale_pairs(words: Vector, factor: Float32, dtype: type[Numeric]) -> Vector:
     )
 
 
+def saturate_pairs(words: Vector) -> Vector:
+    """Turn infinities in words of two fp16 values into ±65504. A NaN stays."""
+    code = "{ .reg .b32 top; mov.b32 top, 0x7BFF7BFF; min.NaN.xorsign.abs.f16x2 {$w0}, {$r0}, top; }"
+    return vector(
+        [cute.arch.inline_ptx(code, write_only_types=[Int32], read_only_args=[w]) for w in words.to_elements()]
+    )
+
+
 def pack(values: Sequence[Float32], dtype: type[Numeric], saturate: bool = True) -> Vector:
     """Round fp32 values into words of two `dtype` values."""
     # The first source goes to the upper half.

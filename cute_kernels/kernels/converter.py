@@ -10,7 +10,7 @@ import cutlass.cute as cute
 import torch
 from cutlass import Boolean, Float16, Float32, Int32, Numeric, Vector, select_
 
-from pipelines.convert import scale_pairs, widen
+from pipelines.convert import saturate_pairs, scale_pairs, widen
 from pipelines.integers import clamp
 from pipelines.memory import load_shared, load_shared_transposed, store_shared, swizzled, vector
 
@@ -66,7 +66,7 @@ class Converter:
         return vector(words)
 
     def widen(self, words: Vector, scale: Float32 | None = None) -> Vector:
-        """Without a scale this is exact."""
+        """Without a scale this is exact. In fp16 a product saturates, since infinity would turn into NaN."""
         words = widen(words, self.stored, self.dtype)
         if scale is None:
             return words
@@ -75,7 +75,7 @@ class Converter:
         # Many a scale is subnormal in fp16, so its digits and its power of two are multiplied in one by one.
         exponent = clamp(((scale.bitcast(Int32) >> 23) & 0xFF) - 126, -24, 15)  # fp16 holds these powers exactly
         power, inverse = (((127 + sign * exponent) << 23).bitcast(Float32) for sign in (1, -1))
-        return scale_pairs(scale_pairs(words, scale * inverse, Float16), power, Float16)
+        return saturate_pairs(scale_pairs(scale_pairs(words, scale * inverse, Float16), power, Float16))
 
     def write(
         self,

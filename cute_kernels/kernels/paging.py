@@ -14,16 +14,20 @@ from dataclasses import dataclass
 from typing import Any
 
 import cutlass
+import cutlass.cute as cute
 import torch
-from cutlass import Boolean, Int32, select_
+from cutlass import Boolean, Float32, Int32, select_
 
 from cute_kernels.runtime.executor import Executor
 from cute_kernels.runtime.signature import INT32_MAX, MAX_LENGTH
 from pipelines.integers import clamp, divide
-from pipelines.memory import TensorArgument
+from pipelines.loops import nonempty_range
+from pipelines.memory import Registers, TensorArgument
+from pipelines.reduce import warp_sum
 
 MIN_PAGE_SIZE = 16  # that is loaded in boxes
 _ONE_PAGE = 30  # a page shift beyond any position
+_SURVEYED = 4  # requests that a lane has in flight
 
 
 @dataclass(frozen=True)
@@ -173,35 +177,82 @@ class Span:
 
 
 @dataclass(frozen=True)
+class Share:
+    """How two kernels divide a call's requests, when only one of them splits keys.
+
+    That one takes those of up to `few` tokens. It also takes one whose keys are so many that the other kernel would be
+    at it long after the rest were done: more than all longer requests' tokens times keys, over `spare`. Such requests
+    cannot have more than `spare` tokens between them.
+    """
+
+    splits_keys: Int32  # whether this kernel is that one
+    few: Int32
+    spare: Int32
+
+    @classmethod
+    def of(cls, splits_keys: bool, limits: tuple[int, int] | None) -> "Share":
+        """Without limits this kernel takes everything."""
+        return cls(1, MAX_LENGTH, 0) if limits is None else cls(int(splits_keys), *limits)
+
+
+@dataclass(frozen=True)
 class Queries:
     """Ragged queries are a batch of one. Their padding is one more request, which has no keys."""
 
     starts: OptionalTensor  # cu_seqlens_q
     requests: Int32  # without that one
     tokens: Int32  # Q's second dimension
-    fewest: Int32  # a request with fewer or more tokens is left to another kernel
-    most: Int32
+    share: Share | None
+    padding: Int32 = None  # `surveyed` finds these two: the first token of the padding,
+    work: Float32 = None  # and the tokens times keys of all requests that have more than a few
 
     @classmethod
     def of(
-        cls,
-        executor: Executor,
-        q: torch.Tensor,
-        cu_seqlens: torch.Tensor | None = None,
-        takes: tuple[int, int] = (0, MAX_LENGTH),
+        cls, executor: Executor, q: torch.Tensor, cu_seqlens: torch.Tensor | None = None, share: Share | None = None
     ) -> "Queries":
         requests = len(q) if cu_seqlens is None else len(cu_seqlens) - 1
-        return cls(OptionalTensor.of(executor, cu_seqlens, 1, torch.int32), requests, q.shape[1], *takes)
+        return cls(OptionalTensor.of(executor, cu_seqlens, 1, torch.int32), requests, q.shape[1], share)
 
     @property
     def spans(self) -> Int32:
         return self.requests + self.starts.given
 
-    def span(self, request: Int32) -> Span:
-        """It is empty for a request that is another kernel's, or is past `spans`."""
-        start, stop = (self.starts.load_if(request + i <= self.requests, (request + i,)) for i in range(2))
+    @property
+    def most_taken(self) -> int:
+        """On the host: a bound on the tokens, along Q's second dimension, that a kernel which splits keys takes."""
+        return self.tokens if self.share is None else min(self.tokens, self.spans * self.share.few + self.share.spare)
+
+    def surveyed(self, keys: Keys) -> "Queries":
+        """A whole warp calls this before `request`. It reads nothing for dense queries that all go to one kernel.
+
+        The padding starts at the largest of `starts`, which is not the last if they are padded with 0 or -1.
+        """
+        weighs = False if self.share is None else self.share.spare > 0
+        end = Int32(select_((self.starts.given != 0) | weighs, self.requests, 1))
+        padding, work = Registers.holding(Int32(0)), Registers.holding(Float32(0))
+        for first in nonempty_range(0, end, 32 * _SURVEYED):
+            for request in (first + 32 * i + cute.arch.lane_idx() for i in range(_SURVEYED)):
+                exists = request < self.requests
+                start, stop = self._bounds(request, exists)
+                padding.set(cutlass.max(*padding.get(), stop))
+                if self.share is not None:
+                    tokens = Float32(Int32(select_(stop - start > self.share.few, stop - start, 0)))
+                    work.set(cute.math.fma(tokens, Float32(keys.sequence(request, exists & weighs).end), *work.get()))
+        last = cute.arch.warp_redux_sync(*padding.get(), "max")
+        return dataclasses.replace(self, padding=last, work=self.share and warp_sum(*work.get()))
+
+    def request(self, keys: Keys, index: Int32) -> tuple[Span, Sequence]:
+        """The span is empty for a request that is another kernel's, or is past `spans`."""
+        exists = index < self.requests
+        (start, stop), sequence = self._bounds(index, exists), keys.sequence(index, exists)
+        first = Int32(select_(exists, start, self.padding))
+        count, is_taken = Int32(select_(exists, stop, self.tokens)) - first, index < self.spans
+        if self.share is not None:
+            is_split = (count <= self.share.few) | (Float32(sequence.end) * Float32(self.share.spare) > self.work)
+            is_taken &= Int32(is_split) == self.share.splits_keys
+        return Span(self.starts.otherwise(Int32(0), index), first, Int32(select_(is_taken, count, 0))), sequence
+
+    def _bounds(self, request: Int32, exists: Boolean) -> tuple[Int32, Int32]:
+        start, stop = (self.starts.load_if(exists, (request + i,)) for i in range(2))
         first = clamp(start, 0, self.tokens)
-        is_ragged = (self.starts.given != 0) & (request < self.requests)
-        count = Int32(select_(is_ragged, clamp(stop, first, self.tokens), self.tokens)) - first
-        is_taken = (request < self.spans) & (count >= self.fewest) & (count <= self.most)
-        return Span(self.starts.otherwise(Int32(0), request), first, Int32(select_(is_taken, count, 0)))
+        return first, self.starts.otherwise(clamp(stop, first, self.tokens), self.tokens)

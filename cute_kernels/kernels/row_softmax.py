@@ -13,9 +13,12 @@ from cutlass import Float32, Int32, Vector, select_
 
 from cute_kernels.kernels.softmax import NO_KEY_YET, exp2, finish, raised, rounded
 from pipelines import tmem
+from pipelines.barriers import NamedBarrier
 from pipelines.integers import clamp
 from pipelines.loops import nonempty_range
-from pipelines.memory import Registers, vector
+from pipelines.memory import Registers, load_shared, store_shared, vector
+from pipelines.reduce import Combine
+from pipelines.roles import GROUP_THREADS, thread_in_group
 
 WORD = 32  # keys in one word of a mask, and in one piece of P
 _CHAINS = 4  # independent maxima, which hide the ALU's latency
@@ -79,6 +82,23 @@ class RowSoftmax:
     def finish(self, sink: Float32, total: Float32 | None = None) -> tuple[Float32, Float32]:
         """The factor for the output, and the LSE. Threads that share a row pass the sum of their totals."""
         return finish(self.reference, self.total if total is None else total, sink)
+
+
+@dataclass(frozen=True)
+class Partners:
+    """In a pair's product with M = 128, threads t and t + 64 of a warpgroup share a row."""
+
+    BYTES = GROUP_THREADS * 4
+
+    scratch: Int32
+    barrier: NamedBarrier
+
+    def combine(self, value: Float32, combine: Combine) -> Float32:
+        store_shared(self.scratch + 4 * thread_in_group(), value)
+        self.barrier.sync()
+        other = load_shared(self.scratch + 4 * (thread_in_group() ^ GROUP_THREADS // 2), Float32)
+        self.barrier.sync()  # the scratch may be written again
+        return combine(value, other)
 
 
 def bits_between(begin: Int32, end: Int32) -> Int32:

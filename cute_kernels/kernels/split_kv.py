@@ -9,7 +9,7 @@ So only a worker's first and last items can be parts of a split unit, and that b
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 
 import cutlass
@@ -121,8 +121,7 @@ class Schedule:
         sizes = range(min(units, workers), 0, -1)
         team_size = next(n for n in sizes if units % n == 0 and workers // n * n >= _MIN_BUSY * workers)
 
-        taken = min(tokens, (requests + 1) * queries.most)  # longer requests are another kernel's
-        most_token_tiles = batch * -(-taken // tiling.tokens) + queries.starts.given * requests
+        most_token_tiles = batch * -(-queries.most_taken // tiling.tokens) + queries.starts.given * requests
         turns = -(-most_token_tiles * head_tiles * kv_heads // team_size) + queries.starts.given * requests
         slots = turns * (-(-keys.max_length // tiling.keys) + tiling.epilogue)
         if slots > INT32_MAX // 2:
@@ -167,9 +166,12 @@ class Schedule:
         first, end = self.mask.queries_seeing(key, item.position, self.box_tokens)
         return first * self.box_heads, end * self.box_heads
 
-    @cute.jit
-    def for_each_item(self, work: cutlass.Constexpr[Callable[[Item], None]]) -> None:
+    def for_each_item(self, work: Callable[[Item], None]) -> None:
         """One warp of each CTA calls this. It also tells the merge which unit the worker continues, if any."""
+        replace(self, queries=self.queries.surveyed(self.keys))._for_each_item(work)
+
+    @cute.jit
+    def _for_each_item(self, work: cutlass.Constexpr[Callable[[Item], None]]) -> None:
         team, member = divide(self.worker, self.team_size)
         self._announce(True, None)
         first_request, first_slot, share = self._find_start(team)
@@ -226,7 +228,7 @@ class Schedule:
         return Int32(1) << self.key_shift
 
     def _request(self, index: Int32) -> _Request:
-        span, sequence = self.queries.span(index), self.keys.sequence(index, index < self.queries.requests)
+        span, sequence = self.queries.request(self.keys, index)
         anchor = self.mask.first_key(sequence.end - span.count) & -self.keys.box_rows
         tiles = (sequence.end - anchor + self._tile_keys - 1) >> self.key_shift
         row_tiles = ceil_divide(span.count, self.box_tokens) * self.head_tiles

@@ -1,6 +1,7 @@
 """Attention with 16-bit queries on an 8-bit or 16-bit KV cache: dense, ragged or paged."""
 
 import dataclasses
+import itertools
 import math
 import numbers
 from types import ModuleType
@@ -15,9 +16,10 @@ from cute_kernels.ops.registry import operator
 from cute_kernels.runtime.executor import Executor, executor_for
 from cute_kernels.runtime.signature import MAX_LENGTH
 
-# Each has `refusal(call) -> str | None` and `run(executor, call)`.
+# Each has `refusal(call) -> str | None` and `prepare(executor, call) -> start`.
 KERNELS: dict[str, ModuleType] = {"decode": attention_decode, "prefill": attention_prefill}
 DECODE_ROWS = 64  # query rows to a KV head, tokens times group, up to which the decode kernel is chosen
+SPARE_ROWS = (64, 32)
 
 
 @operator(fakes.attention, results=2, writes=("out",))
@@ -208,25 +210,33 @@ def _run_kernels(executor: Executor, call: AttentionCall, forced: str | None) ->
         call.out.zero_()  # a tensor map cannot describe an empty tensor
         call.lse.fill_(-math.inf) if call.sinks is None else call.lse.copy_(call.sinks)
         return
+    executor.rehearse(lambda dry: _prepare_variants(dry, call, forced))
     starts = [KERNELS[name].prepare(executor, share) for name, share in _choose(call, forced, executor.target.sms)]
     for start in starts:
         start()
 
 
+def _prepare_variants(executor: Executor, call: AttentionCall, forced: str | None) -> None:
+    """Every kernel and tile that other lengths could choose. They get one token, which is never too much for any."""
+    first = {name: getattr(call, name)[:1, :1] for name in ("q", "out", "lse")}
+    starts = None if call.cu_seqlens_q is None else call.cu_seqlens_q[:2]
+    for (name, kernel), hint in itertools.product(KERNELS.items(), (1, DECODE_ROWS)):
+        if forced in (None, name) and kernel.refusal(call) is None:
+            kernel.prepare(executor, dataclasses.replace(call, **first, cu_seqlens_q=starts, max_seqlen_q=hint))
+
+
 def _choose(call: AttentionCall, forced: str | None, sms: int) -> list[tuple[str, AttentionCall]]:
     """The kernels to launch, each with its share of the requests."""
-    # Only the decode kernel splits keys, so it also takes longer requests while there are too few to fill the GPU.
-    sms_per_head = max(sms // (call.requests * call.kv_heads), 1)
-    few = max(DECODE_ROWS * sms_per_head // call.group, 1)  # tokens
-    if forced is None and call.cu_seqlens_q is not None and call.requests > 1 and call.max_seqlen_q > few:
-        # Only the device knows which requests are short, so both kernels start and each passes over the other's.
-        shares = [
-            ("decode", dataclasses.replace(call, takes=(0, few), max_seqlen_q=few)),
-            ("prefill", dataclasses.replace(call, takes=(few + 1, MAX_LENGTH))),
-        ]
-        if not any(KERNELS[name].refusal(share) for name, share in shares):
-            return shares
-    preferred = ("decode", "prefill") if call.max_seqlen_q <= few else ("prefill", "decode")
+    # Only the decode kernel splits keys, so it also takes the tokens that would leave most of the prefill kernel idle.
+    few, spare = max(DECODE_ROWS // call.group, 1), SPARE_ROWS[call.head_dim > 192] * sms // call.heads
+    is_short = call.max_seqlen_q <= few or call.q.shape[0] * call.q.shape[1] <= spare
+    is_ragged, keys_vary = call.cu_seqlens_q is not None, call.seq_lens is not None or call.cu_seqlens_k is not None
+    may_mix = call.requests > 1 and (is_ragged or (keys_vary and call.max_seqlen_q < spare))
+    if forced is None and may_mix and not is_short and not any(kernel.refusal(call) for kernel in KERNELS.values()):
+        # Only the device knows the lengths, so both kernels start and each passes over the other's requests.
+        shared = dataclasses.replace(call, share=(few, spare), max_seqlen_q=few if is_ragged else call.max_seqlen_q)
+        return [(name, shared) for name in KERNELS]
+    preferred = ("decode", "prefill") if is_short else ("prefill", "decode")
     refusals = {}
     for name in preferred if forced is None else (forced,):
         if (refusal := KERNELS[name].refusal(call)) is None:

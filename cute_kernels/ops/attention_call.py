@@ -22,7 +22,7 @@ class Scale:
 class AttentionCall:
     """Ragged queries are a batch of one. Dense keys are one page a request, and ragged keys are a single page.
 
-    Ragged rows from cu_seqlens_q[-1] on are padding: one more request, which has no keys.
+    Ragged rows from the largest of cu_seqlens_q on are padding: one more request, which has no keys.
     """
 
     q: torch.Tensor  # [batch, tokens, heads, head_dim]
@@ -43,7 +43,7 @@ class AttentionCall:
     softcap: float | None
     sinks: torch.Tensor | None  # [heads]
     max_seqlen_q: int  # for ragged queries a hint, on which no result may depend
-    takes: tuple[int, int] = (0, MAX_LENGTH)  # ragged requests with fewer or more queries are the other kernel's
+    share: tuple[int, int] | None = None  # if both kernels start, the `few` and `spare` of paging.Share
 
     @property
     def requests(self) -> int:

@@ -27,7 +27,7 @@ def prepare(executor: Executor, call: AttentionCall) -> Callable[[], None]:
     from cute_kernels.kernels.narrow.config import BOX_ROWS
     from cute_kernels.kernels.narrow.format import Format, Scales
     from cute_kernels.kernels.narrow.launcher import Decode
-    from cute_kernels.kernels.paging import Keys, Queries
+    from cute_kernels.kernels.paging import Keys, Queries, Share
     from cute_kernels.kernels.softmax import Logits, Mask
 
     k_scale, v_scale = (None if scale is None else scale.values for scale in (call.k_scale, call.v_scale))
@@ -38,7 +38,7 @@ def prepare(executor: Executor, call: AttentionCall) -> Callable[[], None]:
         q={"q": call.q},
         cache={"k": call.k, "v": call.v},
         scales={"k": k_scale, "v": v_scale} if format.scales else {},
-        queries=Queries.of(executor, call.q, call.cu_seqlens_q, call.takes),
+        queries=Queries.of(executor, call.q, call.cu_seqlens_q, Share.of(True, call.share)),
         keys=Keys.of(executor, call.k, call.block_table, call.seq_lens, call.cu_seqlens_k, BOX_ROWS),
         mask=Mask.of(call.causal, call.window),
         logits=Logits.of(call.softmax_scale, call.softcap),

@@ -24,7 +24,7 @@ def refusal(call: AttentionCall) -> str | None:
 
 def prepare(executor: Executor, call: AttentionCall) -> Callable[[], None]:
     from cute_kernels.kernels import loader
-    from cute_kernels.kernels.paging import Keys, OptionalTensor, Queries
+    from cute_kernels.kernels.paging import Keys, OptionalTensor, Queries, Share
     from cute_kernels.kernels.prefill.config import BLOCK_KEYS, PrefillConfig
     from cute_kernels.kernels.prefill.feed import Source
     from cute_kernels.kernels.prefill.kernel import PrefillAttention
@@ -42,7 +42,7 @@ def prepare(executor: Executor, call: AttentionCall) -> Callable[[], None]:
         value_group=None if value_groups is None else call.value_dim // value_groups.shape[3],
     )
     k, v = (loader.Source.of(loader.Way.BOXES, loader.rows_of(cache)) for cache in (call.k, call.v))
-    queries = Queries.of(executor, call.q, call.cu_seqlens_q, call.takes)
+    queries = Queries.of(executor, call.q, call.cu_seqlens_q, Share.of(False, call.share))
     keys = Keys.of(executor, call.k, call.block_table, call.seq_lens, call.cu_seqlens_k, BLOCK_KEYS)
     mask = Mask.of(call.causal, call.window)
     return executor.prepare(

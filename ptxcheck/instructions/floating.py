@@ -89,12 +89,19 @@ def sign(op: Decoding) -> Step:
 
 @handles("min", "max")
 def extreme(op: Decoding) -> Step:
-    """A NaN loses, unless `.NaN` is given."""
+    """A NaN loses, unless `.NaN` is given. `.xorsign.abs` compares magnitudes, and gives the sign of the product."""
     if op.has(INTEGERS):
         return integer.arithmetic(op)
     pair = ((np.fmin, np.fmax), (np.minimum, np.maximum))[op.flag("NaN")][op.name == "max"]
+    if op.flag("xorsign"):
+        op.need("abs")
+        return _lanewise(op, lambda _: lambda a, b: pair(np.abs(a), np.abs(b)) * _sign(a) * _sign(b), 2)
     arity = 3 if len(op.statement.operands) == 4 else 2
     return _lanewise(op, lambda _: pair if arity == 2 else lambda a, b, c: pair(pair(a, b), c), arity)
+
+
+def _sign(values: np.ndarray) -> np.ndarray:
+    return np.where(np.signbit(values), -1, 1).astype(values.dtype)
 
 
 @handles(*_UNARY)

@@ -3,6 +3,7 @@
 import dataclasses
 from dataclasses import dataclass
 
+import pytest
 import torch
 
 import cute_kernels as ck
@@ -18,6 +19,11 @@ WEIGHT_MODES = {
     "e4m3": (torch.float8_e4m3fn, False),
     "blocks": (torch.float8_e4m3fn, True),
 }
+
+
+def also(*values):
+    """A case that only `make test-full` runs."""
+    return pytest.param(*values, marks=pytest.mark.full)
 
 
 def poisoned(*shape, dtype=torch.uint8):

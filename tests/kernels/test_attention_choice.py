@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import ptxcheck
+from cute_kernels.ops import attention_prefill
 from tests.accuracy import same_bits
-from tests.kernels.cases import indices, poisoned
+from tests.kernels.cases import also, indices, poisoned
 from tests.kernels.test_attention_faults import ONLY_IN_PTXCHECK, problem
 
 
@@ -19,11 +20,13 @@ from tests.kernels.test_attention_faults import ONLY_IN_PTXCHECK, problem
         ([32], 4, None, {"decode"}),
         ([33], 4, None, {"prefill"}),
         (16, 4, None, {"decode"}),
-        (17, 4, None, {"prefill"}),
+        (17, 4, None, {"decode", "prefill"}),
+        (32, 4, None, {"prefill"}),
         (1, 128, None, {"decode"}),
         ([1, 2, 1], 4, None, {"decode"}),
-        ([1] * 20, 4, 1, {"decode"}),
-        ([1] * 20, 4, None, {"decode", "prefill"}),
+        ([1] * 40, 4, 1, {"decode"}),
+        ([1] * 20, 4, None, {"decode"}),
+        ([1] * 40, 4, None, {"decode", "prefill"}),
         ([100, 1], 4, 100, {"decode", "prefill"}),
     ],
 )
@@ -36,11 +39,11 @@ def test_which_kernels_start(tokens, heads, hint, expected):
     assert {name for name in ("decode", "prefill") if f"attention_{name}" in names} == expected
 
 
-@pytest.mark.parametrize("padding", [0, 2, 20])
+@pytest.mark.parametrize("padding", [also(0), 2, 20])
 def test_in_a_mixed_batch_each_request_gets_the_kernel_that_suits_it(kernels, padding):
     """With four heads to a KV head, 16 tokens are the decode kernel's last. The padding falls to either."""
-    tokens = [1, 17, 0, 16, 40, 1]
-    case = problem([300, 17, 9, 140, 200, 0], tokens, causal=True, sinks=True, padding=padding)
+    tokens = [1, 17, 0, 16, 70, 1]
+    case = problem([300, 17, 9, 140, 100, 0], tokens, causal=True, sinks=True, padding=padding)
     with kernels(sms=4):
         out, lse = case.run()
         prefill, _ = case.run(kernel="prefill")
@@ -51,9 +54,31 @@ def test_in_a_mixed_batch_each_request_gets_the_kernel_that_suits_it(kernels, pa
         assert count <= 16 or same_bits(ours, theirs)
 
 
+@ONLY_IN_PTXCHECK
+@pytest.mark.parametrize(
+    ("lengths", "tokens", "split"),
+    [
+        ([900, 70, 9], [20, 70, 1], {0, 2}),
+        also([90, 90], [40, 40], set()),
+        ([40, 900, 40], 30, {1}),
+        ([0, 0], 40, set()),
+    ],
+    ids=["ragged", "even lengths", "dense", "no keys"],
+)
+def test_short_chunk_over_a_long_prefix_goes_to_the_kernel_that_splits_keys(monkeypatch, lengths, tokens, split):
+    case = problem(lengths, tokens, causal=True)
+    with ptxcheck.checking(sms=4):
+        case.check(*case.run())
+    monkeypatch.setattr(attention_prefill, "prepare", lambda *_: lambda: None)
+    with ptxcheck.checking(sms=4):
+        out, _ = case.run()
+    parts = out if isinstance(tokens, int) else out.split(tokens)
+    assert {request for request, part in enumerate(parts) if not part.isnan().all()} == split
+
+
 @pytest.mark.parametrize("hint", [0, 1, 17, 10**6])
 def test_a_false_hint_changes_no_result(kernels, hint):
-    case = problem([60, 90], [1, 30], causal=True)
+    case = problem([60, 90], [1, 40], causal=True)
     with kernels(sms=2):
         results = case.run(max_seqlen_q=hint)
     case.check(*results)

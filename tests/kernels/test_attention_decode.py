@@ -19,9 +19,9 @@ CONFIGURATIONS = {
     "e4m3": (16, PLAIN),
     "int8 in groups, 192 and 128": (16, FINE),
     "16-bit, 64": (32, {"kv": None, "dim": 64}),
-    "int8, 512": (32, {"kv": INT8, "dim": 512, "scales": (256, 128), "scale_dtype": BF16}),
 }
 MORE_CONFIGURATIONS = {
+    "int8, 512": (32, {"kv": INT8, "dim": 512, "scales": (256, 128), "scale_dtype": BF16}),
     "e4m3, 32 rows": (32, {"kv": E4M3, "dtype": FP16}),
     "e5m2, 64": (16, {"kv": E5M2, "dim": 64, "dtype": FP16, "scales": 32, "scale_dtype": FP16}),
     "e5m2, 256": (32, {"kv": E5M2, "dim": 256, "scales": (64, 256)}),

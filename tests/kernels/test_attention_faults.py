@@ -8,9 +8,11 @@ import torch
 
 import cute_kernels as ck
 import ptxcheck
+from cute_kernels.runtime.executor import Rehearsal, intercepting
+from cute_kernels.runtime.target import Target
 from tests.accuracy import BOUND, Random, assert_rows_within, same_bits
 from tests.kernels.attention_cases import E4M3, INT8, Attention
-from tests.kernels.cases import BF16, DEVICE, FP16, GPU, indices, poisoned
+from tests.kernels.cases import BF16, DEVICE, FP16, GPU, also, indices, poisoned
 
 # Each is a compilation for each kernel, so there are only two.
 BY_HEAD = {"dim": 128, "dtype": BF16, "kv": E4M3, "scales": "head"}
@@ -59,6 +61,18 @@ def test_graph_padding_rows_are_zeros_and_minus_infinity(run, tokens, padding):
     assert (out[1:] == 0).all() and (lse[1:] == -math.inf).all()
 
 
+@pytest.mark.parametrize("filler", [0, -1])
+@pytest.mark.parametrize("tokens", [[0, 2, 1], [0, 0, 0]], ids=["some requests", "none"])
+def test_cu_seqlens_may_be_padded_with_zeros_or_minus_one(run, filler, tokens):
+    clean = problem([0, 20, 7, 0, 0], [*tokens, 0, 0], layout="ragged", padding=2)
+    padded = {name: clean.options[name].clone() for name in ("cu_seqlens_q", "cu_seqlens_k")}
+    for starts in padded.values():
+        starts[-2:] = filler
+    results = run(clean.replace(**padded))
+    clean.check(*results)
+    assert all(map(same_bits, clean.replace(**padded).expected(), clean.expected()))
+
+
 def test_one_key_survives_a_table_wide_enough_to_split(run):
     case = problem([1], 1)
     case = case.replace(block_table=torch.nn.functional.pad(case.options["block_table"], (0, 4095), value=-1))
@@ -80,7 +94,7 @@ def test_pool_and_scales_beyond_2_gib(run):
     small.check(*run(small.replace(**large, block_table=table)))
 
 
-@pytest.mark.parametrize("place", [0, 4095], ids=["first", "last"])
+@pytest.mark.parametrize("place", [0, also(4095)], ids=["first", "last"])
 def test_a_key_2048_times_heavier_does_not_erase_4095_others(run, place):
     case = problem([4096], 1, BY_TOKEN, layout="dense", softmax_scale=math.log(2))
     case.k.zero_(), case.q.zero_(), case.v.abs_(), case.options["k_scale"].fill_(1)
@@ -118,7 +132,7 @@ def test_a_table_of_any_width_is_not_read_past_its_end(run, width):
     case.check(*run(case))
 
 
-@pytest.mark.parametrize(("heads", "kv_heads"), [(1, 1), (9, 3), (12, 1), (17, 1), (128, 1)])
+@pytest.mark.parametrize(("heads", "kv_heads"), [(1, 1), (9, 3), also(12, 1), (17, 1), also(128, 1)])
 def test_any_head_count_with_splits_and_several_tokens(run, heads, kv_heads):
     case = problem([270], 3, heads=heads, kv_heads=kv_heads, causal=True)
     case.check(*run(case, sms=12))
@@ -145,6 +159,15 @@ def test_more_than_65535_rows_launch_with_bounded_scratch(kernel, monkeypatch, b
     assert sum(tensor.nbytes for tensor in allocated) - lse.nbytes < 64 * 2**20
 
 
+@pytest.mark.full
+def test_more_than_65535_rows_are_all_right(kernels):
+    """The prefill kernel takes the first request, and the decode kernel the one after it."""
+    case = problem([3, 9], [65_540, 2], BY_TOKEN, heads=1)
+    with kernels(sms=2):
+        results = case.run()
+    case.check(*results)
+
+
 def test_views_as_an_engine_has_them(run):
     """Q sliced from QKV; K and V as the halves of a row, in one layer of a uint8 pool whose heads come first."""
     clean = problem([140, 30], [3, 2], kv_heads=2, causal=True)
@@ -162,21 +185,21 @@ def test_views_as_an_engine_has_them(run):
 
 
 @ONLY_IN_PTXCHECK
-def test_other_batches_lengths_pools_and_scales_compile_nothing(kernel, monkeypatch):
-    calls = [problem([9], 1), problem([700, 3, 0], 2, page=64, seed=1, pow2=False), problem([40] * 200, 1, causal=True)]
-    prepared, prepare = [], ptxcheck.Session.prepare
-
-    def spy(session, program, **arguments):
-        start = prepare(session, program, **arguments)
-        prepared[-1].add(start.keywords["binary"])
-        return start
-
-    monkeypatch.setattr(ptxcheck.Session, "prepare", spy)
-    for case in calls:
-        prepared.append(set())
-        with ptxcheck.checking(execute=False):
-            case.run(kernel=kernel)
-    assert prepared[0] and prepared[0] == set.union(*prepared)
+@pytest.mark.parametrize("first", range(4))
+def test_other_batches_lengths_pools_and_scales_compile_nothing(first):
+    calls = [
+        problem([9], 1),
+        problem([700, 3, 0], 7, page=64, seed=1, pow2=False),
+        problem([40] * 200, [1] * 199 + [40], causal=True),
+        problem([50], 300),
+    ]
+    compiled = set()
+    with intercepting(Rehearsal(Target("sm_100a", 4), lambda *key: compiled.add(repr(key)))):
+        calls[first].run()
+        warm = set(compiled)
+        for case in calls:
+            case.run()
+    assert compiled == warm
 
 
 @pytest.mark.parametrize("scale", [2.0**-6, 2.0**-12], ids=["in range", "saturating"])

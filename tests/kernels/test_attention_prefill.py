@@ -6,11 +6,10 @@ import pytest
 import torch
 
 import ptxcheck
-from cute_kernels.ops import attention_prefill
 from ptxcheck.cost.counts import Tally
 from tests.accuracy import BOUND, assert_rows_within, same_bits
 from tests.kernels.attention_cases import E4M3, E5M2, INT8, Attention
-from tests.kernels.cases import BF16, DEVICE, FP16, indices, poisoned
+from tests.kernels.cases import BF16, DEVICE, FP16, also, indices, poisoned
 
 # Each of these is a compilation, so the default tests keep to them. All other options are run-time values.
 FORMATS = {
@@ -21,7 +20,6 @@ FORMATS = {
     "512": {"dim": 512, "dtype": FP16, "kv": E5M2, "scales": 32},
 }
 EVERY_FORMAT = pytest.mark.parametrize("format", FORMATS)
-ONE_AND_TWO_QUERY_TILES = pytest.mark.parametrize("format", ["128", "256"])
 
 
 def problem(format, lengths, tokens, **options):
@@ -51,7 +49,7 @@ def test_batch_that_mixes_a_chunk_over_a_prefix_with_decode_and_empty_sequences(
     case.check(*run(case))
 
 
-@ONE_AND_TWO_QUERY_TILES
+@pytest.mark.parametrize("format", ["128", also("256"), also("512")])
 def test_every_schedule_and_grid_gives_the_same_bits(run, format):
     case = problem(format, [270, 40], [135, 40], causal=True)
     first, *others = (run(case, seed, sms) for seed, sms in enumerate((2, 4, 148)))
@@ -84,7 +82,7 @@ MASKS = {
 }
 
 
-@ONE_AND_TWO_QUERY_TILES
+@pytest.mark.parametrize("format", ["128", also("256"), "512"])
 @pytest.mark.parametrize("lengths, tokens, options", MASKS.values(), ids=MASKS)
 def test_masks_and_logits(run, format, lengths, tokens, options):
     case = problem(format, lengths, tokens, pow2=True, **options)
@@ -123,23 +121,17 @@ def test_query_aimed_at_one_key_returns_its_value(run, format):
     assert_rows_within(out[0], real_rows(case, "v", targets), BOUND[case.q.dtype])
 
 
-@pytest.mark.parametrize("format, direction", [("64", 1), ("64", -1), ("192", 1), ("256", 1)])
+@pytest.mark.parametrize("seed", [0, also(1), also(2)])
+@pytest.mark.parametrize("format, direction", [("64", 1), ("64", -1), also("192", 1), also("256", 1), ("512", 1)])
 def test_scores_that_keep_rising_or_falling(run, seed, format, direction):
     case = problem(format, [520], 140, heads=2, layout="dense", pow2=True)
-    if case.k.dtype is INT8:
+    if case.k.itemsize == 1:
         case.options["k_scale"].fill_(2**-5)
     ramp = torch.linspace(-120, 120, 520, device=DEVICE) * direction
-    case.k[0, :, 0, 0] = (ramp if case.k.dtype is INT8 else ramp / 32).to(case.k.dtype)
+    case.k[0, :, 0, 0] = (ramp if case.k.itemsize == 1 else ramp / 32).to(case.k.dtype)
     # From rows that never rescale to rows that always do.
     case.q[0, :, :, 0] = torch.linspace(0, 6, 140, device=DEVICE)[:, None] * case.q.shape[-1] ** 0.5
     case.check(*run(case, seed))
-
-
-def test_one_dominant_key_does_not_erase_4095_others(run):
-    case = problem("64", [4096], 2, layout="dense", pow2=True, softmax_scale=math.log(2))
-    case.k.zero_(), case.q.zero_(), case.v.abs_(), case.options["k_scale"].fill_(1)
-    case.k[0, 0, 0, 0], case.q[..., 0] = 11, 1
-    case.check(*run(case))
 
 
 @pytest.mark.parametrize("format, size", [("64", 2.0**-9), ("64", -(2.0**12)), ("512", 2.0**-9)])
@@ -151,7 +143,17 @@ def test_fp16_takes_scales_that_it_could_not_hold_itself(run, format, size):
     case.check(*run(case))
 
 
-@pytest.mark.parametrize("format, layout", [("128", "paged"), ("192", "ragged"), ("256", "dense")])
+def test_fp16_saturates_keys_and_values_that_it_cannot_hold(run):
+    case = problem("64", [100], 8, pow2=True, softmax_scale=2.0**-19)
+    case.options["k_scale"] *= 2.0**16
+    case.options["v_scale"] *= 2.0**16
+    real = [(getattr(case, name).float() * case.options[f"{name}_scale"]) for name in "kv"]
+    assert all((rows.abs() > 65504).any() for rows in real)
+    k, v = (rows.clamp(-65504, 65504).half() for rows in real)
+    case.replace(k=k, v=v, k_scale=None, v_scale=None).check(*run(case))
+
+
+@pytest.mark.parametrize("format, layout", [("192", "ragged"), ("256", "dense")])
 def test_rows_and_scales_outside_a_sequence_or_its_window_never_matter(run, format, layout):
     dirty = problem(format, [333, 5], 5, layout=layout, causal=True, window=150)
     tensors = {"k": dirty.k, "v": dirty.v} | {name: dirty.options[name] for name in ("k_scale", "v_scale")}
@@ -176,9 +178,7 @@ def test_nan_in_one_ragged_sequence_stays_there(run):
     assert same_bits(run(case)[0][10:30], expected[10:30])
 
 
-@pytest.mark.parametrize(
-    "dtype, far", [(torch.int32, 2**31 - 1), pytest.param(torch.int64, 2**32 + 1, marks=pytest.mark.full)]
-)
+@pytest.mark.parametrize("dtype, far", [(torch.int32, 2**31 - 1), also(torch.int64, 2**32 + 1)])
 def test_pages_outside_the_pool_are_skipped_and_lengths_are_clamped(run, dtype, far):
     case = problem("128", [416, 416, 30], 20, index_dtype=dtype)
     table = case.options["block_table"]
@@ -196,6 +196,7 @@ def test_more_requests_than_a_warp_has_lanes(run):
     case.check(*run(case, sms=6))
 
 
+@pytest.mark.full
 def test_more_items_than_the_whole_gpu_has_pairs(run):
     case = problem("192", [9, 130, 20, 1], 1, heads=19, kv_heads=19)
     case.check(*run(case, sms=148))
@@ -215,26 +216,6 @@ def test_strided_views_give_the_same_bits(run):
     results = run(strided, out=padded[:, :, 1:5, 8:136])
     assert all(map(same_bits, results, run(clean)))
     assert padded.isnan().sum() == padded.numel() - results[0].numel()
-
-
-def test_requests_left_to_the_decode_kernel_are_not_written(run, monkeypatch):
-    case, launch = problem("128", [90, 40, 60, 7], [30, 1, 17, 16], causal=True, padding=2), attention_prefill.prepare
-    monkeypatch.setattr(
-        attention_prefill, "prepare", lambda on, call: launch(on, dataclasses.replace(call, takes=(17, 30)))
-    )
-    (out, _), (expected, _) = run(case), case.expected()
-    is_taken = indices([*[1] * 30, 0, *[1] * 17, *[0] * 18]).bool()
-    assert_rows_within(out[is_taken], expected[is_taken], BOUND[BF16])
-    assert out[~is_taken].isnan().all()
-
-
-def test_pool_beyond_4_gib(run):
-    small = problem("128", [32], 5)
-    pool = torch.empty(2**32 // (16 * 256) + 8, 16, 1, 256, dtype=E4M3, device=DEVICE)
-    pages = [len(pool) - 1, len(pool) // 2]
-    for page, old in zip(pages, small.options["block_table"][0], strict=True):
-        pool[page, ..., :128], pool[page, ..., 128:] = small.k[old], small.v[old]
-    small.check(*run(small.replace(k=pool[..., :128], v=pool[..., 128:], block_table=indices([pages]))))
 
 
 REFUSALS = {
@@ -319,7 +300,7 @@ def random_call(seed, format):
     return problem(None, lengths, tokens, seed=seed, **format, **options), random.choice([2, 4, 148])
 
 
-@pytest.mark.parametrize("draw", range(10))
+@pytest.mark.parametrize("draw", [*range(5), *map(also, range(5, 15))])
 def test_random_calls(run, draw):
     case, sms = random_call(draw, list(FORMATS.values())[draw % len(FORMATS)])
     case.check(*run(case, draw, sms))

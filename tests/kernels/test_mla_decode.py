@@ -8,12 +8,8 @@ import torch
 
 import cute_kernels as ck
 from tests.accuracy import Random, same_bits
-from tests.kernels.cases import BF16, DEVICE, indices, poisoned
+from tests.kernels.cases import BF16, DEVICE, also, indices, poisoned
 from tests.kernels.mla_cases import ANY_SCALE, FP8, NZ, OTHERS, PLAIN, SCALED, SELECTED, SPARSE, paths
-
-
-def also(*values):
-    return pytest.param(*values, marks=pytest.mark.full)
 
 
 @pytest.fixture

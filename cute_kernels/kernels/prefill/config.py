@@ -6,18 +6,17 @@ from itertools import product
 import torch
 
 from cute_kernels.kernels.items import Items
+from cute_kernels.kernels.row_softmax import Partners
 from pipelines import mma, tmem
 from pipelines.barriers import BarrierPool
 from pipelines.memory import SharedLayout
 
 PAIR = 2
-ROWS = 128  # of one Q tile in one CTA: one for each TMEM lane and each softmax thread
+LANES = 128  # of TMEM, with a softmax thread for each
 KEYS = 128  # in a key tile
 BLOCK_KEYS = 64  # in a block: one for each thread of a converter
 CONVERTER_WARPS = BLOCK_KEYS // 32
-QUERY_SLAB_BYTES = ROWS * mma.SWIZZLE
 MIN_GROUP = 32  # channels that share a scale are a multiple of this
-SCORE_SLOTS = 2
 
 # (D, Dv) → converted and raw stages of K, then of V. They fill the shared memory that Q leaves.
 STAGES = {
@@ -25,7 +24,7 @@ STAGES = {
     (128, 128): (3, 4, 3, 4),
     (192, 128): (2, 2, 2, 3),
     (256, 256): (3, 4, 3, 4),
-    (512, 512): (2, 3, 2, 1),
+    (512, 512): (3, 3, 3, 3),
 }
 
 
@@ -93,21 +92,31 @@ class PrefillConfig:
     value_group: int | None = None
 
     def __post_init__(self) -> None:
-        assert SCORE_SLOTS * KEYS + self.query_tiles * self.pass_channels <= tmem.COLUMNS and self.shared.fits(1)
+        assert self.columns["output"] + self.query_tiles * self.own_channels <= tmem.COLUMNS and self.shared.fits(1)
         assert not self.shares_panels or self.keys.panels == self.values.panels == 1
 
     @property
-    def pass_channels(self) -> int:
-        """Of the output at a time. 512 would leave no TMEM for the scores, so they take two passes."""
-        return min(self.value_dim, 256)
+    def rows(self) -> int:
+        """Of one Q tile in one CTA. 128 rows of 512 channels would fill TMEM, so then a row takes two lanes."""
+        return LANES if self.value_dim <= 256 else LANES // 2
 
     @property
-    def passes(self) -> int:
-        return self.value_dim // self.pass_channels
+    def is_folded(self) -> bool:
+        """Whether a row has two lanes, each with one CTA's half of a product's keys or channels."""
+        return self.rows < LANES
+
+    @property
+    def own_keys(self) -> int:
+        """Of a tile, in one lane."""
+        return KEYS * self.rows // LANES
+
+    @property
+    def own_channels(self) -> int:
+        return self.value_dim * self.rows // LANES
 
     @property
     def query_tiles(self) -> int:
-        return 2 if self.pass_channels <= 128 else 1
+        return 2 if self.value_dim <= 128 else 1
 
     @property
     def shares_panels(self) -> bool:
@@ -115,13 +124,13 @@ class PrefillConfig:
         return self.query_tiles > 1
 
     @property
-    def lag(self) -> int:
-        """The score slots of one Q tile, and so by how many key tiles its PV follows its QK."""
-        return SCORE_SLOTS // self.query_tiles
+    def slab_bytes(self) -> int:
+        """Of 64 channels of a Q tile, or 64 keys of P."""
+        return self.rows * mma.SWIZZLE
 
     @property
     def query_tile_bytes(self) -> int:
-        return self.head_dim // mma.DEPTH * QUERY_SLAB_BYTES
+        return self.head_dim // mma.DEPTH * self.slab_bytes
 
     @property
     def keys(self) -> Cut:
@@ -134,7 +143,7 @@ class PrefillConfig:
     def values(self) -> Cut:
         """The CTAs take half of a panel's channels each, of all 128 keys."""
         width, stages = min(self.value_dim // PAIR, 64), self._stages(*STAGES[self.head_dim, self.value_dim][2:])
-        panels = self.pass_channels // (PAIR * width)
+        panels = self.value_dim // (PAIR * width)
         return Cut(
             width, KEYS // BLOCK_KEYS, panels, Step(keys=BLOCK_KEYS), Step(channels=width), *stages, self.value_group
         )
@@ -149,7 +158,12 @@ class PrefillConfig:
     @property
     def registers(self) -> tuple[int, int, int]:
         """For a softmax thread, a converter's, and the rest."""
-        return (192, 72, 56) if self.query_tiles == 2 else (256, 160, 88)
+        return (200, 56, 56) if self.query_tiles == 2 else (256, 160, 88)
+
+    @property
+    def columns(self) -> dict[str, int]:
+        """Where each TMEM buffer starts."""
+        return {"scores": 0, "weights": KEYS, "output": 2 * KEYS}
 
     @property
     def shared(self) -> SharedLayout:
@@ -157,9 +171,11 @@ class PrefillConfig:
         return SharedLayout(
             {
                 "query": self.query_tiles * self.query_tile_bytes,
+                "weights": self.is_folded * KEYS // mma.DEPTH * self.slab_bytes,
                 **{name: cut.stages * cut.panel_bytes for name, cut in cuts.items()},
                 **{f"raw {name}": cut.raw_stages * cut.panel_bytes // 2 for name, cut in cuts.items()},
                 "items": Items.BYTES,
+                "partners": Partners.BYTES,
                 "barriers": BarrierPool.BYTES,
                 "mailbox": 16,
             }

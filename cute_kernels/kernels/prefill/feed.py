@@ -63,16 +63,15 @@ class Feed:
             rings = relay.to_fill, relay.to_pass, relay.to_use
         return cls(config, cut, source, keys, name == "values", *rings)
 
-    def _corner(self, item: Item, tile: Int32, block: int | Int32) -> tuple[Int32, Int32]:
+    def _corner(self, tile: Int32, block: int | Int32) -> tuple[Int32, Int32]:
         """The first key and channel of one of this CTA's blocks, in a tile's first panel."""
         rank, cut = cute.arch.block_idx_in_cluster(), self.cut
         key = tile * KEYS + rank * cut.to_peer.keys + block * cut.to_next_block.keys
-        channel = rank * cut.to_peer.channels + block * cut.to_next_block.channels
-        return key, channel + (item.first_channel if self.is_values and self.config.passes > 1 else 0)
+        return key, rank * cut.to_peer.channels + block * cut.to_next_block.channels
 
     def load(self, item: Item) -> None:
         cut, size = self.cut, self.config.stored.itemsize
-        key, channel = self._corner(item, item.first_tile, 0)
+        key, channel = self._corner(item.first_tile, 0)
         keys = cut.key_blocks * BLOCK_KEYS
         for tile in Loader(Way.BOXES, self.keys, keys, KEYS // keys).tiles(item.keys, key, item.end_tile * KEYS):
             for panel in nonempty_range(0, cut.panels):
@@ -105,15 +104,15 @@ class Feed:
                 else:
                     self.to_convert.skip()
 
-    def _own_keys(self, item: Item, tile: Int32) -> list[Int32]:
-        return [self._corner(item, tile, block)[0] + _own_row() for block in range(self.cut.key_blocks)]
+    def _own_keys(self, tile: Int32) -> list[Int32]:
+        return [self._corner(tile, block)[0] + _own_row() for block in range(self.cut.key_blocks)]
 
     def _entries(self, item: Item, tile: Int32) -> list[Any]:
-        return [self.keys.entry(item.keys, key) for key in self._own_keys(item, tile)]
+        return [self.keys.entry(item.keys, key) for key in self._own_keys(tile)]
 
     def _look_up(self, item: Item, tile: Int32, entries: list[Any]) -> tuple[list[Boolean], list[Any]]:
         """Whether each of this thread's keys exists, and their scales in the order of `Cut.scales`."""
-        keys, (_, channel) = self._own_keys(item, tile), self._corner(item, tile, 0)
+        keys, (_, channel) = self._own_keys(tile), self._corner(tile, 0)
         places = [self.keys.place(item.keys, key, entry=entry) for key, entry in zip(keys, entries, strict=True)]
 
         def load(place: Place, group: int) -> Any:

@@ -1,28 +1,28 @@
 """Prefill attention on a CTA pair: S = Q·Kᵀ and O += P·V, for Q tiles of 256 rows and 128 keys at a time.
 
 Each CTA holds half of every Q tile, and loads and converts half of K and V. The leader issues the products for both.
-With up to 128 value channels there are two Q tiles, which share the converted K and V, and the tensor core works for
-one while the other is in its softmax. With more there is one, whose QK runs two key tiles ahead of its PV.
+With up to 128 value channels there are two Q tiles, which share the converted K and V and take turns with the scores'
+columns. With 512 a Q tile has only 128 rows, each *folded* over two lanes, and P goes through shared memory.
 
-    warps       role             takes from            gives to
-    4 a Q tile  softmax          scores                scores (as P), and the output through TMEM
-    2           key converter    raw keys              keys
-    2           value converter  raw values            values
-    1           planner                                items, which every other role takes; query
-    1           key loader                             raw keys
-    1           value loader                           raw values
-    1           issuer           query, keys, values   scores, and the output accumulator
+    warps       role             takes from                     gives to
+    4 a Q tile  softmax          scores                         weights, and the output through TMEM
+    2           key converter    raw keys                       keys
+    2           value converter  raw values                     values
+    1           planner                                         items, which every other role takes; query
+    1           key loader                                      raw keys
+    1           value loader                                    raw values
+    1           issuer           query, keys, weights, values   scores, and the output accumulator
 
     ring        stages           one stage, in one CTA                  lives in
     items       4                an `Item`                              shared memory
     query       1                128 rows × D, for each Q tile          shared memory
     keys, raw   config.STAGES    64 keys × up to 192 channels           shared memory
     values, raw config.STAGES    128 keys × up to 64 channels           shared memory
-    scores      2 in all         128 rows × 128 keys                    TMEM, columns 0 to 255
+    scores      1 in all         128 rows × 128 keys                    TMEM, columns 0 to 127
+    weights     1 a Q tile       P: 128 rows × 128 keys                 TMEM, 64 columns each from 128
     (output)                     128 rows × Dv, for each Q tile         TMEM, from column 256
 
-A score slot comes back from the softmax holding P. The issuer multiplies that by V and then puts the next scores in
-the same slot, so a full slot also says that the PV before it has finished.
+The scores go back as soon as they are in registers, so the next QK runs during their softmax, as does the last PV.
 """
 
 import dataclasses
@@ -33,25 +33,25 @@ from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Float32, Int32, const_expr
+from cutlass import Boolean, Float32, Int32
 
 from cute_kernels.kernels.items import Items
 from cute_kernels.kernels.paging import MIN_PAGE_SIZE, OptionalTensor
 from cute_kernels.kernels.prefill import config as budget
-from cute_kernels.kernels.prefill.config import KEYS, PAIR, ROWS, PrefillConfig
+from cute_kernels.kernels.prefill.config import KEYS, PAIR, PrefillConfig
 from cute_kernels.kernels.prefill.feed import Feed, Source
 from cute_kernels.kernels.prefill.results import Results
 from cute_kernels.kernels.prefill.schedule import Item, Schedule
-from cute_kernels.kernels.prefill.softmax import Scores, probed_key
-from cute_kernels.kernels.row_softmax import rescale
+from cute_kernels.kernels.prefill.softmax import Softmax, own_row, probed_key
+from cute_kernels.kernels.row_softmax import Partners, rescale
 from cute_kernels.kernels.softmax import Logits, sink_logit
 from cute_kernels.runtime.launch import Launch, TensorMap
 from pipelines import barriers, mma, pdl, tmem
-from pipelines.barriers import BarrierPool
+from pipelines.barriers import BarrierPool, NamedBarrier
 from pipelines.loops import nonempty_range
 from pipelines.memory import GlobalTensor, element_type
 from pipelines.ring import Mma, Relay, Ring, Tma, Warps
-from pipelines.roles import GROUP_WARPS, Warpgroup, dispatch, thread_in_group
+from pipelines.roles import GROUP_THREADS, GROUP_WARPS, Warpgroup, dispatch
 from pipelines.tma import TmaMap
 
 
@@ -108,14 +108,18 @@ class _Cta:
     query: Relay  # the planner tells the leader when this CTA's half has landed
     keys: Feed
     values: Feed
-    scores: tuple[Ring, ...]  # one for each Q tile
+    scores: tuple[Ring, ...]  # one of each for each Q tile
+    weights: tuple[Ring, ...]  # once it is drained, its producer holds the output accumulator
+    partners: Partners
     output: Int32
     last_commit: Int32  # an mbarrier
 
     @classmethod
     def set_up(cls, config: PrefillConfig, p: _Params, at: Mapping[str, Int32], base: Int32) -> "_Cta":
         pool, issuer, softmax = BarrierPool(at["barriers"]), Mma(pair=True), Warps(GROUP_WARPS, tmem=True, pair=True)
-        tiles = range(config.query_tiles)
+        tiles, columns = range(config.query_tiles), {name: base + first for name, first in config.columns.items()}
+        weights = [at["weights"] if config.is_folded else columns["weights"] + i * KEYS // 2 for i in tiles]
+        weigher = dataclasses.replace(softmax, shared=config.is_folded)
         cta = cls(
             config,
             p,
@@ -123,8 +127,10 @@ class _Cta:
             query=Relay.create(pool, at["query"], 0, 1, Tma(), Warps(1, pair=True), issuer),
             keys=Feed.create(pool, at, config, "keys", p.keys, p.schedule.keys),
             values=Feed.create(pool, at, config, "values", p.values, p.schedule.keys),
-            scores=tuple(Ring.create(pool, base + i * KEYS, KEYS, config.lag, issuer, softmax) for i in tiles),
-            output=base + budget.SCORE_SLOTS * KEYS,
+            scores=tuple(Ring.create(pool, columns["scores"], 0, 1, issuer, softmax) for _ in tiles),
+            weights=tuple(Ring.create(pool, address, 0, 1, weigher, issuer) for address in weights),
+            partners=Partners(at["partners"], NamedBarrier(1, GROUP_THREADS)),
+            output=columns["output"],
             last_commit=pool.take(1, arrivals=1),
         )
         for tensor_map in (p.query, p.keys.cache.rows, p.values.cache.rows):
@@ -137,19 +143,24 @@ class _Cta:
         return element_type(self.config.dtype)
 
     def plan(self) -> None:
-        self.p.schedule.for_own_items(self.config, self._start)
+        self.p.schedule.for_own_items(self._start)
         self.items.close()
 
     def _start(self, item: Item) -> None:
         self.items.publish(item)
-        schedule, tiles, slabs = self.p.schedule, self.config.query_tiles, self.config.head_dim // mma.DEPTH
-        size = tiles * slabs * mma.SWIZZLE * schedule.box_tokens * schedule.box_heads
+        config, schedule, rank = self.config, self.p.schedule, cute.arch.block_idx_in_cluster()
+        corners = [
+            (item.batch, item.first_token + schedule.first_token(tile, rank), item.first_head, channel)
+            for tile in range(config.query_tiles)
+            for channel in range(0, config.head_dim, mma.DEPTH)
+        ]
+        with cute.arch.elect_one():  # the tensor cores stand idle from the last item's last QK until Q is here
+            for corner in corners:
+                self.p.query.prefetch_box(corner)
+        size = len(corners) * mma.SWIZZLE * schedule.box_tokens * schedule.box_heads
         with self.query.to_fill.acquire(size) as stage, cute.arch.elect_one():
-            for tile in range(tiles):
-                token = item.first_token + schedule.first_token(tile, cute.arch.block_idx_in_cluster())
-                for slab in range(slabs):
-                    rows = stage.address + (tile * slabs + slab) * budget.QUERY_SLAB_BYTES
-                    self.p.query.load((item.batch, token, item.first_head, slab * mma.DEPTH), rows, stage.barrier)
+            for slab, corner in enumerate(corners):
+                self.p.query.load(corner, stage.address + slab * config.slab_bytes, stage.barrier)
         self.query.to_pass.skip()
 
     def role(self, work: Callable[[Item], None]) -> Callable[[], None]:
@@ -165,30 +176,26 @@ class _Cta:
 
     @cute.jit
     def multiply(self, item: cutlass.Constexpr) -> None:
-        lag = self.config.lag
+        """Each Q tile in turn has its QK for this key tile and its PV for the one before, as far as it sees either."""
+        config = self.config
         if cute.arch.block_idx_in_cluster() == 0:
             query = self.query.to_use.peek()
-            for tile in nonempty_range(item.first_tile, item.end_tile + lag):
+            for tile in nonempty_range(item.first_tile, item.end_tile + 1):
                 if tile == item.end_tile:
                     self.query.to_use.release()
-                for query_tile in cutlass.range_constexpr(self.config.query_tiles):
-                    self._turn(item, tile, query_tile, query.address + query_tile * self.config.query_tile_bytes)
-                if const_expr(self.config.shares_panels):
-                    if tile >= item.first_tile + lag:
-                        self.values.panels.release()
-                    if tile < item.end_tile:
-                        self.keys.panels.release()
+                for query_tile in cutlass.range_constexpr(config.query_tiles):
+                    first, end = self.p.schedule.tiles(item, query_tile)
+                    if (tile >= first) & (tile < end):
+                        self._multiply_keys(query_tile, query.address + query_tile * config.query_tile_bytes)
+                    # K goes back before PV, which leaves its refill more of the shared-memory port than QK does.
+                    self._release_shared(self.keys, query_tile, tile < item.end_tile)
+                    if (tile > first) & (tile <= end):
+                        self._multiply_values(query_tile, tile > first + 1)
+                    self._release_shared(self.values, query_tile, tile > item.first_tile)
 
-    @cute.jit
-    def _turn(self, item: cutlass.Constexpr, tile: Int32, query_tile: cutlass.Constexpr, query: Int32) -> None:
-        """PV for the key tile that was in the slot, and QK for this one, as far as this Q tile sees either."""
-        (first, end), lag = self.p.schedule.tiles(item, query_tile), self.config.lag
-        if (tile >= first) & (tile < end + lag):
-            with self.scores[query_tile].acquire() as slot:
-                if tile >= first + lag:
-                    self._multiply_values(query_tile, slot.address, tile > first + lag)
-                if tile < end:
-                    self._multiply_keys(query, slot.address)
+    def _release_shared(self, feed: Feed, query_tile: int, has_panel: Boolean) -> None:
+        if self.config.shares_panels and query_tile == self.config.query_tiles - 1:
+            cutlass.if_generate(has_panel, lambda: feed.panels.release())
 
     def _blocks(self, feed: Feed) -> Iterator[tuple[int, int, Int32]]:
         """The panel, the number in it and the address of each block of a key tile."""
@@ -199,46 +206,51 @@ class _Cta:
             if not self.config.shares_panels:
                 feed.panels.release()
 
-    def _multiply_keys(self, query: Int32, slot: Int32) -> None:
-        for slab, (_, _, keys) in enumerate(self._blocks(self.keys)):
-            q = mma.KMajor(query + slab * budget.QUERY_SLAB_BYTES)
-            mma.multiply(slot, q, mma.KMajor(keys), self.dtype, PAIR * ROWS, KEYS, slab > 0)
+    def _multiply_keys(self, query_tile: int, query: Int32) -> None:
+        config = self.config
+        with self.scores[query_tile].acquire() as scores:
+            if config.query_tiles > 1:
+                self.scores[1 - query_tile].drain()  # the two have the same columns
+            for slab, (_, _, keys) in enumerate(self._blocks(self.keys)):
+                q, k = mma.KMajor(query + slab * config.slab_bytes), mma.KMajor(keys)
+                mma.multiply(scores.address, q, k, self.dtype, PAIR * config.rows, KEYS, slab > 0, pair=True)
 
-    def _multiply_values(self, query_tile: int, slot: Int32, started: Boolean) -> None:
-        cut, output = self.values.cut, self.output + query_tile * self.config.pass_channels
-        for panel, block, values in self._blocks(self.values):
-            p, v = mma.InTmem(slot + block * mma.TMEM_COLUMNS), mma.NMajor(values, cut.width)
-            n = cut.panel_channels
-            mma.multiply(output + panel * n, p, v, self.dtype, PAIR * ROWS, n, block > 0 or started)
+    def _multiply_values(self, query_tile: int, started: Boolean) -> None:
+        config, cut = self.config, self.values.cut
+        with self.weights[query_tile].wait() as weights:
+            for panel, block, values in self._blocks(self.values):
+                in_tmem = mma.InTmem(weights.address + block * mma.TMEM_COLUMNS)
+                p = mma.KMajor(weights.address + block * config.slab_bytes) if config.is_folded else in_tmem
+                output = self.output + (query_tile * cut.panels + panel) * config.own_channels // cut.panels
+                v, m, n = mma.NMajor(values, cut.width), PAIR * config.rows, cut.panel_channels
+                mma.multiply(output, p, v, self.dtype, m, n, block > 0 or started, pair=True)
 
     @cute.jit
     def softmax(self, item: cutlass.Constexpr) -> None:
-        p, channels = self.p, self.config.pass_channels
-        query_tile = cute.arch.warp_idx() >> 2
-        scores, output = Ring.select(self.scores, query_tile), self.output + query_tile * channels
-        row, (first, end) = p.schedule.row(item, query_tile, thread_in_group()), p.schedule.tiles(item, query_tile)
-        scale = p.logits.scale * _of_head(p.key_scales, item)
-        own = Scores.start(row, dataclasses.replace(p.logits, scale=scale), self.config.dtype)
-        entry = p.schedule.keys.entry(item.keys, probed_key(first), MIN_PAGE_SIZE)
+        p, config, query_tile = self.p, self.config, cute.arch.warp_idx() >> 2
+        scores, weights = Ring.select(self.scores, query_tile), Ring.select(self.weights, query_tile)
+        output = self.output + query_tile * config.own_channels
+        row, (first, end) = p.schedule.row(item, query_tile, own_row(config)), p.schedule.tiles(item, query_tile)
+        logits = dataclasses.replace(p.logits, scale=p.logits.scale * _of_head(p.key_scales, item))
+        own = Softmax.start(config, row, logits, self.partners)
+        entry = p.schedule.keys.entry(item.keys, probed_key(config, first), MIN_PAGE_SIZE)
         for tile in cutlass.range(first, end, unroll=1):
-            page = p.schedule.keys.place(item.keys, probed_key(tile), MIN_PAGE_SIZE, entry)
-            entry = p.schedule.keys.entry(item.keys, probed_key(tile + 1), MIN_PAGE_SIZE)
-            with scores.wait() as slot:
-                own.read(slot.address, tile * KEYS, page.exists)
-                factor = own.softmax.follow(own.softmax.top())
-                is_stale = ~cute.arch.vote_all_sync((factor == 1) | (tile == first) | ~row.exists)
-                own.write(slot.address)
+            page = p.schedule.keys.place(item.keys, probed_key(config, tile), MIN_PAGE_SIZE, entry)
+            entry = p.schedule.keys.entry(item.keys, probed_key(config, tile + 1), MIN_PAGE_SIZE)
+            with scores.wait() as stage:
+                own.read(stage.address)
+            factor, words = own.weigh(tile, page.exists)
+            is_stale = ~cute.arch.vote_all_sync((factor == 1) | (tile == first) | ~row.exists)
+            with weights.acquire() as stage:
+                own.write(stage.address, words)
                 if is_stale:
-                    if const_expr(self.config.lag > 1):
-                        scores.peek(ahead=True)  # the last tile's PV may still be running
-                    rescale(output, channels, factor)
+                    rescale(output, config.own_channels, factor)
 
-        factor, lse = own.softmax.finish(sink_logit(p.sinks, row.index[2], row.exists))
+        factor, lse = own.finish(sink_logit(p.sinks, row.index[2], row.exists))
         factor = factor * p.out_scale * _of_head(p.value_scales, item)
-        for _ in cutlass.range_constexpr(self.config.lag):  # the slots come round once more, after the last PV
-            scores.skip()
+        weights.drain()
         tmem.fence_after_sync()
-        p.results.store(item, row, output, channels, factor, lse)
+        p.results.store(config, row, output, factor, lse)
         tmem.fence_before_sync()
 
 

@@ -7,11 +7,13 @@ import cutlass.cute as cute
 import torch
 from cutlass import Float32, Int32, select_
 
+from cute_kernels.kernels.prefill.config import LANES
+from cute_kernels.kernels.prefill.softmax import own_half
 from cute_kernels.kernels.row_softmax import times
 from pipelines import tmem
 from pipelines.memory import SECTOR_BYTES, TensorArgument, vector
 
-_COLUMNS = 64  # in registers at a time
+_COLUMNS = 64  # in registers at a time. In a folded row they are one CTA's half of a panel of V
 
 
 @dataclass(frozen=True)
@@ -28,22 +30,22 @@ class Results:
     @cute.jit
     def store(
         self,
-        item: cutlass.Constexpr,
+        config: cutlass.Constexpr,
         row: cutlass.Constexpr,
         accumulator: Int32,
-        channels: cutlass.Constexpr,
         factor: Float32,
         lse: Float32,
     ) -> None:
-        if row.exists & (item.first_channel == 0):
+        half = own_half(config)
+        if row.exists & (half == 0):
             self.lse.store(row.index, lse)
-        for first in cutlass.range(0, channels, _COLUMNS, unroll=1):
+        for first in cutlass.range(0, config.own_channels, _COLUMNS, unroll=1):
             (values,) = tmem.load([accumulator + first], _COLUMNS)
             if row.exists:
                 rounded = times(values, factor).to(self.out.dtype).bitcast(Int32)
                 # An item without keys never wrote its accumulator, so a product with zero would not do.
                 words = [Int32(select_(factor == 0, 0, word)) for word in rounded.to_elements()]
-                out, channel = self.out.part(row.index), item.first_channel + first
+                out, channel = self.out.part(row.index), first * (LANES // config.rows) + half * _COLUMNS
                 if self.whole_sectors != 0:
                     for i in cutlass.range_constexpr(0, len(words), 8):
                         out.store_sector((channel + 2 * i,), vector(words[i : i + 8]))

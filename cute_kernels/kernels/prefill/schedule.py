@@ -15,7 +15,7 @@ from cutlass import Boolean, Int32, select_
 
 from cute_kernels.kernels.items import of_lane
 from cute_kernels.kernels.paging import Keys, Queries, Sequence, Span
-from cute_kernels.kernels.prefill.config import KEYS, PAIR, ROWS, PrefillConfig
+from cute_kernels.kernels.prefill.config import KEYS, PAIR, PrefillConfig
 from cute_kernels.kernels.softmax import Mask
 from pipelines.integers import ceil_divide, divide
 from pipelines.loops import nonempty_range
@@ -25,7 +25,7 @@ from pipelines.reduce import running_sums
 _PAIRS_PER_LANE = 3
 _PAIR_BITS = 7
 _ITEM_COST = 2  # what starting and finishing an item takes, in key tiles
-_MIN_ROWS = ROWS * 15 // 16  # that a box of Q should fill
+_MIN_FILL = 15 / 16  # of a Q tile's rows, by its box
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,6 @@ class Item:
     position: Int32  # of the first token among the keys
     first_head: Int32
     kv_head: Int32
-    first_channel: Int32  # of V and of the output
 
     @property
     def first_tile(self) -> Int32:
@@ -69,22 +68,23 @@ class Schedule:
     box_heads: Int32
     box_tokens: Int32
     item_tokens: Int32
-    parts: Int32  # the items that have the same tokens: head tiles times passes
+    head_tiles: Int32  # the items that have the same tokens
     pairs: Int32
 
     @classmethod
     def plan(
         cls, config: PrefillConfig, queries: Queries, keys: Keys, mask: Mask, heads: int, group: int, sms: int
     ) -> "Schedule":
-        box_heads = max(n for n in range(1, ROWS + 1) if group % n == 0 and ROWS // n * n >= _MIN_ROWS)
-        box_tokens, parts = ROWS // box_heads, heads // box_heads * config.passes
+        rows = config.rows
+        box_heads = max(n for n in range(1, rows + 1) if group % n == 0 and rows // n * n >= _MIN_FILL * rows)
+        box_tokens, head_tiles = rows // box_heads, heads // box_heads
         item_tokens = config.query_tiles * PAIR * box_tokens
         token_tiles = -(-queries.tokens // item_tokens)
-        most_items = parts * (
+        most_items = head_tiles * (
             token_tiles + queries.requests if queries.starts.given else token_tiles * queries.requests
         )
         pairs = max(min(sms // PAIR, most_items, 32 * _PAIRS_PER_LANE), 1)
-        return cls(queries, keys, mask, group, box_heads, box_tokens, item_tokens, parts, pairs)
+        return cls(queries, keys, mask, group, box_heads, box_tokens, item_tokens, head_tiles, pairs)
 
     def first_token(self, query_tile: int | Int32, rank: int | Int32) -> Int32:
         """Of one CTA's box, counted from its item's first."""
@@ -111,20 +111,19 @@ class Schedule:
         )
 
     @cute.jit
-    def for_own_items(self, config: cutlass.Constexpr, work: cutlass.Constexpr) -> None:
+    def for_own_items(self, work: cutlass.Constexpr) -> None:
         """A whole warp calls this. Its lanes read 32 requests at a time, and then make 32 of their items at a time."""
-        lane, dealer = cute.arch.lane_idx(), _Dealer.start(self.pairs)
-        for first_request in nonempty_range(0, self.queries.spans, 32):
-            request = first_request + lane
-            span, keys = self.queries.span(request), self.keys.sequence(request, request < self.queries.requests)
-            (ends,) = running_sums(ceil_divide(span.count, self.item_tokens) * self.parts)
+        lane, dealer, queries = cute.arch.lane_idx(), _Dealer.start(self.pairs), self.queries.surveyed(self.keys)
+        for first_request in nonempty_range(0, queries.spans, 32):
+            span, keys = queries.request(self.keys, first_request + lane)
+            (ends,) = running_sums(ceil_divide(span.count, self.item_tokens) * self.head_tiles)
             (total,) = _from_lane(Int32(31), ends)
             for first in cutlass.range(0, total, 32, unroll=1):
-                item = self._item(config, span, keys, ends, first + lane)
+                item = self._item(span, keys, ends, first + lane)
                 cost = item.end_tile - item.first_tile + _ITEM_COST
                 dealer.deal(cutlass.min(total - first, 32), cost, partial(_with_lanes_item, work, item))
 
-    def _item(self, config: PrefillConfig, span: Span, keys: Sequence, ends: Int32, number: Int32) -> Item:
+    def _item(self, span: Span, keys: Sequence, ends: Int32, number: Int32) -> Item:
         """Each lane brings a request, and the count of items up to its end.
 
         A request's last tokens go first: a causal mask makes them the dearest, and cheap items are best kept for last.
@@ -132,14 +131,12 @@ class Schedule:
         owner = _first_lane_above(ends, number)
         request, base, length, end = _from_lane(owner, keys.request, keys.base, keys.end, ends)
         batch, first_token, tokens = _from_lane(owner, span.batch, span.first, span.count)
-        token_tile, part = divide(end - 1 - number, self.parts)
+        token_tile, head_tile = divide(end - 1 - number, self.head_tiles)
         skipped = token_tile * self.item_tokens
         count, position = cutlass.min(tokens - skipped, self.item_tokens), length - tokens + skipped
         seen = Sequence(request, base, self.mask.first_key(position), self.mask.end_key(position + count - 1, length))
-        head_tile, turn = divide(part, config.passes)
         head = head_tile * self.box_heads
-        kv_head, channel = divide(head, self.group)[0], turn * config.pass_channels
-        return Item(seen, batch, first_token + skipped, count, position, head, kv_head, channel)
+        return Item(seen, batch, first_token + skipped, count, position, head, divide(head, self.group)[0])
 
 
 def _with_lanes_item(work: Callable[[Item], None], item: Item, lane: Int32) -> None:

@@ -1,69 +1,103 @@
-"""A softmax thread's scores, from their TMEM slot to the point where their maximum can be taken."""
+"""One softmax thread's part of a tile: its scores come from TMEM, and its P goes to TMEM or to shared memory."""
 
+import operator
 from dataclasses import dataclass
 
 import cutlass
 import cutlass.cute as cute
-import torch
-from cutlass import Boolean, Float32, Int32, select_
+from cutlass import Boolean, Float32, Int32, Vector, select_
 
+from cute_kernels.kernels.converter import Rows
 from cute_kernels.kernels.paging import MIN_PAGE_SIZE
-from cute_kernels.kernels.prefill.config import KEYS
+from cute_kernels.kernels.prefill.config import KEYS, PrefillConfig
 from cute_kernels.kernels.prefill.schedule import Row
-from cute_kernels.kernels.row_softmax import WORD, RowSoftmax, bits_between, times
+from cute_kernels.kernels.row_softmax import WORD, Partners, RowSoftmax, bits_between, times
 from cute_kernels.kernels.softmax import Logits
-from pipelines import tmem
+from pipelines import mma, tmem
 from pipelines.memory import vector
+from pipelines.reduce import Combine
+from pipelines.roles import thread_in_group, warp_in_group
 
 
-def probed_key(tile: int | Int32) -> Int32:
-    """The key of a tile whose page this lane looks up. Lanes 0 to 7 between them meet every page."""
-    return tile * KEYS + (cute.arch.lane_idx() * MIN_PAGE_SIZE & (KEYS - 1))
+def own_row(config: PrefillConfig) -> Int32:
+    return thread_in_group() & (config.rows - 1)
+
+
+def own_half(config: PrefillConfig) -> Int32:
+    """Of a folded row."""
+    return warp_in_group() >> 1 if config.is_folded else Int32(0)
+
+
+def _first_key(config: PrefillConfig, tile: Int32) -> Int32:
+    return tile * KEYS + own_half(config) * config.own_keys
+
+
+def probed_key(config: PrefillConfig, tile: Int32) -> Int32:
+    """The key whose page this lane looks up. A warp's first lanes between them meet every page of its keys."""
+    return _first_key(config, tile) + (cute.arch.lane_idx() * MIN_PAGE_SIZE & (config.own_keys - 1))
 
 
 @dataclass(frozen=True)
-class Scores:
+class Softmax:
+    config: PrefillConfig
     row: Row
     logits: Logits
     is_linear: Boolean  # whether a logit is a positive multiple of its score
-    softmax: RowSoftmax
+    online: RowSoftmax
+    partners: Partners
 
     @classmethod
-    def start(cls, row: Row, logits: Logits, dtype: torch.dtype) -> "Scores":
+    def start(cls, config: PrefillConfig, row: Row, logits: Logits, partners: Partners) -> "Softmax":
         is_linear = ~logits.has_cap & (logits.scale > 0)
         scale = Float32(select_(is_linear, logits.scale, 1.0))
-        return cls(row, logits, is_linear, RowSoftmax.start(KEYS, dtype, scale))
+        return cls(config, row, logits, is_linear, RowSoftmax.start(config.own_keys, config.dtype, scale), partners)
 
-    def read(self, slot: Int32, first_key: Int32, page_exists: Boolean) -> None:
-        self._make_linear(slot)
-        parts = tmem.load([slot + column for column in range(0, KEYS, WORD)], WORD)
-        self.softmax.scores.set(*(score for part in parts for score in part.to_elements()))
-        self._mask(first_key, page_exists)
+    def read(self, scores: Int32) -> None:
+        self._make_linear(scores)
+        parts = tmem.load([scores + column for column in range(0, self.config.own_keys, WORD)], WORD)
+        self.online.scores.set(*(score for part in parts for score in part.to_elements()))
 
-    def write(self, slot: Int32) -> None:
-        """Put P over the first half of the scores."""
-        for first, words in self.softmax.weights():
-            tmem.store(slot + first // 2, words, wait=first + WORD == KEYS)
+    def weigh(self, tile: Int32, page_exists: Boolean) -> tuple[Float32, list[tuple[int, Vector]]]:
+        """The factor for the output so far, and P."""
+        self._mask(_first_key(self.config, tile), page_exists)
+        factor = self.online.follow(self._over_row(self.online.top(), cute.arch.fmax))
+        return factor, list(self.online.weights())
+
+    def write(self, weights: Int32, pieces: list[tuple[int, Vector]]) -> None:
+        """A folded row's P goes to shared memory, since in TMEM both its lanes would need all of it."""
+        config = self.config
+        for first, words in pieces:
+            if config.is_folded:
+                slab = Rows(weights + own_half(config) * config.slab_bytes, mma.SWIZZLE)
+                slab.store(own_row(config), words, 2 * first)
+            else:
+                tmem.store(weights + first // 2, words, wait=first + WORD == KEYS)
+
+    def finish(self, sink: Float32) -> tuple[Float32, Float32]:
+        return self.online.finish(sink, self._over_row(self.online.total, operator.add))
+
+    def _over_row(self, value: Float32, combine: Combine) -> Float32:
+        return self.partners.combine(value, combine) if self.config.is_folded else value
 
     @cute.jit
-    def _make_linear(self, slot: Int32) -> None:
+    def _make_linear(self, scores: Int32) -> None:
         """Turn the scores into logits where they lie, which keeps this rare case's code small."""
         if ~self.is_linear:
-            for first in cutlass.range(0, KEYS, WORD, unroll=1):
-                logits = times(tmem.load([slot + first], WORD)[0], self.logits.scale)
+            for first in cutlass.range(0, self.config.own_keys, WORD, unroll=1):
+                logits = times(tmem.load([scores + first], WORD)[0], self.logits.scale)
                 if self.logits.has_cap:
                     logits = vector([self.logits.capped(x) for x in logits.to_elements()])
-                tmem.store(slot + first, logits)
+                tmem.store(scores + first, logits)
 
     @cute.jit
     def _mask(self, first_key: Int32, page_exists: Boolean) -> None:
-        begin, end = self.row.first_key - first_key, self.row.end_key - first_key
-        if ~cute.arch.vote_all_sync(page_exists & (begin <= 0) & (end >= KEYS)):
-            self.softmax.mask([_seen(first, begin, end, page_exists) for first in range(0, KEYS, WORD)])
+        begin, end, keys = self.row.first_key - first_key, self.row.end_key - first_key, self.config.own_keys
+        if ~cute.arch.vote_all_sync(page_exists & (begin <= 0) & (end >= keys)):
+            self.online.mask([_seen(first, begin, end, page_exists) for first in range(0, keys, WORD)])
 
 
 def _seen(first: int, begin: Int32, end: Int32, page_exists: Boolean) -> Int32:
     """One word of the mask. Two lanes have looked up its pages."""
-    is_here = page_exists & (cute.arch.lane_idx() >> 1 == first // WORD)
-    page_bits = Int32(select_(is_here, Int32(0xFFFF) << (probed_key(0) & (WORD - 1)), 0))
-    return cute.arch.warp_redux_sync(page_bits, "add") & bits_between(begin - first, end - first)
+    lane = cute.arch.lane_idx()
+    page_bits = select_(page_exists & (lane >> 1 == first // WORD), Int32(0xFFFF) << (lane & 1) * MIN_PAGE_SIZE, 0)
+    return cute.arch.warp_redux_sync(Int32(page_bits), "add") & bits_between(begin - first, end - first)
