@@ -2,9 +2,23 @@
 
 import functools
 import re
+import sys
+
+import torch
 
 from ptxcheck import cubin
 from tests.witnesses.coverage import uncovered
+
+
+class NoHostReads(torch.overrides.TorchFunctionMode):
+    """Fails where the library asks for a tensor's values, which on a GPU would wait for it and break a graph."""
+
+    READS = ("item", "tolist", "numpy", "cpu", "nonzero", "equal", "__bool__", "__int__", "__float__", "__index__")
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        caller, name = sys._getframe(1).f_globals["__name__"], getattr(function, "__name__", "")
+        assert name not in self.READS or not caller.startswith("cute_kernels."), f"{caller} calls {name}"
+        return function(*args, **(kwargs or {}))
 
 
 def audit(launch):

@@ -8,7 +8,7 @@ import pytest
 import ptxcheck
 from cute_kernels.runtime.executor import executor_for
 from cute_kernels.runtime.target import Target, target_of
-from tests.kernels.audit import audit
+from tests.kernels.audit import NoHostReads, audit
 from tests.kernels.cases import GPU, poisoned
 
 
@@ -31,9 +31,23 @@ def kernels(arch, monkeypatch):
             yield
             return
         with ptxcheck.checking(seed, sms=sms, arch=arch) as report:
-            yield
+            yield report
         for launch in report.launches:
             audit(launch)
+
+    return run
+
+
+@pytest.fixture
+def launching(kernels):
+    """`kernels`, for code that would pass on the reference too: it must launch just these, merges aside."""
+
+    @contextlib.contextmanager
+    def run(*names, sms=1, reads_on_host=False):
+        with kernels(sms=sms) as report, contextlib.nullcontext() if reads_on_host else NoHostReads():
+            yield
+        if report:  # CUDA tensors have no reference to fall back on
+            assert [launch.kernel for launch in report.launches if launch.kernel != "merge_splits"] == list(names)
 
     return run
 

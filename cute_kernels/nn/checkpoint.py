@@ -1,0 +1,89 @@
+"""Reads one attention layer from a Hugging Face safetensors checkpoint, and no other tensor."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+INDEX = "model.safetensors.index.json"
+_MARK = "kv_a_proj_with_mqa."  # only MLA layers have it
+
+
+def read_config(path: str | os.PathLike) -> dict[str, Any]:
+    """The config.json in a checkpoint's folder, or beside its file."""
+    path = _existing(path)
+    return _read_object((path if path.is_dir() else path.parent) / "config.json")
+
+
+def read_layer(path: str | os.PathLike, layer: int | str) -> tuple[str, dict[str, torch.Tensor]]:
+    """The layer's prefix, and its tensors by the rest of their names. Only the shards that hold them need exist."""
+    files = _files_by_name(_existing(path))
+    prefixes = sorted({name.partition(_MARK)[0] for name in files if _MARK in name})
+    if isinstance(layer, str):
+        found = [prefix for prefix in prefixes if prefix.rstrip(".") == layer.rstrip(".")]
+    else:
+        found = [prefix for prefix in prefixes if re.search(rf"(^|\.)layers\.{layer}\.", prefix)]
+    if not found:
+        held = f"it has {len(prefixes)}, such as {prefixes[0]!r}" if prefixes else f"no tensor is named {_MARK}weight"
+        raise ValueError(f"{path} has no MLA layer {layer!r}; {held}")
+    if len(found) > 1:
+        raise ValueError(f"{path} has several MLA layers numbered {layer}; pass one of {found} as the layer")
+
+    tensors = {}
+    for name, file in files.items():
+        if name.startswith(found[0]):
+            with _opened(file) as shard:
+                tensors[name.removeprefix(found[0])] = shard.get_tensor(name)
+    return found[0], tensors
+
+
+def _existing(path: str | os.PathLike) -> Path:
+    path = Path(path).expanduser()
+    if not path.exists():
+        raise FileNotFoundError(f"{path} does not exist; it must be a local folder or file, not a name on a model hub")
+    return path
+
+
+def _files_by_name(path: Path) -> dict[str, Path]:
+    path = path / INDEX if (path / INDEX).exists() else path
+    if path.suffix == ".json" and path.is_file():
+        shards = _read_object(path).get("weight_map")
+        if not isinstance(shards, dict) or not all(isinstance(file, str) for file in shards.values()):
+            raise ValueError(f"{path} has no weight_map from tensor names to file names")
+        return {name: path.parent / file for name, file in shards.items()}
+
+    files: dict[str, Path] = {}
+    for file in sorted(path.glob("[!.]*.safetensors")) if path.is_dir() else [path]:
+        with _opened(file) as shard:
+            for name in shard.keys():  # noqa: SIM118 (it is no dict)
+                if files.setdefault(name, file) != file:
+                    raise ValueError(f"{name} is in both {files[name]} and {file}, and no {INDEX} says which to use")
+    if not files:
+        raise FileNotFoundError(f"{path} has no tensors in .safetensors files; pickled checkpoints are not read")
+    return files
+
+
+@contextmanager
+def _opened(file: Path) -> Iterator[Any]:
+    import safetensors
+
+    try:
+        with safetensors.safe_open(file, "pt") as shard:
+            yield shard
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{file} cannot be read: {error}. Is it a whole download, and no Git LFS pointer?") from error
+
+
+def _read_object(file: Path) -> dict[str, Any]:
+    try:
+        contents = json.loads(file.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{file} is not valid JSON: {error}") from error
+    if not isinstance(contents, dict):
+        raise ValueError(f"{file} holds a {type(contents).__name__}; it must hold a JSON object")
+    return contents

@@ -1,0 +1,178 @@
+"""One MLA layer, from hidden state to hidden state."""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Any, Self, cast
+
+import torch
+import torch.distributed as dist
+
+from cute_kernels.nn import checkpoint
+from cute_kernels.nn.distributed import Group, merge_across, place_in
+from cute_kernels.nn.mla_config import MlaConfig
+from cute_kernels.nn.mla_weights import LayerTensors
+from cute_kernels.nn.step import Planner, Step
+from cute_kernels.ops import checks
+from cute_kernels.ops.cache import MlaCache
+from cute_kernels.ops.checks import FLOATS, check_tensor
+from cute_kernels.ops.mla_decode import mla_decode
+from cute_kernels.ops.mla_output import mla_output
+from cute_kernels.ops.mla_prolog import mla_prolog
+from cute_kernels.ops.sparse_mla import sparse_mla
+
+Selection = torch.Tensor | Callable[[torch.Tensor], torch.Tensor]
+
+
+class MlaAttention(torch.nn.Module):
+    """DeepSeek's attention on a paged cache, for inference. docs/integration.md shows its use.
+
+    `config` is the contents of a config.json, and `tensors` has the names of a `DeepseekV3Attention`'s state dict.
+    dtype and device default to those of `kv_a_layernorm.weight`. The ranks of `head_group` each keep a share of the
+    heads, and those of `context_group` a share of each request's pages.
+    """
+
+    def __init__(
+        self,
+        config: Mapping[str, Any],
+        tensors: Mapping[str, torch.Tensor],
+        *,
+        dtype: torch.dtype | None = None,
+        device: torch.device | str | None = None,
+        head_group: Group = None,
+        context_group: Group = None,
+        prefix: str = "",
+    ) -> None:
+        super().__init__()
+        self.config, self.head_group, self.context_group = MlaConfig.parse(config), head_group, context_group
+        if head_group is not None and context_group is not None:
+            common = set(dist.get_process_group_ranks(head_group)) & set(dist.get_process_group_ranks(context_group))
+            if len(common) > 1:
+                raise ValueError(
+                    f"ranks {sorted(common)} are in both groups; those that share a context need the same heads"
+                )
+        rank, ranks = place_in(head_group)
+        share, rest = divmod(self.config.heads, ranks)
+        if rest:
+            raise ValueError(f"head_group has {ranks} ranks; that must divide the {self.config.heads} heads")
+        self.heads = range(rank * share, (rank + 1) * share)
+
+        norm = tensors.get("kv_a_layernorm.weight", torch.empty(0))
+        dtype, device = dtype or norm.dtype, torch.device(norm.device if device is None else device)
+        if dtype not in FLOATS:
+            raise TypeError(f"dtype is {dtype}; it is that of the activations, and must be one of {FLOATS}")
+        self.prolog, self.output = LayerTensors(tensors, prefix, dtype, device).pack(self.config, self.heads)
+        self.frequencies = torch.tensor(self.config.frequencies, dtype=torch.float32, device=device)
+        self.cache: MlaCache | None = None
+
+    @classmethod
+    def from_huggingface(cls, attention: Any, **options: Any) -> Self:
+        """From a transformers layer's `self_attn`, such as a `DeepseekV3Attention`."""
+        if not hasattr(attention, "kv_a_proj_with_mqa"):
+            raise TypeError(f"attention is a {type(attention).__name__}; it must be an MLA layer's self_attn")
+        return cls(attention.config.to_dict(), attention.state_dict(), **options)
+
+    @classmethod
+    def from_checkpoint(cls, path: str | os.PathLike, layer: int | str, **options: Any) -> Self:
+        """From a folder of safetensors files, or one such file. `layer` is a number, or the tensors' prefix."""
+        config = checkpoint.read_config(path)
+        prefix, tensors = checkpoint.read_layer(path, layer)
+        return cls(config, tensors, prefix=prefix, **options)
+
+    def allocate_cache(self, pages: int, page_size: int = 64, format: str = "fp8_ds_mla", **options: Any) -> Self:
+        """Give the layer a cache, with `MlaCache.allocate`'s options. An engine assigns its own to `cache` instead."""
+        self.cache = MlaCache.allocate(
+            pages, page_size, format, dtype=self.prolog.dtype, device=self.prolog.device, **options
+        )
+        return self
+
+    def plan(
+        self,
+        block_table: torch.Tensor,
+        seq_lens: torch.Tensor | None = None,
+        *,
+        tokens: int,
+        cu_seqlens_q: torch.Tensor | None = None,
+        max_seqlen_q: int | None = None,
+        attention_mask: torch.Tensor | None = None,
+    ) -> Step:
+        """Find the positions and slots of a step's new tokens, for every layer with this page size and RoPE.
+
+        x will be [batch, tokens, hidden], or [tokens, hidden] with cu_seqlens_q. seq_lens [batch] counts the new
+        tokens too. For a padded batch, give transformers' attention_mask [batch, earlier + tokens] in its place.
+        """
+        planner = Planner(self._cache.page_size, *place_in(self.context_group), self.frequencies, self.config.rope_gain)
+        if attention_mask is not None:
+            if seq_lens is not None or cu_seqlens_q is not None:
+                raise ValueError("attention_mask was given with seq_lens or cu_seqlens_q; it stands in place of both")
+            return planner.padded(block_table, attention_mask, tokens)
+        if seq_lens is None:
+            raise ValueError("neither seq_lens nor attention_mask was given; one must say how long the requests are")
+        if cu_seqlens_q is None:
+            return planner.dense(block_table, seq_lens, tokens)
+        return planner.ragged(block_table, seq_lens, tokens, cu_seqlens_q, max_seqlen_q)
+
+    @torch.no_grad()
+    def forward(self, x: torch.Tensor, step: Step, selected: Selection | None = None) -> torch.Tensor:
+        """Add x's tokens to the cache, and return their output. A padding token's is zeros.
+
+        `selected` [..., topk] makes attention sparse: it holds the positions in its request that each token attends
+        to, or is a function that gets them from the low-rank query [..., rank], as an indexer does.
+        """
+        cache = self._cache
+        self._check_step(x, step, selected)
+        slots = step.selected_slots(selected) if isinstance(selected, torch.Tensor) else None
+        q_nope, q_rope, cq = mla_prolog(step.arranged(x), self.prolog, step.cos, step.sin, step.slots, cache)
+        if callable(selected):
+            slots = step.selected_slots(selected(step.restored(cq)))
+
+        options: dict[str, Any] = {"softmax_scale": self.config.softmax_scale, "return_lse": True}
+        if slots is None:
+            options |= {"cu_seqlens_q": step.cu_seqlens_q, "max_seqlen_q": step.max_seqlen_q}
+            state = mla_decode(q_nope, q_rope, cache, step.block_table, step.seq_lens, **options)
+        else:
+            state = sparse_mla(q_nope, q_rope, cache, slots, **options)
+        out, lse = cast(tuple[torch.Tensor, torch.Tensor], state)
+        if self.context_group is not None:
+            out, _ = merge_across(out, lse, self.context_group)
+
+        y = mla_output(out, self.output)
+        if self.head_group is not None:
+            dist.all_reduce(y, group=self.head_group)
+        return step.restored(y)
+
+    def extra_repr(self) -> str:
+        heads = f"heads {self.heads.start} to {self.heads.stop - 1} of {self.config.heads}"
+        return f"hidden {self.config.hidden}, {heads}, {self.cache.format if self.cache else 'no'} cache"
+
+    @property
+    def _cache(self) -> MlaCache:
+        if self.cache is None:
+            raise ValueError("the layer has no cache; call allocate_cache, or assign an MlaCache to its `cache`")
+        return self.cache
+
+    def _check_step(self, x: torch.Tensor, step: Step, selected: Selection | None) -> None:
+        checks.check_instance("step", step, Step)
+        check_tensor("x", x, (self.prolog.dtype,), (*step.shape, self.config.hidden))
+        if step.page_size != self._cache.page_size:
+            raise ValueError(f"step is for pages of {step.page_size}; this layer's have {self._cache.page_size} rows")
+        if selected is not None and not callable(selected):
+            checks.check_instance("selected", selected, torch.Tensor)
+        if selected is None and self.config.topk is not None and step.capacity > self.config.topk:
+            raise ValueError(
+                f"block_table holds {step.capacity} tokens, and this model attends to the {self.config.topk} that its "
+                "indexer selects; pass them as `selected`"
+            )
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        """What `to`, `cuda` and `half` call. Packed weights are no parameters, since their fp32 parts must stay so."""
+        target = fn(torch.empty(0, dtype=self.prolog.dtype, device=self.prolog.device))
+        if target.dtype != self.prolog.dtype:
+            raise TypeError(
+                f"the weights are packed for {self.prolog.dtype}; build the layer with dtype={target.dtype}"
+            )
+        if target.device != self.prolog.device:
+            if self.cache is not None:
+                raise ValueError(f"the layer has a cache on {self.cache.device}; set its `cache` to None to move it")
+            self.prolog, self.output = self.prolog.to(target.device), self.output.to(target.device)
+            self.frequencies = self.frequencies.to(target.device)
+        return self

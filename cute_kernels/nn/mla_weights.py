@@ -1,0 +1,149 @@
+"""A DeepSeek layer's named tensors → checked, cut to one rank's heads, and packed."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+
+from cute_kernels.nn.mla_config import NORM_EPS, MlaConfig
+from cute_kernels.ops.checks import FLOATS, check_tensor
+from cute_kernels.ops.mla_output import MlaOutputWeights
+from cute_kernels.ops.mla_prolog import MlaPrologWeights
+from cute_kernels.ops.weights import BYTES
+from cute_kernels.reference.cache import LATENT, ROPE
+from cute_kernels.reference.linear import BLOCK
+
+_SCALES = ("weight_scale_inv", "weight_scale")  # DeepSeek's name and compressed-tensors'; both multiply
+_UNUSED = ("input_scale", "activation_scale")  # static scales of activations, which the kernels compute instead
+_SCALE_TYPES = (*FLOATS, torch.float8_e8m0fnu)
+_HUGE = 2.0**40  # a gamma that, with its square as eps, makes an RMS norm the identity
+
+
+@dataclass(frozen=True, eq=False)
+class _Matrix:
+    name: str
+    weight: torch.Tensor  # [in, out]
+    scale: torch.Tensor | None = None  # [out], or [in / 128, out / 128]
+
+    def select(self, dim: int, index: torch.Tensor) -> "_Matrix":
+        index, scale = index.to(self.weight.device), self.scale
+        if scale is not None and scale.ndim == 1:
+            scale = scale[index] if dim == 1 else scale
+        elif scale is not None:
+            blocks = index[::BLOCK] // BLOCK
+            if not torch.equal(index // BLOCK, blocks.repeat_interleave(BLOCK)[: len(index)]):
+                raise ValueError(
+                    f"{self.name} has a scale for each {BLOCK} channels, and this rank's {len(index)} do not start "
+                    "on such a block; shard the heads over fewer ranks"
+                )
+            scale = scale.index_select(dim, blocks)
+        return _Matrix(self.name, self.weight.index_select(dim, index), scale)
+
+    def widened(self, dtype: torch.dtype) -> "_Matrix":
+        if self.scale is None:
+            return self
+        scale, (rows, columns) = self.scale, self.weight.shape
+        if scale.ndim == 2:
+            scale = scale.repeat_interleave(BLOCK, 0)[:rows].repeat_interleave(BLOCK, 1)[:, :columns]
+        return _Matrix(self.name, (self.weight.float() * scale).to(dtype))
+
+    @property
+    def kind(self) -> tuple[torch.dtype, int | None]:
+        return self.weight.dtype, None if self.scale is None else self.scale.ndim
+
+
+@dataclass(frozen=True, eq=False)
+class LayerTensors:
+    tensors: Mapping[str, torch.Tensor]  # by their names in a `DeepseekV3Attention`
+    prefix: str  # what errors put before those names
+    dtype: torch.dtype
+    device: torch.device
+
+    def pack(self, config: MlaConfig, heads: range) -> tuple[MlaPrologWeights, MlaOutputWeights]:
+        def channels(width: int) -> torch.Tensor:
+            return torch.arange(heads.start * width, heads.stop * width).view(len(heads), width)
+
+        hidden, query = config.hidden, config.nope + ROPE
+        kv_down = self._matrix("kv_a_proj_with_mqa", LATENT + ROPE, hidden)
+        if config.rank is None:  # the prolog always has two products and a norm, so one product and the norm do nothing
+            q_up, q_down = self._matrix("q_proj", config.heads * query, hidden), _identity(kv_down)
+            gamma, eps = torch.full((hidden,), _HUGE, device=self.device), _HUGE**2
+        else:
+            q_down = self._matrix("q_a_proj", config.rank, hidden)
+            q_up = self._matrix("q_b_proj", config.heads * query, config.rank)
+            gamma, eps = self._weight("q_a_layernorm", FLOATS, config.rank), NORM_EPS
+        if q_down.kind != kv_down.kind:  # they are one product in the kernel
+            q_down, kv_down = q_down.widened(self.dtype), kv_down.widened(self.dtype)
+        q_up = q_up.select(1, _paired(channels(query), config.interleaved).flatten())
+        kv_down = kv_down.select(1, _paired(torch.arange(LATENT + ROPE), config.interleaved))
+        kv_up = self._matrix("kv_b_proj", config.heads * (config.nope + config.value), LATENT).widened(self.dtype)
+        up = kv_up.weight.T.unflatten(0, (config.heads, -1))[heads.start : heads.stop]
+        out = self._matrix("o_proj", hidden, config.heads * config.value).select(0, channels(config.value).flatten())
+
+        prolog = MlaPrologWeights.pack(
+            q_down.weight,
+            q_up.weight,
+            up[:, : config.nope],
+            kv_down.weight,
+            gamma,
+            self._weight("kv_a_layernorm", FLOATS, LATENT),
+            eps_cq=eps,
+            eps_ckv=NORM_EPS,
+            dequant_scale_w_dq=q_down.scale,
+            dequant_scale_w_uq_qr=q_up.scale,
+            dequant_scale_w_dkv_kr=kv_down.scale,
+        )
+        w_uv = up[:, config.nope :].mT.clone()  # a view would keep every rank's heads alive
+        return prolog, MlaOutputWeights.pack(w_uv, out.weight, dequant_scale_w_o=out.scale)
+
+    def _weight(self, module: str, dtypes: tuple[torch.dtype, ...], *shape: int) -> torch.Tensor:
+        parts = {name.removeprefix(f"{module}.") for name in self.tensors if name.startswith(f"{module}.")}
+        if others := sorted(parts - {"weight", *_SCALES, *_UNUSED}):
+            raise ValueError(
+                f"{self.prefix}{module} has {', '.join(others)}; it must be a plain, e4m3 or symmetric int8 weight, "
+                "with no bias or adapter"
+            )
+        if "weight" not in parts:
+            raise ValueError(f"{self.prefix}{module}.weight is missing; by the config it is {list(shape)}")
+        weight = self.tensors[f"{module}.weight"]
+        check_tensor(f"{self.prefix}{module}.weight", weight, dtypes, shape)
+        if weight.is_meta:
+            raise ValueError(f"{self.prefix}{module}.weight is on the meta device; it must be loaded")
+        return weight.detach().to(self.device)
+
+    def _matrix(self, module: str, outputs: int, inputs: int) -> _Matrix:
+        weight, name = self._weight(module, (*FLOATS, *BYTES), outputs, inputs).T, f"{self.prefix}{module}.weight"
+        given = [f"{module}.{scale}" for scale in _SCALES if f"{module}.{scale}" in self.tensors]
+        if len(given) != (weight.dtype in BYTES):
+            wanted = f"one of {' and '.join(_SCALES)}" if weight.dtype in BYTES else "no scale"
+            raise ValueError(f"{name} is {weight.dtype} and has {' and '.join(given) or 'no scale'}; it needs {wanted}")
+        if not given:
+            return _Matrix(name, weight.to(self.dtype))
+
+        check_tensor(self.prefix + given[0], self.tensors[given[0]], _SCALE_TYPES, (...,))
+        scale, blocks = self.tensors[given[0]].detach().to(self.device, torch.float32), _blocks(outputs, inputs)
+        if scale.numel() == 1 or scale.shape in ((outputs,), (outputs, 1)):
+            return _Matrix(name, weight, scale.flatten().expand(outputs))
+        if scale.shape != blocks:
+            raise ValueError(
+                f"{self.prefix}{given[0]} has shape {list(scale.shape)}; it must be {list(blocks)} for blocks of "
+                f"{BLOCK}×{BLOCK}, [{outputs}, 1], or one number"
+            )
+        matrix = _Matrix(name, weight, scale.T)
+        return matrix.widened(self.dtype) if weight.dtype is torch.int8 else matrix  # only e4m3 kernels take blocks
+
+
+def _blocks(*sizes: int) -> tuple[int, ...]:
+    return tuple(-(-size // BLOCK) for size in sizes)
+
+
+def _identity(like: _Matrix) -> _Matrix:
+    size = len(like.weight)
+    scale = None if like.scale is None else like.scale.new_ones(_blocks(size, size) if like.scale.ndim == 2 else size)
+    return _Matrix("identity", torch.eye(size, device=like.weight.device).to(like.weight.dtype), scale)
+
+
+def _paired(channels: torch.Tensor, interleaved: bool) -> torch.Tensor:
+    """The order of channels that ends in RoPE's pairs, which the prolog takes side by side."""
+    rope = channels[..., -ROPE:]
+    return torch.cat((channels[..., :-ROPE], rope if interleaved else rope.unflatten(-1, (2, -1)).mT.flatten(-2)), -1)

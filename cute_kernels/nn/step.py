@@ -1,0 +1,141 @@
+"""Where one step's tokens stand in their requests and in the cache. Nothing here reads a tensor on the host."""
+
+import dataclasses
+from dataclasses import dataclass
+
+import torch
+
+from cute_kernels.ops import checks
+from cute_kernels.ops.checks import INDICES, check_tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """Made by `MlaAttention.plan`, once for all of a model's layers. Tokens are [batch, tokens], or ragged [tokens]."""
+
+    shape: tuple[int, ...]  # of the caller's tokens
+    order: torch.Tensor | None  # a padded batch is made ragged: its real tokens, then its padding
+    page_size: int
+    pages: torch.Tensor  # [batch, width]: each request's pages, with -1 for those of other ranks
+    requests: torch.Tensor  # of each token
+    positions: torch.Tensor  # negative for padding
+    slots: torch.Tensor
+    cos: torch.Tensor
+    sin: torch.Tensor
+    block_table: torch.Tensor  # these four are what attention is given
+    seq_lens: torch.Tensor
+    cu_seqlens_q: torch.Tensor | None
+    max_seqlen_q: int | None
+
+    @property
+    def capacity(self) -> int:
+        """The most tokens that a request can hold, over all ranks."""
+        return self.pages.shape[1] * self.page_size
+
+    def arranged(self, tensor: torch.Tensor) -> torch.Tensor:
+        """From the caller's tokens to the operators'."""
+        return tensor if self.order is None else tensor.flatten(0, 1)[self.order]
+
+    def restored(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self.order is None:
+            return tensor
+        return torch.empty_like(tensor).index_copy_(0, self.order, tensor).unflatten(0, self.shape)
+
+    def selected_slots(self, selected: torch.Tensor) -> torch.Tensor:
+        """The slots of the positions [..., topk] that each token selects. A later position than its own has none."""
+        check_tensor("selected", selected, INDICES, (*self.shape, "topk"))
+        selected = self.arranged(selected).long()
+        selected = selected.where(selected <= self.positions[..., None], -1)
+        return _slots(self.pages, self.page_size, self.requests[..., None], selected).int()
+
+
+@dataclass(frozen=True, eq=False)
+class Planner:
+    """Page p of a request is on rank p mod ranks, where it is entry p div ranks of the block table."""
+
+    page_size: int
+    rank: int
+    ranks: int
+    frequencies: torch.Tensor
+    rope_gain: float
+
+    def dense(self, block_table: torch.Tensor, seq_lens: torch.Tensor, tokens: int) -> Step:
+        self._check(block_table, tokens, seq_lens=seq_lens)
+        check_tensor("seq_lens", seq_lens, INDICES, block_table.shape[:1])
+        requests, offsets = (torch.arange(size, device=seq_lens.device) for size in (len(seq_lens), tokens))
+        step = self._step(block_table, seq_lens, requests[:, None], seq_lens[:, None] - tokens + offsets)
+        if tokens > 1 or self.ranks == 1:
+            return step
+        # A lone query needs no causal mask, so attention can leave out the other ranks' pages and save their time.
+        page, lap = self.page_size, self.page_size * self.ranks
+        own = seq_lens // lap * page + (seq_lens % lap - self.rank * page).clamp(0, page)
+        return dataclasses.replace(step, block_table=block_table, seq_lens=own)
+
+    def ragged(
+        self, block_table: torch.Tensor, seq_lens: torch.Tensor, tokens: int, starts: torch.Tensor, longest: int | None
+    ) -> Step:
+        self._check(block_table, tokens, seq_lens=seq_lens, cu_seqlens_q=starts)
+        check_tensor("seq_lens", seq_lens, INDICES, block_table.shape[:1])
+        check_tensor("cu_seqlens_q", starts, INDICES, (len(block_table) + 1,))
+        rows, ends = torch.arange(tokens, device=starts.device), starts[1:].contiguous()
+        requests = torch.searchsorted(ends, rows, right=True).clamp(max=len(ends) - 1)
+        positions = (seq_lens[requests] - ends[requests] + rows).where(rows < ends[-1], -1)
+        step = self._step(block_table, seq_lens, requests, positions)
+        return dataclasses.replace(step, cu_seqlens_q=starts, max_seqlen_q=longest)
+
+    def padded(self, block_table: torch.Tensor, mask: torch.Tensor, tokens: int) -> Step:
+        self._check(block_table, tokens, attention_mask=mask)
+        check_tensor("attention_mask", mask, (torch.bool, *INDICES), (len(block_table), "length"))
+        capacity = block_table.shape[1] * self.ranks * self.page_size
+        if not tokens <= mask.shape[1] <= capacity:
+            raise ValueError(
+                f"attention_mask has {mask.shape[1]} columns; it must cover the earlier tokens and the {tokens} new "
+                f"ones, and block_table holds {capacity}"
+            )
+        mask = mask.bool()
+        is_real, seq_lens = mask[:, mask.shape[1] - tokens :], mask.sum(1, dtype=torch.int32)
+        if tokens == 1:
+            return self.dense(block_table, seq_lens * is_real[:, 0], 1)
+        starts = torch.nn.functional.pad(is_real.sum(1).cumsum(0, dtype=torch.int32), (1, 0))
+        step = self.ragged(block_table, seq_lens, is_real.numel(), starts, tokens)
+        return dataclasses.replace(step, shape=tuple(is_real.shape), order=(~is_real).flatten().argsort(stable=True))
+
+    def _check(self, block_table: torch.Tensor, tokens: int, **others: torch.Tensor) -> None:
+        check_tensor("block_table", block_table, INDICES, ("batch", "pages"))
+        checks.check_not_empty(block_table=block_table)
+        checks.check_instance("tokens", tokens, int)
+        if tokens < 0:
+            raise ValueError(f"tokens is {tokens}; it must be 0 or more")
+        for name, tensor in others.items():
+            checks.check_instance(name, tensor, torch.Tensor)
+        checks.common_device(**{"the layer": self.frequencies}, block_table=block_table, **others)
+
+    def _step(
+        self, block_table: torch.Tensor, seq_lens: torch.Tensor, requests: torch.Tensor, positions: torch.Tensor
+    ) -> Step:
+        pages = block_table
+        if self.ranks > 1:
+            pages = block_table.new_full((len(block_table), block_table.shape[1] * self.ranks), -1)
+            pages[:, self.rank :: self.ranks] = block_table
+        angles = positions[..., None] * self.frequencies
+        return Step(
+            shape=tuple(positions.shape),
+            order=None,
+            page_size=self.page_size,
+            pages=pages,
+            requests=requests,
+            positions=positions,
+            slots=_slots(pages, self.page_size, requests, positions),
+            cos=angles.cos() * self.rope_gain,
+            sin=angles.sin() * self.rope_gain,
+            block_table=pages,
+            seq_lens=seq_lens,
+            cu_seqlens_q=None,
+            max_seqlen_q=None,
+        )
+
+
+def _slots(pages: torch.Tensor, page_size: int, requests: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+    column = positions // page_size
+    page = pages[requests, column.clamp(0, pages.shape[1] - 1)].long()
+    return (page * page_size + positions % page_size).where((column >= 0) & (column < pages.shape[1]) & (page >= 0), -1)
