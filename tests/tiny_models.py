@@ -24,6 +24,7 @@ CONFIGS = {
         linear_key_head_dim=16,
         linear_value_head_dim=16,
     ),
+    "qwen3": lambda: transformers.Qwen3Config(**_SIZES, **_HEADS, head_dim=128),
     "gemma2": lambda: transformers.Gemma2Config(**_SIZES, **_HEADS, **_WINDOW, head_dim=64, attn_logit_softcapping=0.5),
     "gpt_oss": lambda: transformers.GptOssConfig(
         **_SIZES, **_HEADS, **_WINDOW, head_dim=64, num_local_experts=2, num_experts_per_tok=2
@@ -60,6 +61,12 @@ def logits(model, mask, steps):
         cache = result.past_key_values
         pieces.append(result.logits)
     return torch.cat(pieces, 1)[mask.bool()]
+
+
+def generated(model, mask, **options):
+    options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True, **options}
+    mask = mask.to(model.device)
+    return model.generate(mask * (torch.arange(mask.shape[1], device=model.device) + 3), attention_mask=mask, **options)
 
 
 def padding_mask(tokens, *spans):

@@ -1,17 +1,18 @@
 """`ck.attention` as an attention implementation for Hugging Face transformers.
 
-register()
-model = AutoModelForCausalLM.from_pretrained(name, attn_implementation="cute_kernels")
+model = enable(AutoModelForCausalLM.from_pretrained(name))  # our attention, on an e4m3 cache
 """
 
 from typing import Any, cast
 
 import torch
 
+from cute_kernels.nn import scaled_rows
+from cute_kernels.nn.padding import STATIC_CACHE, Padding
 from cute_kernels.ops.attention import attention
+from cute_kernels.ops.kv import BYTES
 
 NAME = "cute_kernels"
-_STATIC_CACHE = "the keys have room after the last query, as a StaticCache's do; use a DynamicCache"
 
 
 class _NoGradient(torch.autograd.Function):
@@ -26,13 +27,37 @@ class _NoGradient(torch.autograd.Function):
         raise RuntimeError('ck.attention has no gradient; use attn_implementation="sdpa"')
 
 
+def enable(model: Any, cache_dtype: torch.dtype | None = torch.float8_e4m3fn) -> Any:
+    """Switch a decoder to `ck.attention` on a cache of `cache_dtype`, in place, and return it.
+
+    An 8-bit cache has a scale for each token and head. None keeps the model's own cache.
+    """
+    if cache_dtype is not None and cache_dtype not in BYTES:
+        raise TypeError(f"cache_dtype is {cache_dtype!r}; it must be {' or '.join(map(str, BYTES))}, or None")
+    name, config = type(model).__name__, model.config.get_text_config()
+    if cache_dtype is not None and getattr(config, "kv_lora_rank", None):
+        raise ValueError(f"{name} caches MLA latents and not keys; use MlaAttention, or cache_dtype=None")
+    layers = [each for each in model.modules() if getattr(each, "is_causal", False) and hasattr(each, "layer_idx")]
+    if model.config.is_encoder_decoder or not layers:
+        raise ValueError(f"{name} must be a decoder whose attention goes through transformers' AttentionInterface")
+
+    # A vision tower has head sizes and masks of its own, and keeps its attention.
+    model.set_attn_implementation(register() if config is model.config else {"text_config": register()})
+    if config._attn_implementation != NAME:  # transformers only warns
+        raise ValueError(f"{name} cannot switch its attention, which does not go through AttentionInterface")
+    for layer in layers:
+        if not hasattr(layer, "ck_cache_dtype"):
+            layer.register_forward_pre_hook(_quantise_cache, with_kwargs=True)
+        layer.ck_cache_dtype = cache_dtype
+    return model
+
+
 def register(name: str = NAME) -> str:
     """Make `name` a choice of `attn_implementation`, and return it."""
     from transformers import AttentionInterface, AttentionMaskInterface
-    from transformers.masking_utils import sdpa_mask
 
     AttentionInterface.register(name, attention_forward)
-    AttentionMaskInterface.register(name, sdpa_mask)  # without one, transformers drops the padding mask silently
+    AttentionMaskInterface.register(name, _make_mask)  # without one, transformers drops the padding mask silently
     return name
 
 
@@ -50,10 +75,7 @@ def attention_forward(
     s_aux: torch.Tensor | None = None,
     **others: Any,
 ) -> tuple[torch.Tensor, None]:
-    """Takes [batch, heads, tokens, ·] and returns [batch, tokens, heads, ·]. A padding token's output is zeros.
-
-    Where there is a mask it is read on the host, and a padded batch is copied into ragged form.
-    """
+    """Takes [batch, heads, tokens, ·] and returns [batch, tokens, heads, ·]. A padding token's output is zeros."""
     for name in ("dropout", "output_attentions", "position_bias"):
         if isinstance(others.get(name), torch.Tensor) or others.get(name):
             raise ValueError(f'{name} is set, and ck.attention has no such thing; use attn_implementation="eager"')
@@ -65,37 +87,42 @@ def attention_forward(
     options: dict[str, Any] = dict(softmax_scale=scaling, causal=causal, window=window, softcap=softcap, sinks=s_aux)
 
     if attention_mask is None and causal and 1 < q.shape[1] < k.shape[1]:
-        raise ValueError(_STATIC_CACHE)
-    if attention_mask is not None:
-        queries, keys = _real_tokens(attention_mask, len(q), causal, window)
-        if not (queries.all() and keys.all()):
-            starts = [torch.nn.functional.pad(real.sum(1).cumsum(0), (1, 0)) for real in (queries, keys)]
-            ragged = attention(q[queries], k[keys], v[keys], cu_seqlens_q=starts[0], cu_seqlens_k=starts[1], **options)
-            out = q.new_zeros((*q.shape[:3], v.shape[3]))
-            out[queries] = cast(torch.Tensor, ragged)
-            return _NoGradient.apply(out, q, k, v), None
-    return _NoGradient.apply(attention(q, k, v, **options), q, k, v), None
+        raise ValueError(STATIC_CACHE)
+    padding = None if attention_mask is None else _padding(attention_mask, len(q), causal, window)
+    if padding is None:
+        out = _attend(q, k, v, **options)
+    else:
+        real = _attend(**vars(padding.ragged(q, k, v)), max_seqlen_q=q.shape[1], **options)
+        out = real.new_zeros((*q.shape[:3], real.shape[2])).index_put_(padding.queries, real)
+    return _NoGradient.apply(out, q, k, v), None
 
 
-def _real_tokens(mask: torch.Tensor, batch: int, causal: bool, window: int | None) -> tuple[torch.Tensor, torch.Tensor]:
-    """Which queries and keys are not padding, once it is certain that the mask says nothing more than that."""
-    if mask.dtype is not torch.bool or mask.ndim != 4 or mask.shape[1] != 1:
-        raise ValueError(
-            f"attention_mask is {mask.dtype} {list(mask.shape)}; give the model a padding mask [batch, keys]"
-        )
-    seen = mask[:, 0].expand(batch, -1, -1)
-    tokens, keys = seen.shape[1], seen.any(1)
-    queries, expected = torch.ones_like(seen[:, :, 0]), keys[:, None]
-    if causal:
-        queries = seen[:, :, -tokens:].diagonal(dim1=1, dim2=2)  # a real token sees itself
-        if not queries.any() and keys.any():
-            raise ValueError(_STATIC_CACHE)
-        rank = keys.cumsum(1)  # positions, once the padding is gone
-        own, other = rank[:, -tokens:, None], rank[:, None]
-        expected = expected & (other <= own) & (other > own - (window or keys.shape[1]))
-    if ((seen != expected) & queries[:, :, None]).any():
-        raise ValueError(
-            "attention_mask is more than padding, a causal mask and a sliding window: it may pack sequences, "
-            'have padding inside a window, or mask by chunks or images; use attn_implementation="sdpa"'
-        )
-    return queries, keys
+def _attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **options: Any) -> torch.Tensor:
+    (k, k_scale), (v, v_scale) = scaled_rows.split(k), scaled_rows.split(v)
+    return cast(torch.Tensor, attention(q, k, v, k_scale=k_scale, v_scale=v_scale, **options))
+
+
+def _make_mask(*arguments: Any, **options: Any) -> torch.Tensor | None:
+    from transformers.masking_utils import sdpa_mask
+
+    mask = sdpa_mask(*arguments, **options)
+    if mask is not None:
+        mask.paddings = {}  # it lasts one forward pass and never changes, so only the first layer need read it
+    return mask
+
+
+def _padding(mask: torch.Tensor, *options: Any) -> Padding | None:
+    known = getattr(mask, "paddings", {})
+    if options not in known:
+        known[options] = Padding.of(mask, *options)
+    return known[options]
+
+
+def _quantise_cache(module: Any, arguments: tuple, options: dict[str, Any]) -> None:
+    """Runs before each attention layer, so it meets every cache: generate's, forward's and the caller's."""
+    from cute_kernels.nn.huggingface_cache import Cache, quantise_layer
+
+    if module.ck_cache_dtype is not None and module.config._attn_implementation == NAME:
+        for argument in (*arguments, *options.values()):
+            if isinstance(argument, Cache):
+                quantise_layer(argument, module.layer_idx, module.ck_cache_dtype)
