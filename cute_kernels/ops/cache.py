@@ -18,7 +18,7 @@ _E4M3 = torch.float8_e4m3fn
 _BYTES = (_E4M3, torch.int8, torch.uint8)
 _GROUPS = LATENT // GROUP
 _DS_ROPE_START = LATENT + 4 * _GROUPS
-_DS_ROW = _DS_ROPE_START + 2 * ROPE
+DS_ROW = _DS_ROPE_START + 2 * ROPE
 
 
 @dataclass(frozen=True, eq=False, init=False)
@@ -74,7 +74,7 @@ class MlaCache(CacheViews):
         check_choice("format", format, FORMATS)
         pool = _without_head(pool)
         dtypes = {"auto": FLOATS, "int8": (torch.int8, torch.uint8)}.get(format, (_E4M3, torch.uint8))
-        check_tensor("pool", pool, dtypes, ("pages", "page", _DS_ROW if format == "fp8_ds_mla" else LATENT + ROPE))
+        check_tensor("pool", pool, dtypes, ("pages", "page", DS_ROW if format == "fp8_ds_mla" else LATENT + ROPE))
         check_bulk("pool", pool)
         if format != "fp8_ds_mla":
             rows = pool.view(dtypes[0]) if pool.dtype is torch.uint8 else pool
@@ -116,7 +116,7 @@ class MlaCache(CacheViews):
             if format == "fp8_ds_mla":
                 raise ValueError("layout is 'PA_NZ'; an fp8_ds_mla cache must be 'PA_BSND' or 'BNSD'")
             return cls(zeros(LATENT), zeros(ROPE), scale, rope_scale=rope_scale, layout=layout, scale_rule=scale_rule)
-        pool = zeros(_DS_ROW if format == "fp8_ds_mla" else LATENT + ROPE)
+        pool = zeros(DS_ROW if format == "fp8_ds_mla" else LATENT + ROPE)
         views = cls.wrap(pool, format, scale, rope_scale=rope_scale)
         return cls(
             views.latent, views.rope, views.scale, rope_scale=views.rope_scale, layout=layout, scale_rule=scale_rule

@@ -1,0 +1,118 @@
+"""FlashMLA's decode and sparse prefill, with the further arguments of the copy in vLLM 0.35."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, cast
+
+import torch
+
+from cute_kernels.compat.common import State, require, split_query, wrap_pool
+from cute_kernels.ops import checks
+from cute_kernels.ops.checks import FLOATS, INDICES, check_tensor
+from cute_kernels.ops.mla_decode import mla_decode
+from cute_kernels.ops.sparse_mla import sparse_mla
+from cute_kernels.reference.cache import LATENT, ROPE
+
+
+@dataclass
+class FlashMLASchedMeta:
+    """Engines keep one and fill its fields. Our kernels schedule themselves, and never read it."""
+
+    have_initialized: bool = False
+    config: Any = None
+    tile_scheduler_metadata: torch.Tensor | None = None
+    num_splits: torch.Tensor | None = None
+
+
+def get_mla_metadata(*args: Any, **kwargs: Any) -> tuple[FlashMLASchedMeta, None]:
+    return FlashMLASchedMeta(), None
+
+
+def flash_mla_with_kvcache(
+    q: torch.Tensor,
+    k_cache: torch.Tensor,
+    block_table: torch.Tensor | None,
+    cache_seqlens: torch.Tensor | None,
+    head_dim_v: int,
+    tile_scheduler_metadata: Any,
+    num_splits: torch.Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    is_fp8_kvcache: bool = False,
+    indices: torch.Tensor | None = None,
+    attn_sink: torch.Tensor | None = None,
+    extra_k_cache: torch.Tensor | None = None,
+    extra_indices_in_kvcache: torch.Tensor | None = None,
+    topk_length: torch.Tensor | None = None,
+    extra_topk_length: torch.Tensor | None = None,
+    out: torch.Tensor | None = None,
+    enable_batch_invariant: bool = False,
+    *,
+    descale_q: torch.Tensor | None = None,
+    descale_k: torch.Tensor | None = None,
+) -> State:
+    """The LSE is [batch, heads, tokens] in base e. It leaves the sink out, and is +inf for a row with no keys.
+
+    The cache's format follows from its rows: 576 values of 16 or 8 bits, or 656 bytes. Each works dense or sparse.
+    """
+    require(
+        head_dim_v=(head_dim_v, LATENT),
+        extra_k_cache=(extra_k_cache, None),
+        extra_indices_in_kvcache=(extra_indices_in_kvcache, None),
+        extra_topk_length=(extra_topk_length, None),
+        enable_batch_invariant=(enable_batch_invariant, False),
+    )
+    queries, cache = split_query("q", q, "batch", "tokens"), wrap_pool("k_cache", k_cache, descale_k)
+    _check_sink(attn_sink, q)
+    softmax_scale = (LATENT + ROPE) ** -0.5 if softmax_scale is None else softmax_scale
+    options: dict[str, Any] = dict(softmax_scale=softmax_scale, q_scale=descale_q, out=out, return_lse=True)
+
+    if indices is None:
+        require(topk_length=(topk_length, None))
+        if block_table is None or cache_seqlens is None:
+            raise ValueError("indices is None, so attention is dense; it needs block_table and cache_seqlens")
+        state = mla_decode(*queries, cache, block_table, cache_seqlens, causal=causal, **options)
+    else:
+        require(causal=(causal, False))
+        if topk_length is not None:
+            check_tensor("topk_length", topk_length, INDICES, q.shape[:1])
+            options["counts"] = topk_length[:, None].expand(q.shape[:2]).contiguous()
+        state = sparse_mla(*queries, cache, indices, **options)
+    out, lse = _finished(cast(State, state), attn_sink)
+    return out, lse.mT.contiguous()
+
+
+def flash_mla_sparse_fwd(
+    q: torch.Tensor,
+    kv: torch.Tensor,
+    indices: torch.Tensor,
+    sm_scale: float,
+    d_v: int = 512,
+    attn_sink: torch.Tensor | None = None,
+    topk_length: torch.Tensor | None = None,
+    out: torch.Tensor | None = None,
+) -> tuple[torch.Tensor, None, torch.Tensor]:
+    """The LSE is [tokens, heads], and otherwise as above. `max_logits`, which vLLM and SGLang both drop, is None."""
+    require(d_v=(d_v, LATENT))
+    queries = split_query("q", q, "tokens")
+    check_tensor("kv", kv, FLOATS, ("keys", 1, LATENT + ROPE))
+    check_tensor("indices", indices, INDICES, (len(q), 1, "topk"))
+    _check_sink(attn_sink, q)
+    options: dict[str, Any] = dict(softmax_scale=sm_scale, counts=topk_length, out=out, return_lse=True)
+    state = sparse_mla(*queries, wrap_pool("kv", kv), indices[:, 0], **options)
+    out, lse = _finished(cast(State, state), attn_sink)
+    return out, None, lse
+
+
+def _check_sink(sink: torch.Tensor | None, q: torch.Tensor) -> None:
+    if sink is not None:
+        check_tensor("attn_sink", sink, FLOATS, q.shape[-2:-1])
+        checks.common_device(q=q, attn_sink=sink)
+
+
+def _finished(state: State, sink: torch.Tensor | None) -> State:
+    """The sink is applied afterwards, since the keys' LSE cannot be had back from one that a large sink dominates."""
+    out, lse = state
+    if sink is not None:
+        out.mul_((lse - sink).sigmoid().nan_to_num(0.0)[..., None])  # NaN where there are no keys and no sink
+    return out, lse.nan_to_num_(math.nan, posinf=math.inf, neginf=math.inf)

@@ -1,0 +1,87 @@
+"""SGLang 1.0's `flash_mla_interface`, which differs from FlashMLA's in argument order, metadata and an LSE's base."""
+
+from typing import Any
+
+import torch
+
+from cute_kernels.compat import flashmla
+from cute_kernels.compat.common import LOG2_E, State, require
+from cute_kernels.compat.flashmla import FlashMLASchedMeta
+
+_SCHEDULE_WORDS = 8
+
+
+def get_mla_metadata(
+    cache_seqlens: torch.Tensor | None = None,
+    num_q_tokens_per_head_k: int | None = None,
+    num_heads_k: int | None = None,
+    num_heads_q: int | None = None,
+    is_fp8_kvcache: bool = False,
+    topk: int | None = None,
+) -> tuple[torch.Tensor | FlashMLASchedMeta, torch.Tensor | None]:
+    """Nothing of ours reads a schedule, but SGLang slices it and copies it into its graphs' buffers."""
+    if cache_seqlens is None:
+        return flashmla.get_mla_metadata()
+    schedule = cache_seqlens.new_zeros((1, _SCHEDULE_WORDS), dtype=torch.int32)
+    return schedule, schedule.new_zeros(len(cache_seqlens) + 1)
+
+
+def flash_mla_with_kvcache(
+    q: torch.Tensor,
+    k_cache: torch.Tensor,
+    block_table: torch.Tensor | None,
+    cache_seqlens: torch.Tensor | None,
+    head_dim_v: int,
+    tile_scheduler_metadata: Any,
+    num_splits: torch.Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    descale_q: torch.Tensor | None = None,
+    descale_k: torch.Tensor | None = None,
+    is_fp8_kvcache: bool = False,
+    indices: torch.Tensor | None = None,
+    attn_sink: torch.Tensor | None = None,
+    extra_k_cache: torch.Tensor | None = None,
+    extra_indices_in_kvcache: torch.Tensor | None = None,
+    topk_length: torch.Tensor | None = None,
+    extra_topk_length: torch.Tensor | None = None,
+    kv_format: str | None = None,
+    *,
+    use_legacy: bool = True,
+    heads_per_group: int = 0,
+) -> State:
+    require(kv_format=(kv_format, None, "V32"), heads_per_group=(heads_per_group, 0))
+    return flashmla.flash_mla_with_kvcache(
+        q,
+        k_cache,
+        block_table,
+        cache_seqlens,
+        head_dim_v,
+        tile_scheduler_metadata,
+        softmax_scale=softmax_scale,
+        causal=causal,
+        indices=indices,
+        attn_sink=attn_sink,
+        extra_k_cache=extra_k_cache,
+        extra_indices_in_kvcache=extra_indices_in_kvcache,
+        topk_length=topk_length,
+        extra_topk_length=extra_topk_length,
+        descale_q=descale_q,
+        descale_k=descale_k,
+    )
+
+
+def flash_mla_sparse_fwd(
+    q: torch.Tensor,
+    kv: torch.Tensor,
+    indices: torch.Tensor,
+    sm_scale: float,
+    d_v: int = 512,
+    attn_sink: torch.Tensor | None = None,
+    topk_length: torch.Tensor | None = None,
+    *,
+    use_legacy: bool = True,
+) -> tuple[torch.Tensor, None, torch.Tensor]:
+    """With `use_legacy` the LSE is in base 2."""
+    out, _, lse = flashmla.flash_mla_sparse_fwd(q, kv, indices, sm_scale, d_v, attn_sink, topk_length)
+    return out, None, lse.mul_(LOG2_E) if use_legacy else lse

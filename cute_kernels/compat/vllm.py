@@ -1,0 +1,160 @@
+"""vLLM 0.35's cache writers, from `vllm._custom_ops`, and its `vllm_flash_attn.flash_attn_varlen_func`."""
+
+from collections.abc import Sequence
+from typing import Any, cast
+
+import torch
+
+from cute_kernels.compat.common import State, require
+from cute_kernels.ops import checks, kv
+from cute_kernels.ops.append_kv import append_kv
+from cute_kernels.ops.append_mla import append_mla
+from cute_kernels.ops.attention import attention
+from cute_kernels.ops.cache import MlaCache
+from cute_kernels.ops.checks import FLOATS, INDICES, check_tensor
+
+_PLAIN = ("auto", "float16", "bfloat16")
+_MLA_FORMATS = {**dict.fromkeys(_PLAIN, "auto"), "fp8": "fp8", "fp8_e4m3": "fp8", "fp8_ds_mla": "fp8_ds_mla"}
+_KV_TYPES = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
+
+
+def concat_and_cache_mla(
+    kv_c: torch.Tensor,
+    k_pe: torch.Tensor,
+    kv_cache: torch.Tensor,
+    slot_mapping: torch.Tensor,
+    kv_cache_dtype: str,
+    scale: torch.Tensor,
+    skip_scale: bool = False,
+) -> None:
+    """Rows past the end of slot_mapping are a graph's padding, and are left out."""
+    require(kv_cache_dtype=(kv_cache_dtype, *_MLA_FORMATS))
+    check_tensor("slot_mapping", slot_mapping, INDICES, ("tokens",))
+    format, tokens = _MLA_FORMATS[kv_cache_dtype], len(slot_mapping)
+    cache = MlaCache.wrap(kv_cache, format, scale if format == "fp8" and not skip_scale else None)
+    append_mla(kv_c[:tokens], k_pe[:tokens], slot_mapping, cache)
+
+
+def reshape_and_cache_flash(
+    key: torch.Tensor,
+    value: torch.Tensor,
+    key_cache: torch.Tensor,
+    value_cache: torch.Tensor,
+    slot_mapping: torch.Tensor,
+    kv_cache_dtype: str,
+    k_scale: torch.Tensor,
+    v_scale: torch.Tensor,
+) -> None:
+    """A scale has one element, or one for each head. Rows past the end of slot_mapping are left out."""
+    require(kv_cache_dtype=(kv_cache_dtype, *_PLAIN, *_KV_TYPES))
+    check_tensor("slot_mapping", slot_mapping, INDICES, ("tokens",))
+    options: dict[str, Any] = {"kv_dtype": _KV_TYPES.get(kv_cache_dtype, key.dtype)}
+    if kv_cache_dtype in _KV_TYPES:
+        options |= {"k_scale": k_scale.view(1, 1, -1, 1), "v_scale": v_scale.view(1, 1, -1, 1)}
+    append_kv(key[: len(slot_mapping)], value[: len(slot_mapping)], key_cache, value_cache, slot_mapping, **options)
+
+
+def flash_attn_varlen_func(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    max_seqlen_q: int,
+    cu_seqlens_q: torch.Tensor,
+    max_seqlen_k: int,
+    cu_seqlens_k: torch.Tensor | None = None,
+    seqused_k: torch.Tensor | None = None,
+    q_v: torch.Tensor | None = None,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] | None = None,
+    softcap: float = 0.0,
+    alibi_slopes: torch.Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: torch.Tensor | None = None,
+    return_softmax_lse: bool = False,
+    out: torch.Tensor | None = None,
+    scheduler_metadata: torch.Tensor | None = None,
+    q_descale: torch.Tensor | None = None,
+    k_descale: torch.Tensor | None = None,
+    v_descale: torch.Tensor | None = None,
+    num_splits: int = 0,
+    output_scale: torch.Tensor | None = None,
+    fa_version: int = 2,
+    s_aux: torch.Tensor | None = None,
+    cp_world_size: int = 1,
+    cp_rank: int = 0,
+    cp_tot_seqused_k: torch.Tensor | None = None,
+    mask_mod: Any = None,
+    block_sparse_tensors: Any = None,
+    aux_tensors: Any = None,
+    aux_tensor_leading_dims: Any = None,
+    dynamic_causal: torch.Tensor | None = None,
+    gather_kv_indices: torch.Tensor | None = None,
+    gather_kv_valid_length: torch.Tensor | None = None,
+) -> torch.Tensor | State:
+    """The LSE is [heads, tokens] in base e. It counts the sink, and is -inf for a row with no keys.
+
+    As in vLLM, a descale applies only to an 8-bit tensor. e4m3 queries are copied into 16 bits, which is exact.
+    """
+    require(
+        q_v=(q_v, None),
+        dropout_p=(dropout_p, 0.0),
+        alibi_slopes=(alibi_slopes, None),
+        return_attn_probs=(return_attn_probs, False),
+        output_scale=(output_scale, None),
+        cp_world_size=(cp_world_size, 1),
+        mask_mod=(mask_mod, None),
+        block_sparse_tensors=(block_sparse_tensors, None),
+        aux_tensors=(aux_tensors, None),
+        dynamic_causal=(dynamic_causal, None),
+        gather_kv_indices=(gather_kv_indices, None),
+        gather_kv_valid_length=(gather_kv_valid_length, None),
+    )
+    if num_splits == 1:
+        raise ValueError("num_splits is 1, which asks for the same bits in any batch; our splits follow the batch")
+    left, right = (-1, -1) if window_size is None else window_size
+    if not causal and (right > 0 or right < 0 <= left):
+        raise ValueError(f"window_size is {window_size} without causal; a window must end at the query's own key")
+    check_tensor("q", q, (*FLOATS, torch.float8_e4m3fn), ("tokens", "heads", "D"))
+    checks.check_instance("k", k, torch.Tensor)
+
+    k_scale, v_scale = None, None
+    if k.dtype in kv.BYTES:
+        k_scale, v_scale = _per_head("k_descale", k_descale, k), _per_head("v_descale", v_descale, k)
+    if q.itemsize == 1:
+        check_tensor("k", k, kv.BYTES, (...,))
+        q, q_scale = q.to(torch.bfloat16 if out is None else out.dtype), _per_head("q_descale", q_descale, k)
+        if q_scale is not None:
+            k_scale = q_scale if k_scale is None else q_scale * k_scale
+    state = attention(
+        q,
+        k,
+        v,
+        k_scale=k_scale,
+        v_scale=v_scale,
+        softmax_scale=softmax_scale,
+        causal=causal or right == 0,
+        window=left + 1 if left >= 0 else None,
+        softcap=softcap or None,
+        sinks=s_aux,
+        block_table=block_table,
+        seq_lens=seqused_k,
+        cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_k=cu_seqlens_k,
+        max_seqlen_q=max_seqlen_q,
+        out=out,
+        return_lse=True,
+    )
+    out, lse = cast(State, state)
+    return (out, lse.T.contiguous()) if return_softmax_lse else out
+
+
+def _per_head(name: str, descale: torch.Tensor | None, k: torch.Tensor) -> torch.Tensor | None:
+    if descale is None:
+        return None
+    check_tensor(name, descale, FLOATS, ("batch", k.shape[-2]))
+    if len(descale) > 1 and descale.stride(0):
+        raise ValueError(f"{name} may differ between requests; it must be one row, expanded over the batch")
+    return descale[:1, :, None].view(*(1,) * (k.ndim - 2), -1, 1) if len(descale) else None
