@@ -209,6 +209,11 @@ class Ring:
         self.consumer.enter(loc)
         return Stage(self.base + index * self.stride, self.empty + index * MBARRIER_BYTES)
 
+    @property
+    def oldest(self) -> Int32:
+        """The address that `peek` would give, for a consumer that knows by other means that the stage is full."""
+        return self.base + self.cursors[1].get()[0] * self.stride
+
     @dsl_user_op
     def release(self, fence: bool = True, *, loc: Any = None, ip: Any = None) -> None:
         """Hand back the stage that `peek` gave. The fence may be left out if the warp has just made the same one."""

@@ -61,18 +61,28 @@ def _own_lanes(column: Int32) -> Int32:
 @dsl_user_op
 def load(columns: list[Int32], count: int, *, loc: Any = None, ip: Any = None) -> list[Vector]:
     """Read `count` fp32 values from each of `columns` on. Thread t of the warpgroup reads lane t."""
+    return _load("32x32b", [_own_lanes(column) for column in columns], count, "", loc)
+
+
+@dsl_user_op
+def load_by_halves(first: Int32, columns: list[Int32], count: int, *, loc: Any = None, ip: Any = None) -> list[Vector]:
+    """Thread t reads `count` values of the warp's lane `first` + t from each column on, and t + 16 the next ones."""
+    return _load("16x32bx2", [_own_lanes(column) + first * LANE for column in columns], count, f", {count}", loc)
+
+
+def _load(shape: str, addresses: list[Int32], count: int, offset: str, loc: Any) -> list[Vector]:
     # One asm block, or the compiler would be free to move a use of the values above the wait.
     code = ""
-    for i in range(len(columns)):
+    for i in range(len(addresses)):
         registers = ", ".join(f"{{$w{i * count + j}}}" for j in range(count))
-        code += f"tcgen05.ld.sync.aligned.32x32b.x{count}.b32 {{ {registers} }}, [{{$r{i}}}];\n"
+        code += f"tcgen05.ld.sync.aligned.{shape}.x{count}.b32 {{ {registers} }}, [{{$r{i}}}]{offset};\n"
     values = cute.arch.inline_ptx(
         code + "tcgen05.wait::ld.sync.aligned;",
-        write_only_types=[Float32] * (len(columns) * count),
-        read_only_args=[_own_lanes(column) for column in columns],
+        write_only_types=[Float32] * (len(addresses) * count),
+        read_only_args=addresses,
         loc=loc,
     )
-    return [vector(values[i * count : (i + 1) * count]) for i in range(len(columns))]
+    return [vector(values[i * count : (i + 1) * count]) for i in range(len(addresses))]
 
 
 @dsl_user_op

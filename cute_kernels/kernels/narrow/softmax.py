@@ -53,7 +53,7 @@ def _attend(factors: cutlass.Constexpr, cta: cutlass.Constexpr, item: cutlass.Co
         logits = Registers.holding(*_scaled_scores(cta, factors, key_scales))
         _cap_and_mask(cta, item, tile + thread_in_group(), is_key, logits)
         bias, excess = _bias(cta, value_scales), Registers.holding(*_excess(logits, rows))
-        if cta.reducer.barrier.any(is_past(reduce(cute.arch.fmax, excess.get()) + bias)):
+        if cta.reducer.barrier.any(is_past(reduce(cute.arch.fmax, excess.get()) + bias, cta.config.dtype)):
             _raise_references(cta, rows, [logit + bias for logit in logits.get()], tile > item.start)
             excess.set(*_excess(logits, rows))
         probabilities = [exp2(x) for x in excess.get()]

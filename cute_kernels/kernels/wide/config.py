@@ -16,25 +16,21 @@ PAIR = 2
 ROWS = 64  # of Q. Each has two TMEM lanes, 64 apart: one for each CTA's channels
 CHANNELS = {"latent": LATENT // PAIR, "rope": ROPE // PAIR, "value": LATENT // PAIR}
 OUTPUT_COLUMNS = LATENT // PAIR
+BLOCK_KEYS = 64  # in one QK product, so that it runs while the softmax reads the block before
 BOX_ROWS = 64  # at most. A sequence's last box is read whole
 SOFTMAX_GROUPS = 2
 WARPS = 16
 MASKS, MASK_BYTES = 8, 16  # more than the tiles that the feeder can be ahead of the softmax
-EPILOGUE_TILES = 2  # what starting and finishing an item costs
+EPILOGUE_TILES = 3  # what starting and finishing an item costs
 
 
 @dataclass(frozen=True)
-class Part:
-    """This CTA's channels of one cache tensor, for a tile's keys: slabs of swizzled rows, one after another."""
+class Slabs:
+    """A stage: this CTA's channels of one cache tensor for a tile's keys, in slabs of swizzled rows."""
 
-    source: str
-    dtype: torch.dtype
     keys: int
-    offset: int  # in its stage
-
-    @property
-    def row_bytes(self) -> int:
-        return CHANNELS[self.source] * self.dtype.itemsize
+    row_bytes: int
+    stages: int
 
     @property
     def width(self) -> int:
@@ -45,8 +41,22 @@ class Part:
         return self.keys * self.width
 
     @property
-    def end(self) -> int:
-        return self.offset + self.keys * self.row_bytes
+    def size(self) -> int:
+        return self.keys * self.row_bytes
+
+
+@dataclass(frozen=True)
+class Part:
+    """One tensor of the cache."""
+
+    name: str
+    stored: torch.dtype
+    operand: Slabs
+    raw: Slabs | None  # if it must be converted
+
+    @property
+    def loaded(self) -> Slabs:
+        return self.raw or self.operand
 
 
 @dataclass(frozen=True)
@@ -59,12 +69,8 @@ class WideConfig:
 
     def __post_init__(self) -> None:
         assert self.columns["scores"] + self.keys <= tmem.COLUMNS and self.shared.fits(1)
-        assert max(self.stages.values()) < MASKS
-        assert not (self.converts and (self.separate_values or self.dtype.itemsize == 1))
-
-    @property
-    def converts(self) -> bool:
-        return self.latent is not self.dtype
+        assert all(part.operand.stages + 2 < MASKS for part in self.parts.values())
+        assert self.dtype.itemsize == 2 or self.latent is self.rope is self.dtype, "the converter makes 16 bits"
 
     @property
     def keys(self) -> int:
@@ -72,36 +78,40 @@ class WideConfig:
         return mma.SWIZZLE // self.dtype.itemsize
 
     @property
-    def parts(self) -> dict[str, tuple[Part, ...]]:
-        """What a stage holds, for each ring of cache rows."""
-        parts = {"keys": self._key_parts(self.dtype, self.dtype)}
-        if self.converts:
-            parts["raw"] = self._key_parts(self.latent, self.rope)
+    def blocks(self) -> int:
+        return self.keys // BLOCK_KEYS
+
+    @property
+    def parts(self) -> dict[str, Part]:
+        """Up to three tiles of values lie between their QK and their PV. The other stages keep loads in flight."""
         if self.separate_values:
-            parts["values"] = (Part("value", self.dtype, self.keys, 0),)
-        return parts
+            parts = [("rope", self.rope, 2, 0), ("latent", self.latent, 2, 0), ("value", self.dtype, 4, 0)]
+        else:
+            latent = (5, 0) if self.latent is self.dtype else (4, 3)
+            parts = [
+                ("rope", self.rope, *((5, 0) if self.rope is self.dtype else (2, 3))),
+                ("latent", self.latent, *latent),
+            ]
+        return {part[0]: self._part(*part) for part in parts}
 
-    def _key_parts(self, latent: torch.dtype, rope: torch.dtype) -> tuple[Part, ...]:
-        first = Part("latent", latent, self.keys, 0)
-        return first, Part("rope", rope, self.keys, first.end)
+    def _part(self, name: str, stored: torch.dtype, stages: int, raw_stages: int) -> Part:
+        raw = Slabs(self.keys, CHANNELS[name] * stored.itemsize, raw_stages) if raw_stages else None
+        return Part(name, stored, Slabs(self.keys, CHANNELS[name] * self.dtype.itemsize, stages), raw)
 
     @property
-    def loaded(self) -> list[str]:
-        """The rings that the loader fills."""
-        return ["raw"] if self.converts else list(self.parts)
+    def key_parts(self) -> list[Part]:
+        return [self.parts["rope"], self.parts["latent"]]
 
     @property
-    def stages(self) -> dict[str, int]:
-        """Three tiles are between their QK and their PV. The rest keeps about 64 KB in flight."""
-        if self.converts:
-            return {"keys": 3, "raw": 4}
-        return {"keys": 2, "values": 4} if self.separate_values else {"keys": 5}
+    def value_part(self) -> Part:
+        return self.parts["value" if self.separate_values else "latent"]
 
     @property
     def shared(self) -> SharedLayout:
         return SharedLayout(
             {
-                **{name: self.stages[name] * parts[-1].end for name, parts in self.parts.items()},
+                **{name: part.operand.stages * part.operand.size for name, part in self.parts.items()},
+                **{f"raw {name}": part.raw.stages * part.raw.size for name, part in self.parts.items() if part.raw},
                 "weights": ROWS * mma.SWIZZLE,
                 "exchange": ROWS * self.keys * 4,
                 "tops": SOFTMAX_GROUPS * GROUP_THREADS * 4,
@@ -116,7 +126,7 @@ class WideConfig:
     @property
     def columns(self) -> dict[str, int]:
         """Where each TMEM buffer starts."""
-        latent, rope = (part.row_bytes // 4 for part in self.parts["keys"])
+        rope, latent = (part.operand.row_bytes // 4 for part in self.key_parts)
         query = OUTPUT_COLUMNS
         return {"output": 0, "latent": query, "rope": query + latent, "scores": -(-(query + latent + rope) // 32) * 32}
 

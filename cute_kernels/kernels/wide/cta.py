@@ -13,12 +13,12 @@ from cute_kernels.kernels.items import Items
 from cute_kernels.kernels.loader import Source
 from cute_kernels.kernels.paging import OptionalTensor
 from cute_kernels.kernels.split_kv import Item, Schedule
-from cute_kernels.kernels.wide.config import MASK_BYTES, MASKS, PAIR, ROWS, SOFTMAX_GROUPS, WARPS, WideConfig
+from cute_kernels.kernels.wide.config import MASK_BYTES, MASKS, PAIR, ROWS, SOFTMAX_GROUPS, WARPS, Part, WideConfig
 from pipelines.barriers import BarrierPool
 from pipelines.integers import ceil_divide
 from pipelines.memory import GlobalTensor, Registers
 from pipelines.milestones import Milestone
-from pipelines.ring import Mma, Relay, Ring, Warps
+from pipelines.ring import Mma, Party, Relay, Ring, Warps
 from pipelines.roles import GROUP_WARPS
 
 
@@ -46,6 +46,25 @@ class Tiles:
 
 
 @dataclass(frozen=True)
+class Stream:
+    """The rings of one cache tensor. Unless it is converted, the same stages go from the loader to the issuers."""
+
+    to_load: Ring
+    to_feed: Ring
+    operands: Ring
+
+    @classmethod
+    def create(cls, pool: BarrierPool, at: Mapping[str, Int32], part: Part, loader: Party) -> "Stream":
+        stages = (pool, at[part.name], part.operand.size, part.operand.stages)
+        feeder, issuer = Warps(GROUP_WARPS, shared=True, pair=True), Mma(pair=True)
+        if part.raw is None:
+            relay = Relay.create(*stages, loader, feeder, issuer)
+            return cls(relay.to_fill, relay.to_pass, relay.to_use)
+        raw = Ring.create(pool, at[f"raw {part.name}"], part.raw.size, part.raw.stages, loader, Warps(GROUP_WARPS))
+        return cls(raw, raw, Ring.create(*stages, feeder, issuer))
+
+
+@dataclass(frozen=True)
 class Cta:
     config: WideConfig
     p: Params
@@ -53,27 +72,16 @@ class Cta:
     columns: Mapping[str, Int32]  # and in TMEM
     items: Items
     query: Ring
-    to_load: Mapping[str, Ring]  # the rings of cache rows, as the loader sees them
-    to_feed: Mapping[str, Ring]  # as the feeder does
-    operands: Mapping[str, Ring]  # and as the issuers do
-    scored: Milestone
-    scores_read: Milestone
+    streams: Mapping[str, Stream]
+    scored: list[Milestone]  # these two for each block of a tile
+    scores_read: list[Milestone]
     exchanged: Milestone
     weighted: Milestone
     accumulated: Milestone
 
     @classmethod
     def set_up(cls, config: WideConfig, p: Params, at: Mapping[str, Int32], base: Int32) -> "Cta":
-        pool, issuer, feeder = BarrierPool(at["barriers"]), Mma(pair=True), Warps(GROUP_WARPS, shared=True, pair=True)
-        ring = {name: (pool, at[name], parts[-1].end, config.stages[name]) for name, parts in config.parts.items()}
-        if config.converts:
-            to_load = to_feed = {"raw": Ring.create(*ring["raw"], config.way.party, Warps(GROUP_WARPS, shared=True))}
-            operands = {"keys": Ring.create(*ring["keys"], feeder, issuer)}
-        else:
-            relays = {name: Relay.create(*ring[name], config.way.party, feeder, issuer) for name in ring}
-            sides = ("to_fill", "to_pass", "to_use")
-            to_load, to_feed, operands = ({name: getattr(relays[name], side) for name in ring} for side in sides)
-        in_tmem = Warps(GROUP_WARPS, tmem=True, pair=True)
+        pool, issuer, in_tmem = BarrierPool(at["barriers"]), Mma(pair=True), Warps(GROUP_WARPS, tmem=True, pair=True)
         cta = cls(
             config,
             p,
@@ -81,11 +89,9 @@ class Cta:
             columns={name: base + column for name, column in config.columns.items()},
             items=Items.create(pool, at["items"], Item, readers=WARPS - 1, uniform=3),
             query=Ring.create(pool, base, 0, 1, in_tmem, issuer),
-            to_load=to_load,
-            to_feed=to_feed,
-            operands=operands,
-            scored=Milestone.create(pool, issuer, SOFTMAX_GROUPS),
-            scores_read=Milestone.create(pool, in_tmem),
+            streams={name: Stream.create(pool, at, part, config.way.party) for name, part in config.parts.items()},
+            scored=[Milestone.create(pool, issuer, SOFTMAX_GROUPS) for _ in range(config.blocks)],
+            scores_read=[Milestone.create(pool, in_tmem) for _ in range(config.blocks)],
             exchanged=Milestone.create(pool, Warps(GROUP_WARPS), SOFTMAX_GROUPS),
             weighted=Milestone.create(pool, Warps(GROUP_WARPS, shared=True, tmem=True, pair=True)),
             accumulated=Milestone.create(pool, issuer, SOFTMAX_GROUPS),

@@ -9,28 +9,28 @@ from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Float32, Int32
+from cutlass import Boolean, Float32, Int16, Int32
 
 from cute_kernels.kernels.converter import Converter, Rows
 from cute_kernels.kernels.loader import Loader
 from cute_kernels.kernels.split_kv import Item
-from cute_kernels.kernels.wide.config import CHANNELS, PAIR, Part
+from cute_kernels.kernels.wide.config import CHANNELS, PAIR, Part, Slabs
 from cute_kernels.kernels.wide.cta import Cta, Tiles
-from cute_kernels.kernels.wide.query import load_query
+from cute_kernels.kernels.wide.query import load_query, store_query
 from pipelines.integers import divide
-from pipelines.memory import element_type, store_shared_if
-from pipelines.roles import GROUP_THREADS, thread_in_group
+from pipelines.memory import element_type, store_shared
+from pipelines.roles import GROUP_THREADS, GROUP_WARPS, warp_in_group
 
 
 def load(cta: Cta, item: Item, tiles: Tiles) -> None:
     config = cta.config
     for tile in Loader(config.way, cta.p.schedule.keys, config.keys).tiles(item.sequence, item.start, item.end):
-        for name in config.loaded:
-            with cta.to_load[name].acquire(config.parts[name][-1].end) as stage:
-                for part in config.parts[name]:
-                    for byte in range(0, part.row_bytes, part.width):
-                        first, slab = cta.rank * part.row_bytes + byte, stage.address + part.offset + byte * part.keys
-                        tile.load(cta.p.cache[part.source], Int32(0), first, part.width, slab, stage.barrier)
+        for name, part in config.parts.items():
+            slabs = part.loaded
+            with cta.streams[name].to_load.acquire(slabs.size) as stage:
+                for byte in range(0, slabs.row_bytes, slabs.width):
+                    first, slab = cta.rank * slabs.row_bytes + byte, stage.address + byte * slabs.keys
+                    tile.load(cta.p.cache[name], Int32(0), first, slabs.width, slab, stage.barrier)
 
 
 def feed(cta: Cta) -> None:
@@ -45,20 +45,23 @@ def _feed(cta: cutlass.Constexpr, item: cutlass.Constexpr, tiles: cutlass.Conste
         keys, step = cta.p.schedule.keys, cta.config.keys
         key = item.start + _own(cta)[0]
         first_entry, entry = keys.entry(item.sequence, key), keys.entry(item.sequence, key + step)
-        load_query(cta, item, negated)
+        query = load_query(cta, item)
         coming = _look_up(cta, item, key, first_entry)
+        store_query(cta, query, negated)
         for tile in cutlass.range(tiles.first, tiles.end, unroll=1):
             exists, scale = coming
             key += step
             coming = _look_up(cta, item, key, entry)
             entry = keys.entry(item.sequence, key + step)
-            _pass_on(cta, tile, exists, scale)
+            for part in cta.config.parts.values():
+                _pass_on(cta, part, tile, exists, scale)
 
 
 def _own(cta: Cta) -> tuple[Int32, Int32]:
-    """This thread's key in a tile, and which of that key's threads it is."""
-    share, key = divide(thread_in_group(), cta.config.keys)
-    return key, share
+    """This thread's key in a tile, and which of that key's threads it is. Their scales share a sector, and a load."""
+    keys = cta.config.keys // GROUP_WARPS
+    share, key = divide(cute.arch.lane_idx(), keys)
+    return warp_in_group() * keys + key, share
 
 
 def _look_up(cta: Cta, item: Item, key: Int32, entry: Any) -> tuple[Boolean, Float32]:
@@ -67,49 +70,38 @@ def _look_up(cta: Cta, item: Item, key: Int32, entry: Any) -> tuple[Boolean, Flo
     return place.exists, Float32(1) if scales is None else scales.load_if(place.exists, index)
 
 
-def _pass_on(cta: Cta, tile: Int32, exists: Boolean, scale: Float32) -> None:
-    config, (key, share) = cta.config, _own(cta)
-    bits = cute.arch.warp_redux_sync(Int32(exists) << cute.arch.lane_idx(), "add")
-    publish = partial(store_shared_if, (share == 0) & (key & 31 == 0), cta.mask(tile) + (key >> 3), bits)
-    if config.converts:
-        raw = cta.to_feed["raw"].peek()
-        pieces = [_read(cta, part, raw.address) for part in config.parts["raw"]]
-        with cta.operands["keys"].acquire() as stage:
-            publish()
-            for stored, part, words in zip(config.parts["raw"], config.parts["keys"], pieces, strict=True):
-                is_scaled = part.source == "latent" and cta.p.token_scales is not None
-                first, scale_of = share * _channels(cta, part), (lambda _: scale) if is_scaled else None
-                _converter(cta, stored).write(words, _rows(part, stage.address), key, scale_of, first)
-            _clear_absent(cta, config.parts["keys"][0], stage.address, exists)
-        cta.to_feed["raw"].release(fence=False)  # the stage's fence covers the reads too
-        return
-    for name, ring in cta.to_feed.items():
-        with ring.wait() as stage:
-            if name == "keys":
-                publish()
-            if name == "values" or not config.separate_values:
-                _clear_absent(cta, config.parts[name][0], stage.address, exists)
+def _pass_on(cta: Cta, part: Part, tile: Int32, exists: Boolean, scale: Float32) -> None:
+    stream, (key, share) = cta.streams[part.name], _own(cta)
+    channels = CHANNELS[part.name] * cta.config.keys // GROUP_THREADS  # of this thread
+
+    def finish(stage: Int32) -> None:
+        if part.name == "latent":
+            _write_mask(cta, tile, exists)
+        if part == cta.config.value_part and not cta.config.way.zeroes_absent:
+            size = channels * cta.config.dtype.itemsize
+            cutlass.if_generate(~exists, lambda: _rows(part.operand, stage).clear(key, size, share * size))
+
+    if part.raw:
+        converter = Converter(part.stored, element_type(cta.config.dtype))
+        scale_of = (lambda _: scale) if part.name == "latent" and cta.p.token_scales is not None else None
+        words = converter.read(_rows(part.raw, stream.to_feed.peek().address), key, channels, share * channels)
+        with stream.operands.acquire() as stage:
+            converter.write(words, _rows(part.operand, stage.address), key, scale_of, share * channels)
+            finish(stage.address)
+        stream.to_feed.release(fence=False)  # the stage's fence covers the reads too
+    elif part.name == "rope":
+        stream.to_feed.skip()
+    else:
+        with stream.to_feed.wait() as stage:
+            finish(stage.address)
 
 
-def _rows(part: Part, stage: Int32) -> Rows:
-    return Rows(stage + part.offset, part.width, part.slab_bytes)
+def _write_mask(cta: Cta, tile: Int32, exists: Boolean) -> None:
+    kind = Int32 if cta.config.keys == 32 * GROUP_WARPS else Int16
+    bits = kind(cute.arch.warp_redux_sync(Int32(exists) << cute.arch.lane_idx(), "add"))
+    with cute.arch.elect_one():
+        store_shared(cta.mask(tile) + warp_in_group() * (kind.width // 8), bits)
 
 
-def _channels(cta: Cta, part: Part) -> int:
-    """That one thread has of its key."""
-    return CHANNELS[part.source] * cta.config.keys // GROUP_THREADS
-
-
-def _converter(cta: Cta, stored: Part) -> Converter:
-    return Converter(stored.dtype, element_type(cta.config.dtype))
-
-
-def _read(cta: Cta, part: Part, raw: Int32) -> cutlass.Vector:
-    (key, share), channels = _own(cta), _channels(cta, part)
-    return _converter(cta, part).read(_rows(part, raw), key, channels, share * channels)
-
-
-def _clear_absent(cta: Cta, values: Part, stage: Int32, exists: Boolean) -> None:
-    (key, share), size = _own(cta), _channels(cta, values) * values.dtype.itemsize
-    if not cta.config.way.zeroes_absent:
-        cutlass.if_generate(~exists, lambda: _rows(values, stage).clear(key, size, share * size))
+def _rows(slabs: Slabs, stage: Int32) -> Rows:
+    return Rows(stage, slabs.width, slabs.slab_bytes)

@@ -48,9 +48,8 @@ class WideAttention:
     def describe(self, arguments: Mapping[str, Any]) -> Launch:
         config, schedule = self.config, arguments["schedule"]
         cache = {
-            part.source: arguments["cache"][part.source].mapped(config.way, schedule.keys.box_rows, part.width)
-            for ring in config.loaded
-            for part in config.parts[ring]
+            name: source.mapped(config.way, schedule.keys.box_rows, config.parts[name].loaded.width)
+            for name, source in arguments["cache"].items()
         }
         grid = (PAIR * schedule.teams * schedule.team_size, 1, 1)
         return Launch(grid, 32 * WARPS, {**arguments, "cache": cache}, config.shared.size, cluster=PAIR)

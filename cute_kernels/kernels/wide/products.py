@@ -1,5 +1,6 @@
 """The two warps of the leader that issue the pair's products. Neither waits while the other has work."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 import cutlass
@@ -7,7 +8,7 @@ import cutlass.cute as cute
 from cutlass import Int32
 
 from cute_kernels.kernels.split_kv import Item
-from cute_kernels.kernels.wide.config import OUTPUT_COLUMNS, PAIR, ROWS
+from cute_kernels.kernels.wide.config import BLOCK_KEYS, OUTPUT_COLUMNS, PAIR, ROWS, Part
 from cute_kernels.kernels.wide.cta import Cta, Tiles
 from pipelines import mma
 from pipelines.loops import nonempty_range, plain_range
@@ -23,32 +24,38 @@ def multiply_keys(cta: cutlass.Constexpr, item: cutlass.Constexpr, tiles: cutlas
 
 
 def _score(cta: Cta, tiles: Tiles) -> None:
-    config, keys = cta.config, cta.operands["keys"]
+    config = cta.config
+    rings = {part: cta.streams[part.name].operands for part in config.key_parts}
     if not config.separate_values:
-        keys = replace(keys, consumer=Party())  # the PV issuer hands them back
+        rings[config.value_part] = replace(rings[config.value_part], consumer=Party())  # the PV issuer hands it back
     with cta.query.wait():
         for tile in nonempty_range(tiles.first, tiles.end):
-            with keys.wait() as stage:
-                cta.scores_read.wait(tile - 1)
-                for i, part in enumerate(config.parts["keys"]):
-                    q = mma.InTmem(cta.columns[part.source])
-                    k = mma.KMajor(stage.address + part.offset, part.slab_bytes, part.width)
-                    shape = (mma.input_type(config.dtype), PAIR * ROWS, PAIR * config.keys)
-                    mma.multiply(
-                        cta.columns["scores"], q, k, *shape, i > 0, depth=range(part.row_bytes // 2), pair=True
-                    )
-            cta.scored.reach(tile)
+            stages = {part: ring.peek().address for part, ring in rings.items()}
+            for block in range(config.blocks):
+                cta.scores_read[block].wait(tile - 1)
+                _score_block(cta, stages, block * BLOCK_KEYS)
+                cta.scored[block].reach(tile)
+            for ring in rings.values():
+                ring.release()
+
+
+def _score_block(cta: Cta, stages: Mapping[Part, Int32], key: int) -> None:
+    scores, shape = cta.columns["scores"] + key, (mma.input_type(cta.config.dtype), PAIR * ROWS, PAIR * BLOCK_KEYS)
+    for i, (part, stage) in enumerate(stages.items()):
+        q, slabs = mma.InTmem(cta.columns[part.name]), part.operand
+        k = mma.KMajor(stage + key * slabs.width, slabs.slab_bytes, slabs.width)
+        mma.multiply(scores, q, k, *shape, i > 0, depth=range(slabs.row_bytes // 2), pair=True)
 
 
 def multiply_values(cta: Cta, item: Item, tiles: Tiles) -> None:
-    config, name = cta.config, "values" if cta.config.separate_values else "keys"
-    slabs = _PV_COLUMNS * config.dtype.itemsize // mma.SWIZZLE
+    config, part = cta.config, cta.config.value_part
+    ring, slabs = cta.streams[part.name].operands, _PV_COLUMNS * config.dtype.itemsize // mma.SWIZZLE
+    p, shape = mma.KMajor(cta.at["weights"]), (mma.input_type(config.dtype), PAIR * ROWS, PAIR * _PV_COLUMNS)
     for tile in plain_range(tiles.first, Int32(cutlass.select_(cta.rank == 0, tiles.end, 0))):
-        with cta.operands[name].wait() as stage:
-            cta.weighted.wait(tile)
-            for i, column in enumerate(range(0, OUTPUT_COLUMNS, _PV_COLUMNS)):
-                p = mma.KMajor(cta.at["weights"])
-                v = mma.NMajor(stage.address + i * slabs * config.parts[name][0].slab_bytes, mma.DEPTH, slabs)
-                shape = (mma.input_type(config.dtype), PAIR * ROWS, PAIR * _PV_COLUMNS)
-                mma.multiply(cta.columns["output"] + column, p, v, *shape, tile > tiles.first, pair=True)
+        stage = ring.peek().address if config.separate_values else ring.oldest  # the QK has waited for it
+        cta.weighted.wait(tile)
+        for i, column in enumerate(range(0, OUTPUT_COLUMNS, _PV_COLUMNS)):
+            v = mma.NMajor(stage + i * slabs * part.operand.slab_bytes, mma.DEPTH, slabs)
+            mma.multiply(cta.columns["output"] + column, p, v, *shape, tile > tiles.first, pair=True)
+        ring.release()
         cta.accumulated.reach(tile)  # both CTAs wait for this commit, so no earlier one lands after they exit

@@ -16,23 +16,27 @@ from pipelines.memory import GlobalTensor, element_type, vector
 from pipelines.roles import warp_in_group
 
 _BLOCK = 8  # words of a row that four threads have
-_COLUMNS = 32  # in one store
+_BLOCKS_A_STORE = 8
+_SIGNS = {1: 0x80808080, 2: 0x80008000}
+Loaded = dict[Part, list[list[Vector]]]  # two words for each block and row
 
 
-def load_query(cta: Cta, item: Item, negated: Boolean) -> None:
-    """The softmax needs a positive scale, so a negative one's sign goes into Q."""
+def load_query(cta: Cta, item: Item) -> Loaded:
     rows = [_row(cta, item, 32 * warp_in_group() + (cute.arch.lane_idx() >> 2) + i) for i in range(0, 32, 8)]
-    loaded = {part: _load(cta, part, rows) for part in cta.config.parts["keys"]}
-    signs = Int32(select_(negated, -0x7F7F7F80 if cta.config.dtype.itemsize == 1 else -0x7FFF8000, 0))
+    return {part: _load(cta, part, rows) for part in cta.config.key_parts}
+
+
+def store_query(cta: Cta, loaded: Loaded, negated: Boolean) -> None:
+    """The softmax needs a positive scale, so a negative one's sign goes into Q."""
+    signs = Int32(select_(negated, _SIGNS[cta.config.dtype.itemsize] - 2**32, 0))
     with cta.query.acquire():
         for part, blocks in loaded.items():
-            for first in range(0, len(blocks), _COLUMNS // _BLOCK):
-                some = [_scaled(cta, part, first + i, x) for i, x in enumerate(blocks[first:][: _COLUMNS // _BLOCK])]
-                halves = (
-                    [word ^ signs for block in some for row in block[i : i + 2] for word in row.to_elements()]
-                    for i in (0, 2)
-                )
-                tmem.store_fragments(cta.columns[part.source] + first * _BLOCK, list(map(vector, halves)))
+            for first in range(0, len(blocks), _BLOCKS_A_STORE):
+                halves: list[list[Int32]] = [[], []]
+                for block in range(first, min(first + _BLOCKS_A_STORE, len(blocks))):
+                    for i, row in enumerate(_scaled(cta, part, block, blocks[block])):
+                        halves[i // 2] += (word ^ signs for word in row.to_elements())
+                tmem.store_fragments(cta.columns[part.name] + first * _BLOCK, list(map(vector, halves)))
 
 
 def _row(cta: Cta, item: Item, lane: Int32) -> list[Int32]:
@@ -45,18 +49,17 @@ def _row(cta: Cta, item: Item, lane: Int32) -> list[Int32]:
 
 
 def _first_word(part: Part) -> Int32:
-    return (warp_in_group() >> 1) * (part.row_bytes // 4) + (cute.arch.lane_idx() & 3) * 2
+    return (warp_in_group() >> 1) * (part.operand.row_bytes // 4) + (cute.arch.lane_idx() & 3) * 2
 
 
 def _load(cta: Cta, part: Part, rows: list[list[Int32]]) -> list[list[Vector]]:
-    """Two words for each block and row."""
-    query = cta.p.query[part.source]
+    query = cta.p.query[part.name]
     own = [GlobalTensor(Int32, query.part(row).moved(4 * _first_word(part)).address, (Int64(1),)) for row in rows]
-    return [[row.load((word,), 2) for row in own] for word in range(0, part.row_bytes // 4, _BLOCK)]
+    return [[row.load((word,), 2) for row in own] for word in range(0, part.operand.row_bytes // 4, _BLOCK)]
 
 
 def _scaled(cta: Cta, part: Part, block: int, rows: list[Vector]) -> list[Vector]:
-    if (scales := cta.p.channel_scales.get(part.source)) is None:
+    if (scales := cta.p.channel_scales.get(part.name)) is None:
         return rows
     dtype, channel = element_type(cta.config.dtype), 2 * (_first_word(part) + block * _BLOCK)
     factors = vector([scales.load((channel + i,)) for i in range(4)])

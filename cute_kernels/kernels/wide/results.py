@@ -1,45 +1,69 @@
-"""The wide kernel's epilogue: the accumulator goes to the caller's tensor, or to a partial result of the same type."""
+"""The wide kernel's epilogue: the accumulator goes to the caller's tensor, or to a partial result of the same type.
+
+A store takes a cycle of the shared-memory port for each line that it touches, and that port is what the kernel is short
+of. So a warp takes 16 of its rows at a time, and two threads write neighbouring sectors of each.
+"""
+
+from functools import partial
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32, Int64, select_
+from cutlass import Float32, Int32, Int64, Vector, select_
 
 from cute_kernels.kernels.row_softmax import times
 from cute_kernels.kernels.split_kv import Item
 from cute_kernels.kernels.wide.config import OUTPUT_COLUMNS, SOFTMAX_GROUPS
+from cute_kernels.kernels.wide.cta import Cta, Tiles
 from pipelines import tmem
+from pipelines.loops import nonempty_range
 from pipelines.memory import SECTOR_BYTES, GlobalTensor, vector
 from pipelines.roles import thread_in_group
 
 _SHARE = OUTPUT_COLUMNS // SOFTMAX_GROUPS
-_COLUMNS = 64
+_SECTOR = SECTOR_BYTES // 2  # channels
+_STEPS = range(0, _SHARE, 2 * _SECTOR)
+
+
+def store_rows(cta: Cta, item: Item, tiles: Tiles, group: Int32, factor: Float32, lse: Float32) -> None:
+    """Each of a row's four threads brings its factor and LSE, and its warp has a quarter of the channels."""
+    p, row, lane = cta.p, cta.row(thread_in_group()), cute.arch.lane_idx()
+    (index, exists), part, splits = p.schedule.row(item, row), p.schedule.part(item, row), p.schedule.splits
+    column, channel = cta.columns["output"] + group * _SHARE, (thread_in_group() >> 6) * OUTPUT_COLUMNS + group * _SHARE
+    own_lse = GlobalTensor(Float32, _either(item, p.lse.part(index), splits.lse.part(part)), ())
+    cutlass.if_generate(exists & (channel == 0), partial(own_lse.store, (), lse))
+    cutlass.if_generate(tiles.first == tiles.end, partial(_clear, column))
+
+    address = Int64(select_(exists, _either(item, p.out.part(index), splits.values.part(part)), Int64(0)))
+    channel += lane & _SECTOR
+    for first in nonempty_range(0, 32, 16):
+        target, scale = (cute.arch.shuffle_sync(x, first + (lane & 15)) for x in (address, factor))
+        sectors = tmem.load_by_halves(first, [column + step for step in _STEPS], _SECTOR)
+        rounded = [_rounded(cta, values, channel + step, scale) for step, values in zip(_STEPS, sectors, strict=True)]
+        out = GlobalTensor(p.out.dtype, target + Int64(2 * channel), (Int64(1),))
+        cutlass.if_generate(target != 0, partial(_store, out, rounded))
+
+
+def _either(item: Item, whole: GlobalTensor, part: GlobalTensor) -> Int64:
+    return Int64(select_(item.is_whole, whole.address, part.address))
+
+
+def _clear(column: Int32) -> None:
+    """An item without keys never wrote its accumulator, so a product with zero would not do."""
+    for first in nonempty_range(0, _SHARE, _SECTOR):
+        tmem.store(column + first, vector([Int32(0)] * _SECTOR))
+
+
+def _rounded(cta: Cta, values: Vector, channel: Int32, factor: Float32) -> Vector:
+    if (scales := cta.p.channel_scales.get("latent")) is not None:
+        values = values * vector([scales.load((channel + i,)) for i in range(_SECTOR)])
+    return times(values, factor).to(cta.p.out.dtype)
 
 
 @cute.jit
-def store_row(cta: cutlass.Constexpr, item: cutlass.Constexpr, group: Int32, factor: Float32, lse: Float32) -> None:
-    """Each of a row's four threads has a quarter of its channels."""
-    p, row = cta.p, cta.row(thread_in_group())
-    (index, exists), part, splits = p.schedule.row(item, row), p.schedule.part(item, row), p.schedule.splits
-    channel = (thread_in_group() >> 6) * OUTPUT_COLUMNS + group * _SHARE
-    own_lse = _either(item, p.lse.part(index), splits.lse.part(part))
-    out = _either(item, p.out.part(index), splits.values.part(part)).moved(2 * channel)
-    if exists & (channel == 0):
-        own_lse.store((0,), lse)
-    for first in cutlass.range(0, _SHARE, _COLUMNS, unroll=1):
-        (values,) = tmem.load([cta.columns["output"] + group * _SHARE + first], _COLUMNS)
-        if cutlass.const_expr("latent" in p.channel_scales):
-            values = values * vector([p.channel_scales["latent"].load((channel + first + i,)) for i in range(_COLUMNS)])
-        if exists:
-            rounded = times(values, factor).to(out.dtype).bitcast(Int32)
-            # An item without keys never wrote its accumulator, so a product with zero would not do.
-            words = [Int32(select_(factor == 0, 0, word)) for word in rounded.to_elements()]
-            if out.address & (SECTOR_BYTES - 1) == 0:
-                for i in cutlass.range_constexpr(0, len(words), 8):
-                    out.store_sector((first + 2 * i,), vector(words[i : i + 8]))
-            else:
-                for i in cutlass.range_constexpr(0, len(words), 4):
-                    out.store((first + 2 * i,), vector(words[i : i + 4]).bitcast(out.dtype))
-
-
-def _either(item: Item, whole: GlobalTensor, partial: GlobalTensor) -> GlobalTensor:
-    return GlobalTensor(whole.dtype, Int64(select_(item.is_whole, whole.address, partial.address)), (Int64(1),))
+def _store(out: cutlass.Constexpr, sectors: cutlass.Constexpr) -> None:
+    if out.address & (SECTOR_BYTES - 1) == 0:
+        for step, values in zip(_STEPS, sectors, strict=True):
+            out.store_sector((step,), values.bitcast(Int32))
+    else:
+        for step, values in zip(_STEPS, sectors, strict=True):
+            out.store((step,), values)

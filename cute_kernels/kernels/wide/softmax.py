@@ -15,15 +15,16 @@ from cute_kernels.kernels.converter import Rows
 from cute_kernels.kernels.row_softmax import WORD, RowSoftmax, bits_between, rescale
 from cute_kernels.kernels.softmax import sink_logit
 from cute_kernels.kernels.split_kv import Item
-from cute_kernels.kernels.wide.config import OUTPUT_COLUMNS, ROWS, SOFTMAX_GROUPS
+from cute_kernels.kernels.wide.config import BLOCK_KEYS, OUTPUT_COLUMNS, ROWS, SOFTMAX_GROUPS
 from cute_kernels.kernels.wide.cta import Cta, Tiles
-from cute_kernels.kernels.wide.results import store_row
+from cute_kernels.kernels.wide.results import store_rows
 from pipelines import mma, tmem
 from pipelines.barriers import NamedBarrier
 from pipelines.loops import plain_range
 from pipelines.memory import load_shared, store_shared, vector
 from pipelines.roles import GROUP_THREADS, thread_in_group, warp_in_group
 
+_Pair = tuple[Float32, Float32]
 _BOTH_GROUPS = NamedBarrier(1, SOFTMAX_GROUPS * GROUP_THREADS)
 _TINY_SCALE = 1e-30  # in place of zero, which would turn a masked score into NaN
 
@@ -46,7 +47,7 @@ def _attend(cta: Cta, item: Item, tiles: Tiles, scale: Float32, out_scale: Float
     schedule, count = cta.p.schedule, cta.config.keys // 2
     softmax = RowSoftmax.start(count, cta.config.dtype, scale)
     index, exists = schedule.row(item, cta.row(thread_in_group()))
-    seen = schedule.mask.end_key(item.position + index[1] - item.token, item.end) - item.start - _half() * count
+    seen = schedule.mask.end_key(item.position + index[1] - item.token, item.end) - item.start - _half() * WORD
     for tile in plain_range(tiles.first + ((tiles.first ^ _group()) & 1), tiles.end, SOFTMAX_GROUPS):
         factor = _read_scores(cta, softmax, tile, tile > tiles.first, seen - (tile - tiles.first) * cta.config.keys)
         _write_weights(cta, softmax, tile, Float32(select_(tile > tiles.first, factor, 1.0)))
@@ -55,43 +56,47 @@ def _attend(cta: Cta, item: Item, tiles: Tiles, scale: Float32, out_scale: Float
     factor, lse = softmax.finish(sink, _total(cta, softmax, tiles))
     cta.accumulated.wait(tiles.end - 1)
     tmem.fence_after_sync()
-    store_row(cta, item, _group(), factor * out_scale, lse)
+    store_rows(cta, item, tiles, _group(), factor * out_scale, lse)
     tmem.fence_before_sync()
     _BOTH_GROUPS.sync()  # either group's next P lets the whole accumulator be overwritten
 
 
 def _read_scores(cta: Cta, softmax: RowSoftmax, tile: Int32, continues: cutlass.Boolean, seen: Int32) -> Float32:
     """Returns the factor for the output so far. The row sees up to `seen` of this thread's keys."""
-    count, scores = softmax.scores.count, cta.columns["scores"]
-    cta.scored.wait(tile)
-    tmem.fence_after_sync()
-    words = load_shared(cta.mask(tile) + _half() * (count // 8), Int32, count // WORD).to_elements()
-    kept, sent = tmem.load([scores + half * count for half in (_half(), 1 - _half())], count)
-    cta.scores_read.reach(tile)
+    words, scores = [], list[tuple[_Pair, _Pair]]()
+    for block in range(cta.config.blocks):
+        cta.scored[block].wait(tile)
+        tmem.fence_after_sync()
+        first = cta.columns["scores"] + block * BLOCK_KEYS
+        kept, sent = tmem.load([first + half * WORD for half in (_half(), 1 - _half())], WORD)
+        words.append(load_shared(cta.mask(tile) + (2 * block + _half()) * 4, Int32))
+        cta.scores_read[block].reach(tile)
+        if block == 0:
+            cta.exchanged.wait(tile - 1)
+            earlier = _top(cta, tile - 1)
+        scores += zip(_pairs(kept), _pairs(_trade(cta, block, sent)), strict=True)
 
-    cta.exchanged.wait(tile - 1)
-    softmax.follow(Float32(select_(continues, _top(cta, tile - 1), -Float32.inf)))
-    pairs = zip(_pairs(kept), _pairs(_trade(cta, sent)), strict=True)
-    softmax.scores.set(*(x for own, other in pairs for x in cute.arch.add_packed_f32x2(own, other)))
-    is_whole = cute.arch.vote_all_sync((reduce(operator.and_, words) == -1) & (seen >= count))
-    cutlass.if_generate(
-        ~is_whole,
-        lambda: softmax.mask([word & bits_between(Int32(0), seen - i * WORD) for i, word in enumerate(words)]),
-    )
+    softmax.follow(Float32(select_(continues, earlier, -Float32.inf)))
+    softmax.scores.set(*(x for own, other in scores for x in cute.arch.add_packed_f32x2(own, other)))
+    limits = [seen - block * BLOCK_KEYS for block in range(cta.config.blocks)]
+    is_whole = cute.arch.vote_all_sync((reduce(operator.and_, words) == -1) & (limits[-1] >= WORD))
+    masks = (word & bits_between(Int32(0), limit) for word, limit in zip(words, limits, strict=True))
+    cutlass.if_generate(~is_whole, lambda: softmax.mask(list(masks)))
     store_shared(_tops(cta, tile) + thread_in_group() * 4, softmax.top())
     cta.exchanged.reach(tile)
     cta.exchanged.wait(tile)
     return softmax.follow(_top(cta, tile))
 
 
-def _pairs(values: Vector) -> list[tuple[Float32, Float32]]:
+def _pairs(values: Vector) -> list[_Pair]:
     elements = values.to_elements()
     return list(zip(elements[::2], elements[1::2], strict=True))
 
 
-def _trade(cta: Cta, sent: Vector) -> Vector:
-    elements, inbox = sent.to_elements(), cta.at["exchange"] + thread_in_group() * 16
-    outbox, quads = cta.at["exchange"] + (thread_in_group() ^ ROWS) * 16, range(0, len(elements), 4)
+def _trade(cta: Cta, block: int, sent: Vector) -> Vector:
+    boxes = cta.at["exchange"] + block * WORD * 4 * GROUP_THREADS
+    elements, inbox = sent.to_elements(), boxes + thread_in_group() * 16
+    outbox, quads = boxes + (thread_in_group() ^ ROWS) * 16, range(0, len(elements), 4)
     for i in quads:
         store_shared(outbox + i * 4 * GROUP_THREADS, vector(elements[i : i + 4]))
     NamedBarrier(2 + (warp_in_group() & 1), 64).sync()  # the groups never trade at once, so they share these
@@ -109,9 +114,11 @@ def _top(cta: Cta, tile: Int32) -> Float32:
 
 
 def _write_weights(cta: Cta, softmax: RowSoftmax, tile: Int32, factor: Float32) -> None:
-    words = vector([word for _, piece in softmax.weights() for word in piece.to_elements()])
+    pieces = [words for _, words in softmax.weights()]
     cta.accumulated.wait(tile - 1)
-    Rows(cta.at["weights"], mma.SWIZZLE).store(thread_in_group() & (ROWS - 1), words, _half() * (mma.SWIZZLE // 2))
+    for block, words in enumerate(pieces):
+        first = (block * BLOCK_KEYS + _half() * WORD) * cta.config.dtype.itemsize
+        Rows(cta.at["weights"], mma.SWIZZLE).store(thread_in_group() & (ROWS - 1), words, first)
 
     def catch_up() -> None:
         tmem.fence_after_sync()
