@@ -2,7 +2,7 @@
 
 import torch
 
-from scripts.accuracy import BOUND, LSE_BOUND, QUANTISED_ROW_FACTOR, row_errors
+from cute_kernels.reference.accuracy import BOUND, LSE_BOUND, QUANTISED_ROW_FACTOR, row_errors
 
 __all__ = ["BOUND", "LSE_BOUND", "QUANTISED_ROW_FACTOR", "Random", "assert_rows_within", "row_errors", "same_bits"]
 

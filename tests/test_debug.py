@@ -10,7 +10,7 @@ import ptxcheck
 from cute_kernels.runtime.debug import BarrierTimeout, Watchdog
 from cute_kernels.runtime.executor import intercepting
 from cute_kernels.runtime.launch import Launch
-from cute_kernels.runtime.plan import _tensors_in
+from cute_kernels.runtime.plan import tensors_in
 from pipelines import roles
 from pipelines.barriers import BarrierPool
 from pipelines.memory import SharedLayout
@@ -70,9 +70,9 @@ ONE_OF_EACH = ("prolog on a cluster", "GLM in one launch", "decode on one SM", "
 @pytest.mark.parametrize("workload", [marked(each) for each in WORKLOADS if each.name in ONE_OF_EACH], ids=ONE_OF_EACH)
 def test_bounded_kernels_give_the_same_bits_and_bound_every_wait(workload):
     with ptxcheck.checking(sms=workload.sms):
-        expected = _tensors_in(workload.call())
+        expected = tensors_in(workload.call())
     with ptxcheck.checking(sms=workload.sms) as session, intercepting(Watchdog(session, TRIES)):
-        found = _tensors_in(workload.call())
+        found = tensors_in(workload.call())
     assert len(found) == len(expected) > 0 and all(map(same_bits, found, expected))
     for launch in session.launches:
         ptx = launch.binary.ptx.read_text()

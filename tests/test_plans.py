@@ -8,9 +8,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import cute_kernels as ck
 import ptxcheck
+from cute_kernels.cli.layers import Batch, GqaLayer, Tensors
 from cute_kernels.runtime import plan
 from cute_kernels.runtime.executor import executor_for
 from cute_kernels.runtime.launch import named_leaves
+from cute_kernels.runtime.signature import to_numbers
 from scripts.workloads import WORKLOADS
 from tests.accuracy import Random, same_bits
 
@@ -44,7 +46,7 @@ def calls_of(workload, monkeypatch):
 
 def described(launches, call, result):
     """Each tensor is placed within the storage of an argument or a result, or else among the scratch memory."""
-    known = [tensor.untyped_storage().data_ptr() for tensor in plan._tensors_in((*call[1], *call[2].values(), result))]
+    known = [tensor.untyped_storage().data_ptr() for tensor in plan.tensors_in((*call[1], *call[2].values(), result))]
     rows, scratch = [], []
     for kernel, arguments in launches:
         for name, leaf in named_leaves(arguments):
@@ -94,7 +96,7 @@ def test_a_call_that_launches_does_nothing_else_but_allocate_and_take_views(work
 def test_a_replayed_kernel_gives_the_same_bits(name, replays):
     (workload,) = (workload for workload in WORKLOADS if workload.name == name)
     with ptxcheck.checking(sms=workload.sms):
-        first, second = (plan._tensors_in(workload.call()) for _ in range(2))
+        first, second = (plan.tensors_in(workload.call()) for _ in range(2))
     assert len(replays) == 1 and all(map(same_bits, first, second))
 
 
@@ -129,6 +131,17 @@ def test_a_warm_call_still_refuses_what_a_cold_one_does(launches, replays):
         with pytest.raises(TypeError, match="window"):
             ck.attention(q, k, k, causal=True, window=[3], out=out)
     assert not launches
+
+
+def test_weights_that_get_other_memory_are_followed(launches, replays):
+    call = GqaLayer(1, 1, hidden=128).glm_qkv(Tensors("cpu"), Batch(1))
+    weight = call.arguments["w"].weight
+    with ptxcheck.checking():
+        for data in (weight.data, weight.clone(), weight.contiguous()):
+            weight.data = data
+            call()
+            assert data.data_ptr() in to_numbers(launches[-1][1])[0]
+    assert len(replays) == 1 and launches[-1][0] != launches[0][0]  # the last layout takes another kernel
 
 
 def test_a_call_with_no_launch_is_not_memoised():

@@ -87,7 +87,7 @@ def check_not_empty(**tensors: torch.Tensor) -> None:
 
 def may_overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Of two matrices with a last stride of 1. Column slices of one buffer are seen to be apart."""
-    if a.numel() == 0 or b.numel() == 0:
+    if a.numel() == 0 or b.numel() == 0 or a.is_meta:
         return False
     a, b = sorted((a, b), key=torch.Tensor.data_ptr)
     offset, pitch, width = b.data_ptr() - a.data_ptr(), a.stride(0) * a.itemsize, a.shape[1] * a.itemsize

@@ -73,7 +73,7 @@ class MlaPrologWeights(PackedWeights):
         checks.common_device(
             w_dq=w_dq, w_uq_qr=w_uq_qr, w_uk=w_uk, w_dkv_kr=w_dkv_kr, gamma_cq=gamma_cq, gamma_ckv=gamma_ckv
         )
-        gain = 2.0 ** math.frexp(gamma_cq.abs().max().item())[1]
+        gain = 2.0 ** math.frexp(0 if gamma_cq.is_meta else gamma_cq.abs().max().item())[1]
         return cls(
             absorb=packed(w_uk.mT),
             down=packed(torch.cat((w_dq.T, w_dkv_kr.T))),

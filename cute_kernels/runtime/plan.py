@@ -5,8 +5,10 @@ devices, alignments and plain values. They also see which tensors overlap, which
 """
 
 import dataclasses
+import functools
 import itertools
 import numbers
+import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -92,7 +94,7 @@ def memoised(function: Callable[..., Any], writes: Collection[str], names: Seque
         with intercepting(recorder, tensors[0].device):
             result = function(*args, **kwargs)
         arguments = [*zip(names, args, strict=False), *kwargs.items()]
-        written = [name in writes for name, value in arguments for _ in _tensors_in(value)]
+        written = [name in writes for name, value in arguments for _ in tensors_in(value)]
         if (plan := recorder.plan(tensors, written, result)) is not None:
             if len(plans) >= MAX_PLANS:
                 plans.clear()
@@ -100,6 +102,24 @@ def memoised(function: Callable[..., Any], writes: Collection[str], names: Seque
         return result
 
     return call
+
+
+class _Object(NamedTuple):
+    """A cache or a set of weights. It is frozen, so it is described again only if a tensor gets other memory."""
+
+    key: list[Any]
+    tensors: list[torch.Tensor]
+    addresses: list[int]
+
+
+_objects: weakref.WeakKeyDictionary[Any, _Object] = weakref.WeakKeyDictionary()
+_address_of = torch.Tensor.data_ptr
+
+
+@functools.lru_cache(MAX_PLANS)
+def _token_for(key: tuple) -> object:
+    """Stands for the key, and is quicker to hash and to compare."""
+    return object()
 
 
 def _describe(values: Iterable[Any], key: list[Any], tensors: list[torch.Tensor], addresses: list[int]) -> bool:
@@ -113,10 +133,16 @@ def _describe(values: Iterable[Any], key: list[Any], tensors: list[torch.Tensor]
             key += (value.shape, value.stride(), value.dtype, value.device, address & _LOW_BITS)
             tensors.append(value)
             addresses.append(address)
-        elif hasattr(kind, "__dataclass_fields__"):
-            key.append(kind)
-            if not _describe(vars(value).values(), key, tensors, addresses):
-                return False
+        elif hasattr(kind, "__dataclass_fields__") and kind.__hash__ is object.__hash__:
+            known = _objects.get(value)
+            if known is None or list(map(_address_of, known.tensors)) != known.addresses:
+                known = _Object([kind], [], [])
+                if not _describe(vars(value).values(), *known):
+                    return False
+                known = _objects[value] = known._replace(key=[_token_for(tuple(known.key))])
+            key += known.key
+            tensors += known.tensors
+            addresses += known.addresses
         elif isinstance(value, numbers.Real | tuple):
             key += (kind, value if isinstance(value, numbers.Real) else len(value))
             if isinstance(value, tuple) and not _describe(value, key, tensors, addresses):
@@ -126,7 +152,7 @@ def _describe(values: Iterable[Any], key: list[Any], tensors: list[torch.Tensor]
     return True
 
 
-def _tensors_in(value: Any) -> list[torch.Tensor]:
+def tensors_in(value: Any) -> list[torch.Tensor]:
     tensors: list[torch.Tensor] = []
     _describe([value], [], tensors, [])
     return tensors
@@ -174,7 +200,7 @@ class _Recorder:
 
     def plan(self, inputs: list[torch.Tensor], written: list[bool], result: Any) -> Plan | None:
         """None unless the call was all launches, on views of its arguments and its allocations."""
-        results = _tensors_in(result)
+        results = tensors_in(result)
         given = {id(tensor): index for index, tensor in enumerate(inputs) if written[index]}
         made = [tensor for tensor in results if id(tensor) not in given]
         spans = [_span(tensor) for tensor in self.allocated]

@@ -8,8 +8,8 @@ from torch.nn.functional import rms_norm
 
 import cute_kernels as ck
 from cute_kernels import reference
+from cute_kernels.reference.accuracy import BOUND
 from cute_kernels.reference.glm import EPS, HEAD_DIM
-from scripts.accuracy import BOUND
 from scripts.cases.inputs import Inputs
 from scripts.cases.problem import Device, Outputs, Problem, check_rows, total_bytes
 

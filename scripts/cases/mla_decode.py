@@ -8,8 +8,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import cute_kernels as ck
 from cute_kernels import reference
+from cute_kernels.reference.accuracy import BOUND
 from cute_kernels.reference.cache import GROUP, LATENT, ROPE
-from scripts.accuracy import BOUND
 from scripts.cases.inputs import PAGE_SIZE, Inputs, gather_pages, tiled
 from scripts.cases.problem import Device, Outputs, Problem, check_rows, total_bytes
 

@@ -7,8 +7,8 @@ import torch
 
 import cute_kernels as ck
 from cute_kernels import reference
+from cute_kernels.reference.accuracy import BOUND
 from cute_kernels.reference.cache import LATENT
-from scripts.accuracy import BOUND
 from scripts.cases.inputs import Inputs
 from scripts.cases.problem import Device, Outputs, Problem, check_rows, product_flops, stock_linear, total_bytes
 

@@ -8,9 +8,9 @@ from torch.nn.functional import rms_norm
 
 import cute_kernels as ck
 from cute_kernels import reference
+from cute_kernels.reference.accuracy import BOUND, QUANTISED_ROW_FACTOR, row_errors
 from cute_kernels.reference.cache import GROUP, LATENT, MIN_POW2_SCALE, ROPE
 from cute_kernels.reference.mla import rotate
-from scripts.accuracy import BOUND, QUANTISED_ROW_FACTOR, row_errors
 from scripts.cases.inputs import PAGE_SIZE, Inputs
 from scripts.cases.problem import Device, Outputs, Problem, check_rows, product_flops, stock_linear, total_bytes
 

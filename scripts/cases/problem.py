@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from scripts.accuracy import row_errors
+from cute_kernels.reference.accuracy import row_errors
 
 Outputs = tuple[torch.Tensor, ...]
 Device = torch.device | str

@@ -1,4 +1,4 @@
-"""The accuracy bounds of docs/operators.md, which the tests and the benchmark both hold results to."""
+"""The accuracy bounds of docs/operators.md, which the tests, the benchmark and the self-test hold results to."""
 
 import torch
 

@@ -1,0 +1,88 @@
+"""`cute-kernels info`: what is installed, and whether the kernels can run here."""
+
+import importlib.metadata
+import os
+import platform
+import subprocess
+
+import torch
+
+from cute_kernels.cli.layers import KV_CACHES, WEIGHTS
+from cute_kernels.cli.models import PRESETS
+from cute_kernels.ops.cache import FORMATS
+from cute_kernels.runtime import cache
+from cute_kernels.runtime.target import ARCHITECTURES
+
+DISTRIBUTIONS = ("cute-kernels", "torch", "nvidia-cutlass-dsl", "apache-tvm-ffi", "cuda-python")
+
+
+def environment() -> dict[str, str]:
+    switches = [f"{name}={value}" for name, value in sorted(os.environ.items()) if name.startswith("CUTE_")]
+    return {
+        **{name: version(name) or "not installed" for name in DISTRIBUTIONS},
+        "Python": f"{platform.python_version()} on {platform.platform()}",
+        "Compiler": _compiler(),
+        "torch's CUDA": torch.version.cuda or "none: this is a CPU build of torch",
+        "Driver": _driver(),
+        **_gpus(),
+        "Cache": _cache(),
+        "Switches": " ".join(switches) or "none",
+    }
+
+
+def support() -> dict[str, str]:
+    return {
+        "GPUs": ", ".join(f"compute capability {a}.{b} ({arch})" for (a, b), arch in ARCHITECTURES.items()),
+        "CUDA": "13, in both the compiler and the driver",
+        "Operators": ", ".join(sorted(torch.ops.cute_kernels)),
+        "MLA caches": ", ".join(FORMATS),
+        "KV caches": ", ".join(KV_CACHES),
+        "Weights": ", ".join(WEIGHTS),
+        "Presets": ", ".join(PRESETS),
+    }
+
+
+def table(rows: dict[str, str]) -> str:
+    return "\n".join(f"{name:<20}{value}" for name, value in rows.items())
+
+
+def version(distribution: str) -> str | None:
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def _compiler() -> str:
+    try:
+        from cute_kernels.runtime import compiler
+    except Exception as error:  # a broken installation is what this command is for
+        return f"unusable: {type(error).__name__}: {error}"
+    return compiler.toolchain()
+
+
+def _driver() -> str:
+    query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+    try:
+        return subprocess.run(query, check=True, capture_output=True, text=True, timeout=20).stdout.split("\n")[0]
+    except (OSError, subprocess.SubprocessError):
+        return "none that nvidia-smi reports"
+
+
+def _gpus() -> dict[str, str]:
+    rows = {}
+    for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
+        gpu = torch.cuda.get_device_properties(index)
+        arch = ARCHITECTURES.get((gpu.major, gpu.minor), "not supported")
+        sizes = f"{gpu.multi_processor_count} SMs, {gpu.total_memory / 2**30:.0f} GiB"
+        rows[f"GPU {index}"] = f"{gpu.name}, {sizes}, compute capability {gpu.major}.{gpu.minor}: {arch}"
+    return rows or {"GPU": "none; CPU tensors run the reference, and `build` needs no GPU"}
+
+
+def _cache() -> str:
+    folder = cache.cache_folder()
+    if not os.path.isdir(folder):
+        return f"{folder} (not made yet)"
+    if not cache.is_private(folder):
+        return f"{folder} (ignored, because another user can write it)"
+    return f"{folder} ({len(list(folder.glob('[!.]*')))} kernels{'' if os.access(folder, os.W_OK) else ', read-only'})"

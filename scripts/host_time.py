@@ -1,0 +1,79 @@
+"""Measures the CPU time that a call spends in this library's Python, with no GPU.
+
+Calls on CPU tensors go to an executor that allocates and drops the launches. That leaves out what follows on a GPU: the
+look-up of the stream, tvm-ffi, the encoding of tensor maps and the launch itself.
+"""
+
+import argparse
+import functools
+import time
+import timeit
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from cute_kernels.cli.layers import Batch, Call, GqaLayer, MlaLayer, Tensors
+from cute_kernels.runtime.executor import Starter, intercepting
+from cute_kernels.runtime.launch import Kernel
+from cute_kernels.runtime.target import Target
+
+# The time follows the number of tensors and launches, and not their sizes.
+MLA, GQA = MlaLayer(512, 256, 16), GqaLayer(12, 1, hidden=1024, weights="int8")
+BLOCKS = MlaLayer(512, 256, 16, weights="fp8-blocks")
+FEW, MANY = Batch(8), Batch(64)
+
+
+class Dropping:
+    def __init__(self) -> None:
+        self.target, self.device, self.plans = Target("sm_100a", 148), torch.device("cpu"), dict[tuple, Any]()
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def prepare(self, kernel: Kernel, **arguments: Any) -> Callable[[], None]:
+        return lambda: None
+
+    def rehearse(self, variants: object) -> None: ...
+
+    def starter(self, kernel: Kernel, signature: Mapping[str, Any]) -> Starter:
+        return lambda numbers, tensors: None
+
+
+def calls() -> Iterator[tuple[str, Call]]:
+    for recipe in (*MLA.recipes(), MLA.sparse_mla, MLA.selected_attention, *GQA.recipes()):
+        yield recipe.__name__, recipe(Tensors("cpu"), FEW)
+    for recipe in (BLOCKS.mla_prolog, BLOCKS.mla_output):
+        yield f"{recipe.__name__}, FP8 blocks, 64 tokens", recipe(Tensors("cpu"), MANY)
+
+
+def microseconds(call: Callable[[], object], calls: int, repeats: int) -> float:
+    """The best of the repeats, since other processes only ever add to a time."""
+    return min(timeit.repeat(call, timer=time.process_time, number=calls, repeat=repeats)) / calls * 1e6
+
+
+def measure(call: Call, calls: int, repeats: int) -> tuple[float, float]:
+    """Of a warm call, and of one with shapes that are new."""
+    executor, run = Dropping(), functools.partial(call.operator, **call.arguments)
+
+    def afresh() -> None:
+        executor.plans.clear()
+        run()
+
+    with intercepting(executor):
+        run()
+        return microseconds(run, calls, repeats), microseconds(afresh, max(calls // 50, 1), repeats)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--calls", type=int, default=500)
+    parser.add_argument("--repeats", type=int, default=9)
+    options = parser.parse_args()
+    print(f"{'Measured µs of CPU time':<36}{'warm':>8}{'new shapes':>12}")
+    for name, call in calls():
+        print("{:<36}{:8.1f}{:12.0f}".format(name, *measure(call, options.calls, options.repeats)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,139 @@
+"""`cute-kernels info`, `build` and `selftest`."""
+
+import json
+import random
+import re
+import sys
+
+import pytest
+import torch
+import transformers
+
+import ptxcheck
+from cute_kernels.cli import selftest
+from cute_kernels.cli.layers import GqaLayer, MlaLayer, Tensors
+from cute_kernels.cli.main import main
+from cute_kernels.cli.models import layer_of
+from cute_kernels.runtime import cache, compiler
+from cute_kernels.runtime.executor import DEBUG_SWITCH
+from cute_kernels.runtime.target import Target, find_blackwell
+from tests.test_workloads import kernel_classes
+
+B200 = Target("sm_100a", 148)
+CPU = torch.device("cpu")
+
+
+def write_config(tmp_path, config):
+    (tmp_path / "config.json").write_text(config if isinstance(config, str) else json.dumps(config))
+    return str(tmp_path)
+
+
+def test_info_names_the_versions_the_cache_and_the_operators(capsys):
+    assert main(["info"]) == 0
+    text = capsys.readouterr().out
+    assert all(part in text for part in (torch.__version__, compiler.toolchain(), str(cache.cache_folder()), "sm_103a"))
+    assert "mla_decode, mla_output" in text
+
+
+@pytest.mark.parametrize(
+    ("kind", "preset", "more"),
+    [
+        ("DeepseekV3Config", "deepseek-v3", {"quantization_config": {"weight_block_size": [128, 128]}}),
+        ("GlmMoeDsaConfig", "glm-5", {}),
+        ("GptOssConfig", "gpt-oss", {}),
+    ],
+)
+def test_a_hugging_face_config_gives_its_presets_layer(tmp_path, kind, preset, more):
+    assert layer_of(write_config(tmp_path, getattr(transformers, kind)().to_dict() | more), 8) == layer_of(preset, 8)
+
+
+def test_ranks_share_the_heads_and_repeat_the_kv_heads(tmp_path):
+    config = {
+        "dtype": "float16",
+        "text_config": {"hidden_size": 4096, "num_attention_heads": 32, "num_key_value_heads": 4},
+    }
+    layers = [layer_of(write_config(tmp_path, config), ranks, cache="int8") for ranks in (2, 8)]
+    assert layers == [GqaLayer(heads, kv, dtype=torch.float16, cache="int8") for heads, kv in ((16, 2), (4, 1))]
+    assert layer_of("deepseek-v3", 8, weights="int8") == MlaLayer(7168, 1536, 16, weights="int8")
+
+
+@pytest.mark.parametrize(
+    ("words", "config", "message"),
+    [
+        (["deepseek-ai/DeepSeek-V3"], None, "is not a local config.json or its folder, nor one of deepseek-v3"),
+        (["deepseek-v3", "--tp", "3"], None, "--tp is 3; it must divide the model's 128 heads"),
+        (["glm-4.5", "--tp", "3"], None, "must divide the 8 KV heads"),
+        (["llama-3-8b", "--cache", "fp8_ds_mla"], None, "--cache is 'fp8_ds_mla'"),
+        (["llama-3-8b", "--fp8-query"], None, "--fp8-query is not for a grouped-query model"),
+        (["kimi-k2", "--fp8-query"], None, "needs an 'fp8' cache"),
+        ([], "{", "cannot be read as JSON"),
+        ([], {"hidden_size": 64}, "num_attention_heads is None"),
+        ([], {"hidden_size": 160, "num_attention_heads": 2}, "80 channels"),
+        ([], {"hidden_size": 64, "num_attention_heads": 2, "kv_lora_rank": 256, "qk_rope_head_dim": 64}, "(512, 64)"),
+    ],
+)
+def test_build_refuses_with_the_reason(tmp_path, capsys, words, config, message):
+    assert main(["build", *(words or [write_config(tmp_path, config)])]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_build_compiles_with_progress_and_says_if_it_cannot_keep_the_result(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv(cache.SWITCH, str(tmp_path / "cache"))
+    monkeypatch.setattr(GqaLayer, "recipes", lambda layer: [layer.merge_states])
+    for state, total in ((r"[\d.]+ s", "Compiled 1, and found 0"), ("cached", "Compiled 0, and found 1")):
+        assert main(["build", "llama-3-8b", "--arch", "sm_103a"]) == 0
+        assert re.search(rf"\[1/1\] merge_states-sm_103a-\w+ {state}\n{total}", capsys.readouterr().out)
+    (tmp_path / "cache").chmod(0o777)
+    assert main(["build", "llama-3-8b"]) == 2 and "another user can write it" in capsys.readouterr().err
+
+
+def test_the_self_test_reaches_every_kernel(monkeypatch):
+    started = set()
+    monkeypatch.setattr(ptxcheck.Session, "prepare", lambda _, kernel, **__: lambda: started.add(type(kernel)))
+    for check in selftest.CHECKS.values():
+        with ptxcheck.checking():
+            check.recipe(Tensors("cpu"), check.batch)()
+    assert started == kernel_classes()
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.full] * (name != "append_mla")) for name in selftest.CHECKS]
+)
+def test_each_check_passes_in_ptxcheck(name, capsys):
+    session = ptxcheck.Session(Target("sm_100a", 8), random.Random(0), plans={})
+    assert selftest.run_check(selftest.CHECKS[name], CPU, session), capsys.readouterr().out
+    assert len(session.launches) == 2 * capsys.readouterr().out.count("starting ") > 0
+
+
+@pytest.mark.parametrize("name", ["merge_states", "append_mla"])
+def test_a_check_fails_if_its_kernel_does_nothing(name, capsys):
+    session = ptxcheck.Session(B200, random.Random(0), execute=False)
+    assert not selftest.run_check(selftest.CHECKS[name], CPU, session)
+    assert re.search(r"first call: result 0 is off by .* rows, from \[0", capsys.readouterr().out)
+
+
+CHILD = f"""
+import os, sys, time
+print("starting", sys.argv[1], flush=True)
+if sys.argv[1] == "hangs" and os.environ.get("{DEBUG_SWITCH}"):
+    sys.exit("gave up waiting")
+{{"fine": lambda: 0, "wrong": lambda: 1 / 0, "dies": os.abort, "hangs": lambda: time.sleep(600)}}[sys.argv[1]]()
+"""
+
+
+def test_the_report_survives_a_check_that_fails_dies_or_hangs(capsys):
+    assert not selftest.selftest(["wrong", "dies", "hangs", "fine"], [sys.executable, "-S", "-c", CHILD], timeout=3)
+    report = capsys.readouterr().out
+    verdicts = re.findall(r"^(\w+) +(\w+(?: out)?) +\d+ s", report, re.MULTILINE)
+    assert verdicts == [("wrong", "failed"), ("dies", "SIGABRT"), ("hangs", "timed out"), ("fine", "ok")]
+    assert "--- hangs: timed out\nstarting hangs\n" in report and "ZeroDivisionError" in report
+    assert f"--- hangs again, with {DEBUG_SWITCH}=1: failed\nstarting hangs\ngave up waiting" in report
+    assert torch.__version__ in report and report.endswith("1 of 4 checks passed\n")
+
+
+def test_the_self_test_runs_on_a_blackwell_gpu_and_nowhere_else(capsys):
+    assert main(["selftest", "merge"]) == (0 if find_blackwell() else 2)
+    assert find_blackwell() or "Nothing was run" in capsys.readouterr().err
+    assert (
+        main(["selftest", "merge", "sparce"]) == 2 and "no check's name starts with 'sparce'" in capsys.readouterr().err
+    )
