@@ -19,7 +19,7 @@ from tests.kernels.audit import audit_binary
 
 
 def merge_arguments(dtype=torch.bfloat16):
-    splits = Splits(torch.zeros(2, 1, 3, 512), torch.zeros(2, 1, 3), torch.zeros(1, 8, dtype=torch.int32), 1)
+    splits = Splits(torch.zeros(2, 1, 3, 512, dtype=dtype), torch.zeros(2, 1, 3), torch.zeros(1, 8).int(), 1)
     return {"splits": splits, "out": torch.zeros(1, 1, 3, 512, dtype=dtype), "lse": torch.zeros(1, 1, 3), "blocks": 1}
 
 

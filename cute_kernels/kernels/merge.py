@@ -21,7 +21,7 @@ from pipelines.memory import Registers, TensorArgument, vector
 
 State = tuple[Float32, Vector]
 _THREADS, _BLOCKS_PER_SM = 256, 4
-_PIECE_BYTES = 16  # of a partial result, which one thread loads
+_PIECE = 8  # channels of a partial result, which one thread loads
 _PARTS_AT_ONCE = 4  # whose loads a thread has in flight together
 _SHARERS = (2, 4, 8, 16)  # lanes that may divide a piece's parts. Any more, and a warp would read half sectors
 
@@ -58,7 +58,7 @@ _RECORD_WORDS = len(fields(Record))
 class Splits:
     """The partial results of split-KV attention. Each worker may open one split row tile and continue another."""
 
-    values: TensorArgument  # [opens, worker, row, channel]
+    values: TensorArgument  # [opens, worker, row, channel], in the output's 16-bit type
     lse: TensorArgument
     records: TensorArgument  # [worker, the words of a Record]
     step: Int32  # from the worker with one part to the worker with the next
@@ -78,7 +78,7 @@ class Splits:
 
     def prepare_merge(self, executor: Executor, out: torch.Tensor, lse: torch.Tensor) -> Callable[[], None]:
         """In one wave of CTAs, since a second would wait out every latency again."""
-        needed = -(-self.values[0, 0].numel() * self.values.itemsize // (_PIECE_BYTES * _THREADS))
+        needed = -(-self.values[0, 0].numel() // (_PIECE * _THREADS))
         blocks = min(needed, _BLOCKS_PER_SM * executor.target.sms // len(self.records))
         return executor.prepare(MergeSplits(out.shape[3]), splits=self, out=out, lse=lse, blocks=blocks)
 
@@ -113,11 +113,6 @@ class _Merge:
     lse: TensorArgument
     blocks: Int32
 
-    @property
-    def piece(self) -> int:
-        """Its channels."""
-        return _PIECE_BYTES * 8 // self.splits.values.dtype.width
-
     @cute.jit
     def run(self) -> None:
         """A warp has `width` pieces at a time. Lanes that lie `width` apart take different parts of the same piece."""
@@ -127,8 +122,8 @@ class _Merge:
             width, followers = Int32(32) >> sharing, record.parts - 1
             warp = (cute.arch.block_idx()[1] * (_THREADS // 32) + cute.arch.warp_idx()) * followers + record.earlier - 1
             step = self.blocks * (_THREADS // 32) * followers * width
-            for first in cutlass.range(warp * width, record.rows * (self.channels // self.piece), step, unroll=1):
-                row, channel = divide((first + (lane & (width - 1))) * self.piece, self.channels)
+            for first in cutlass.range(warp * width, record.rows * (self.channels // _PIECE), step, unroll=1):
+                row, channel = divide((first + (lane & (width - 1))) * _PIECE, self.channels)
                 state = self._own_parts(row, channel, lane >> (5 - sharing), Int32(1) << sharing)
                 apart = width
                 while apart < 32:
@@ -137,18 +132,21 @@ class _Merge:
                 self._store(row, channel, lane < width, state)
 
     def _own_parts(self, row: Int32, channel: Int32, own: Int32, sharers: Int32) -> Registers:
-        state = Registers.holding(Float32(-Float32.inf), *[Float32(0)] * self.piece)
+        state = Registers.holding(Float32(-Float32.inf), *[Float32(0)] * _PIECE)
         for first in nonempty_range(0, self.record.parts, _PARTS_AT_ONCE * sharers):
             _add(state, [self._load(first + i * sharers + own, row, channel) for i in range(_PARTS_AT_ONCE)])
         return state
 
     def _load(self, part: Int32, row: Int32, channel: Int32) -> State:
+        """The scratch is small and contiguous. One 32-bit offset takes far fewer instructions than 64-bit strides."""
         splits, exists = self.splits, (part < self.record.parts) & (row < self.record.rows)
-        index = (Int32(part == 0), cute.arch.block_idx()[0] + (part - self.record.earlier) * splits.step, row)
-        words = splits.values.part(index).moved(channel * (_PIECE_BYTES // self.piece))
-        loaded = replace(words, dtype=Int32).load_if(exists, (0,), _PIECE_BYTES // 4)
-        lse = Float32(select_(exists, splits.lse.load_if(exists, index), -Float32.inf))
-        return lse, loaded.bitcast(splits.values.dtype).to(Float32)
+        worker = cute.arch.block_idx()[0] + (part - self.record.earlier) * splits.step
+        opened, rows = (Int32(stride) for stride in splits.lse.strides[:2])
+        place = Int32(select_(part == 0, opened, 0)) + worker * rows + row
+        lse = splits.lse.moved(4 * place).load_if(exists, ())
+        words = replace(splits.values, dtype=Int32).moved(2 * (place * self.channels + channel))
+        values = words.load_if(exists, (), _PIECE // 2).bitcast(splits.values.dtype)
+        return Float32(select_(exists, lse, -Float32.inf)), values.to(Float32)
 
     @cute.jit
     def _store(self, row: Int32, channel: Int32, wanted: Boolean, state: cutlass.Constexpr) -> None:

@@ -8,23 +8,23 @@ takes an equal run of all requests' slots.
 So only a worker's first and last items can be parts of a split unit, and that bounds the partial results.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 
 import cutlass
 import cutlass.cute as cute
 import torch
-from cutlass import Boolean, Int32, select_
+from cutlass import Boolean, Int32, Int64, select_
 
 from cute_kernels.kernels.merge import Record, Splits
 from cute_kernels.kernels.paging import Keys, Queries, Sequence, Span
 from cute_kernels.kernels.softmax import Mask
 from cute_kernels.runtime.executor import Executor
 from cute_kernels.runtime.signature import INT32_MAX
-from pipelines.integers import ceil_divide, divide
+from pipelines.integers import Divisor, ceil_divide, divide
 from pipelines.loops import nonempty_range
-from pipelines.memory import Registers
+from pipelines.memory import GlobalTensor, Registers
 from pipelines.reduce import running_sums
 
 _MIN_SHARE = 2  # slots: less is not worth a partial result
@@ -97,6 +97,7 @@ class Schedule:
     worker_shift: Int32  # and of a worker's CTAs
     epilogue: Int32
     splits: Splits
+    by: Mapping[str, Divisor]  # five of the sizes above again: the first load waits for a chain of divisions by them
 
     @classmethod
     def plan(
@@ -109,7 +110,6 @@ class Schedule:
         out: torch.Tensor,
         kv_heads: int,
         max_tokens: int,
-        partial_dtype: torch.dtype = torch.float32,
     ) -> "Schedule":
         """From shapes alone. `max_tokens` is of a request, and only a hint if queries are ragged."""
         (batch, tokens, heads, channels), requests = out.shape, queries.requests
@@ -130,10 +130,12 @@ class Schedule:
                 "call of the decode kernel; pass fewer requests or a narrower block table"
             )
         teams = min(workers // team_size, -(-slots // _MIN_SHARE))
-        splits = Splits.allocate(executor, teams, team_size, tiling.heads * tiling.tokens, channels, partial_dtype)
+        splits = Splits.allocate(executor, teams, team_size, tiling.heads * tiling.tokens, channels, out.dtype)
         rows = (kv_heads, group, tiling.heads, tiling.tokens, head_tiles)
         shifts = (tiling.keys.bit_length() - 1, tiling.ctas.bit_length() - 1)
-        return cls(queries, keys, mask, *rows, team_size, teams, *shifts, tiling.epilogue, splits)
+        divisors = {"heads": tiling.heads, "tokens": tiling.tokens, "head_tiles": head_tiles}
+        by = {name: Divisor.of(n) for name, n in (divisors | {"team_size": team_size, "teams": teams}).items()}
+        return cls(queries, keys, mask, *rows, team_size, teams, *shifts, tiling.epilogue, splits, by)
 
     def with_merge(
         self, executor: Executor, attend: Callable[[], None], out: torch.Tensor, lse: torch.Tensor
@@ -153,13 +155,21 @@ class Schedule:
     def worker(self) -> Int32:
         return cute.arch.block_idx()[0] >> self.worker_shift
 
-    def part(self, item: Item, row: Int32) -> tuple[Int32, Int32, Int32]:
-        """A row's index in `splits`, for an item that is not whole."""
-        return item.opens, self.worker, row
+    def destination(
+        self, item: Item, row: Int32, out: GlobalTensor, lse: GlobalTensor
+    ) -> tuple[Boolean, GlobalTensor, GlobalTensor]:
+        """Whether the item has such a row, and where its channels and its LSE go: to the caller, or to the merge."""
+        (index, exists), part = self.row(item, row), (item.opens, self.worker, row)
+
+        def either(whole: GlobalTensor, split: GlobalTensor) -> GlobalTensor:
+            address = select_(item.is_whole, whole.part(index).address, split.part(part).address)
+            return GlobalTensor(whole.dtype, Int64(address), (Int64(1),))
+
+        return exists, either(out, self.splits.values), either(lse, self.splits.lse)
 
     def row(self, item: Item, row: Int32) -> tuple[tuple[Int32, Int32, Int32], Boolean]:
         """A tile row's index in Q, and whether the item has such a row."""
-        token, head = divide(row, self.box_heads)
+        token, head = divide(row, self.by["heads"])
         return (item.batch, item.token + token, item.head + head), (token < item.tokens) & (head < item.heads)
 
     def rows_seeing(self, item: Item, key: Int32) -> tuple[Int32, Int32]:
@@ -172,7 +182,7 @@ class Schedule:
 
     @cute.jit
     def _for_each_item(self, work: cutlass.Constexpr[Callable[[Item], None]]) -> None:
-        team, member = divide(self.worker, self.team_size)
+        team, member = divide(self.worker, self.by["team_size"])
         self._announce(True, None)
         first_request, first_slot, share = self._find_start(team)
         state = Registers.holding(first_request, first_slot, share)
@@ -208,7 +218,7 @@ class Schedule:
             first, count, slot, share = state.get()
             run = ceil_divide(count, 32 * _RUNS_A_LANE)
             ends = running_sums(*self._slots(first + cute.arch.lane_idx() * _RUNS_A_LANE * run, run))
-            even = cutlass.max(ceil_divide(cute.arch.shuffle_sync(ends[-1], 31), self.teams), _MIN_SHARE)
+            even = cutlass.max(ceil_divide(cute.arch.shuffle_sync(ends[-1], 31), self.by["teams"]), _MIN_SHARE)
             slot, share = Int32(select_(share == 0, team * even, slot)), Int32(select_(share == 0, even, share))
             runs_before = cute.arch.warp_redux_sync(sum(Int32(end <= slot) for end in ends), "add")
             slots_before = reduce(cutlass.max, [Int32(select_(end <= slot, end, 0)) for end in ends])
@@ -231,13 +241,13 @@ class Schedule:
         span, sequence = self.queries.request(self.keys, index)
         anchor = self.mask.first_key(sequence.end - span.count) & -self.keys.box_rows
         tiles = (sequence.end - anchor + self._tile_keys - 1) >> self.key_shift
-        row_tiles = ceil_divide(span.count, self.box_tokens) * self.head_tiles
-        turns = ceil_divide(row_tiles * self.kv_heads, self.team_size)
+        row_tiles = ceil_divide(span.count, self.by["tokens"]) * self.head_tiles
+        turns = ceil_divide(row_tiles * self.kv_heads, self.by["team_size"])
         return _Request(span, sequence, anchor, tiles, row_tiles, turns * (tiles + self.epilogue))
 
     def _item(self, request: _Request, unit: Int32, first_tile: Int32, end_tile: Int32, share: Int32) -> Item:
         kv_head, row_tile = divide(unit, request.row_tiles)
-        token_tile, head_tile = divide(row_tile, self.head_tiles)
+        token_tile, head_tile = divide(row_tile, self.by["head_tiles"])
         token, head = token_tile * self.box_tokens, head_tile * self.box_heads
         tokens, length = cutlass.min(request.span.count - token, self.box_tokens), request.sequence.end
         position = length - request.span.count + token

@@ -26,7 +26,7 @@ def prepare(executor: Executor, call: MlaCall) -> Callable[[], None]:
     way = Way.choose(keys, *parts.values())
     config = WideConfig(call.q_nope.dtype, call.cache.latent.dtype, call.cache.rope.dtype, way, "value" in parts)
     tiling = Tiling(config.keys, *_packing(call.heads, tokens, PAIR * ROWS), PAIR, EPILOGUE_TILES)
-    schedule = Schedule.plan(executor, tiling, queries, keys, call.mask(), call.out, 1, tokens, call.out.dtype)
+    schedule = Schedule.plan(executor, tiling, queries, keys, call.mask(), call.out, 1, tokens)
     attend = executor.prepare(
         WideAttention(config),
         query={"latent": call.q_nope.view(torch.int32), "rope": call.q_rope.view(torch.int32)},

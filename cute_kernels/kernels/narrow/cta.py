@@ -15,7 +15,6 @@ from cute_kernels.kernels.loader import Source
 from cute_kernels.kernels.narrow import config as budget
 from cute_kernels.kernels.narrow.config import NarrowConfig
 from cute_kernels.kernels.narrow.format import Chunk
-from cute_kernels.kernels.narrow.results import Results
 from cute_kernels.kernels.paging import OptionalTensor
 from cute_kernels.kernels.softmax import Logits
 from cute_kernels.kernels.split_kv import Item, Schedule
@@ -39,7 +38,8 @@ class Params:
     sinks: OptionalTensor
     logits: Logits
     schedule: Schedule
-    results: Results
+    out: TensorArgument  # [batch, token, head, channel]
+    lse: TensorArgument
 
 
 @dataclass(frozen=True)

@@ -29,8 +29,10 @@ def convert_keys(cta: cutlass.Constexpr, item: cutlass.Constexpr) -> None:
 
 @cute.jit
 def convert_values(cta: cutlass.Constexpr, item: cutlass.Constexpr) -> None:
+    """The chunks are all alike. Unrolled, their addresses would be hoisted into more registers than there are."""
+    chunk = cta.config.format.values[0]
     for tile in cutlass.range(item.start, item.end, KEYS, unroll=1):
-        for chunk in cta.config.format.values:
+        for _ in cutlass.range(len(cta.config.format.values), unroll=1):
             with cta.raw_values.wait() as raw:
                 halves = [_own_channels(cta, item, tile, raw.address, chunk, half) for half in range(2)]
             halves = [_operand(cta, chunk, words) for words in halves]

@@ -10,7 +10,6 @@ from cute_kernels.kernels.loader import Source, Way, rows_of
 from cute_kernels.kernels.narrow.config import NarrowConfig
 from cute_kernels.kernels.narrow.format import KEYS, Format
 from cute_kernels.kernels.narrow.kernel import NarrowAttention
-from cute_kernels.kernels.narrow.results import Results
 from cute_kernels.kernels.paging import Keys, OptionalTensor, Queries
 from cute_kernels.kernels.softmax import Logits, Mask
 from cute_kernels.kernels.split_kv import Schedule, Tiling
@@ -53,7 +52,8 @@ class Decode:
             sinks=OptionalTensor.of(executor, self.sinks, 1, torch.float32),
             logits=self.logits,
             schedule=schedule,
-            results=Results(out, lse),
+            out=out,
+            lse=lse,
         )
         return schedule.with_merge(executor, attend, out, lse)
 

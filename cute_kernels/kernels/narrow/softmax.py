@@ -16,7 +16,7 @@ from cute_kernels.kernels.narrow.config import SCALE_ROW_BYTES
 from cute_kernels.kernels.narrow.cta import Cta
 from cute_kernels.kernels.narrow.factors import Factors
 from cute_kernels.kernels.narrow.format import KEYS
-from cute_kernels.kernels.narrow.results import output_column
+from cute_kernels.kernels.narrow.results import output_column, store_rows
 from cute_kernels.kernels.softmax import HEADROOM, NO_KEY_YET, exp2, finish, is_past, raised, rounded, sink_logit
 from pipelines import tmem
 from pipelines.integers import clamp
@@ -62,10 +62,7 @@ def _attend(factors: cutlass.Constexpr, cta: cutlass.Constexpr, item: cutlass.Co
 
     total = cta.reducer.reduce(rows.sums.get(), operator.add)
     factor, lse = finish(rows.own_reference.get()[0], total, sink)
-    cta.weights.drain()
-    tmem.fence_after_sync()
-    cta.p.results.store(cta.config, cta.p.schedule, item, cta.output, factors.output, index, exists, factor, lse)
-    tmem.fence_before_sync()
+    store_rows(cta, item, factor, lse, factors.output)
 
 
 def _read_scales(cta: Cta) -> tuple[Boolean, list[Float32], list[Float32]]:
@@ -130,7 +127,7 @@ def _raise_references(
         cta.weights.drain()
         tmem.fence_after_sync()
         for chunk in cutlass.range(len(cta.config.format.values), unroll=1):
-            column = output_column(cta.config, cta.output, chunk)
+            column = output_column(cta, chunk)
             tmem.store(column, tmem.load([column], cta.config.rows)[0] * factors)
         tmem.fence_before_sync()  # the next P hands the output back
     rows.own_reference.set(new)

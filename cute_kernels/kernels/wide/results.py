@@ -27,13 +27,12 @@ _STEPS = range(0, _SHARE, 2 * _SECTOR)
 def store_rows(cta: Cta, item: Item, tiles: Tiles, group: Int32, factor: Float32, lse: Float32) -> None:
     """Each of a row's four threads brings its factor and LSE, and its warp has a quarter of the channels."""
     p, row, lane = cta.p, cta.row(thread_in_group()), cute.arch.lane_idx()
-    (index, exists), part, splits = p.schedule.row(item, row), p.schedule.part(item, row), p.schedule.splits
+    exists, out_row, own_lse = p.schedule.destination(item, row, p.out, p.lse)
     column, channel = cta.columns["output"] + group * _SHARE, (thread_in_group() >> 6) * OUTPUT_COLUMNS + group * _SHARE
-    own_lse = GlobalTensor(Float32, _either(item, p.lse.part(index), splits.lse.part(part)), ())
-    cutlass.if_generate(exists & (channel == 0), partial(own_lse.store, (), lse))
+    cutlass.if_generate(exists & (channel == 0), partial(own_lse.store, (0,), lse))
     cutlass.if_generate(tiles.first == tiles.end, partial(_clear, column))
 
-    address = Int64(select_(exists, _either(item, p.out.part(index), splits.values.part(part)), Int64(0)))
+    address = Int64(select_(exists, out_row.address, Int64(0)))
     channel += lane & _SECTOR
     for first in nonempty_range(0, 32, 16):
         target, scale = (cute.arch.shuffle_sync(x, first + (lane & 15)) for x in (address, factor))
@@ -41,10 +40,6 @@ def store_rows(cta: Cta, item: Item, tiles: Tiles, group: Int32, factor: Float32
         rounded = [_rounded(cta, values, channel + step, scale) for step, values in zip(_STEPS, sectors, strict=True)]
         out = GlobalTensor(p.out.dtype, target + Int64(2 * channel), (Int64(1),))
         cutlass.if_generate(target != 0, partial(_store, out, rounded))
-
-
-def _either(item: Item, whole: GlobalTensor, part: GlobalTensor) -> Int64:
-    return Int64(select_(item.is_whole, whole.address, part.address))
 
 
 def _clear(column: Int32) -> None:
