@@ -95,7 +95,14 @@ ONE_STEP = 2e-3  # a value on a rounding edge may fall to either side; rounding 
     ("name", "stored", "mask", "options"),
     [
         *((name, E4M3, PADDED, {}) for name in CONFIGS),
-        pytest.param("qwen3", torch.float8_e5m2, PADDED, {"max_new_tokens": 70}, id="outgrowing its buffers"),
+        pytest.param(
+            "qwen3",
+            torch.float8_e5m2,
+            PADDED,
+            {"max_new_tokens": 70},
+            marks=pytest.mark.full,
+            id="outgrowing its buffers",
+        ),
         pytest.param("gemma3", E4M3, PADDED, {"num_beams": 3}, id="beams"),
         pytest.param("gemma3", torch.int8, PADDED, {"prefill_chunk_size": 4}, id="chunks"),
         pytest.param("gemma3", E4M3, PADDED[:1], {"prompt_lookup_num_tokens": 3, "max_new_tokens": 20}, id="drafts"),

@@ -15,7 +15,7 @@ import torch
 from cute_kernels.compat import flashinfer, flashmla, sglang, vllm
 from tests.accuracy import BOUND, LSE_BOUND, Random, assert_rows_within, same_bits
 from tests.kernels.attention_cases import E4M3
-from tests.kernels.cases import BF16, DEVICE, indices, poisoned
+from tests.kernels.cases import BF16, DEVICE, also, indices, poisoned
 
 HEADS, PAGE, SCALE = 4, 64, 0.1352338
 LENGTHS, TABLE = (70, 5, 0), [[2, 1], [3, 0], [0, 0]]  # the last request is a graph's padding
@@ -119,7 +119,7 @@ def test_vllm_flashinfer_mla_with_drafts_of_different_lengths(launching, fp8):
     fp8.check(q, causal([3, 1, 0]), out, q_scale=1.3)
 
 
-@pytest.mark.parametrize("tokens", [[1, 1, 1], [2, 2, 2], [3, 1, 0]], ids=str)
+@pytest.mark.parametrize("tokens", [also([1, 1, 1]), [2, 2, 2], [3, 1, 0]], ids=str)
 def test_vllm_flashinfer_mla_and_sglang_cutedsl_mla_backend_with_dcp(launching, fp8, tokens):
     """The pool is rank 1's of 2, so its key i stands at position 2i + 1."""
     whole, is_ragged = (140, 11, 0), len(set(tokens)) > 1
@@ -134,7 +134,7 @@ def test_vllm_flashinfer_mla_and_sglang_cutedsl_mla_backend_with_dcp(launching, 
 
 @pytest.mark.parametrize(
     ("options", "base"),
-    [({}, 2), ({"return_lse_base": "basee"}, math.e), ({"backend": "cute-dsl", "return_lse_base": "base2"}, 2)],
+    [({}, 2), ({"return_lse_base": "basee"}, math.e), also({"backend": "cute-dsl", "return_lse_base": "base2"}, 2)],
 )
 def test_sglang_trtllm_mla_backend(launching, options, base):
     mla = Mla(launching, "auto")
@@ -167,6 +167,7 @@ def test_vllm_flashinfer_mla_sparse_and_sglang_dsa_dcp(launching, fp8):
     fp8.check(q, VALID, out, lse, q_scale=1.3, base=2)
 
 
+@pytest.mark.full
 def test_flashinfer_bounds_a_sparse_list_by_its_tokens_place(launching, fp8):
     q, table = fp8.query(1, 2, dtype=E4M3), indices([[SELECTED[0]] * 2])
     arguments = trtllm_arguments(fp8, block_tables=table, seq_lens=indices([7]), sparse_mla_top_k=16)
@@ -256,7 +257,7 @@ def test_sparse_prefill_in_vllm_and_sglang(launching):
 
 @pytest.mark.parametrize(
     ("kv_cache_dtype", "q_dtype", "window", "softcap"),
-    [("fp8", E4M3, (-1, -1), 0), ("fp8", BF16, (19, 0), 2.0), ("auto", BF16, (-1, -1), 0)],
+    [("fp8", E4M3, (-1, -1), 0), also("fp8", BF16, (19, 0), 2.0), also("auto", BF16, (-1, -1), 0)],
 )
 def test_vllm_flash_attn(launching, kv_cache_dtype, q_dtype, window, softcap):
     """A prompt, a decoding request and padding. K and V share the pool's rows, and Q, K and V the projection's."""

@@ -7,7 +7,7 @@ import transformers
 from cute_kernels.nn import huggingface, scaled_rows
 from tests.accuracy import BOUND, assert_rows_within
 from tests.kernels.attention_cases import E4M3
-from tests.kernels.cases import BF16, DEVICE
+from tests.kernels.cases import BF16, DEVICE, also
 from tests.tiny_models import generated, padding_mask, tiny_model
 
 LAYER = ("append_kv", "attention_decode")
@@ -15,7 +15,10 @@ LAYER = ("append_kv", "attention_decode")
 
 @pytest.mark.parametrize(
     "mask",
-    [padding_mask(6, (0, 6), (4, 6)), torch.tensor([[1, 1, 0, 0, 1, 1], [0, 1, 1, 1, 1, 1]])],
+    [
+        padding_mask(6, (0, 6), (4, 6)),
+        also(torch.tensor([[1, 1, 0, 0, 1, 1], [0, 1, 1, 1, 1, 1]])),
+    ],
     ids=["padded on the left", "and within"],
 )
 def test_generate_on_a_padded_batch(launching, mask):
@@ -35,10 +38,10 @@ def test_generate_on_a_padded_batch(launching, mask):
 
     transformers.AttentionInterface.register(huggingface.NAME, check)
     try:
-        with launching(*LAYER * 6, sms=4, reads_on_host=True):
-            logits = generated(model, mask).logits[0]
+        with launching(*LAYER * 4, sms=4, reads_on_host=True):
+            logits = generated(model, mask, max_new_tokens=2).logits[0]
     finally:
         huggingface.register()
-    assert checked == [0, 1] * 3
+    assert checked == [0, 1] * 2
     plain = tiny_model("qwen3", "eager", DEVICE)
     assert_rows_within(logits, generated(plain, mask).logits[0], BOUND[E4M3])

@@ -47,7 +47,7 @@ def batch():
 
 def test_ragged_prompts_in_chunks_beside_decoding_and_then_a_decode_step(launching, batch):
     layer, results, done = batch.layer(), [[], [], []], [0, 0, 0]
-    for counts in ([9, 1, 0], [11, 1, 17]):
+    for counts in ([17, 1, 0], [3, 1, 17]):
         rows = [x[first : first + count] for x, first, count in zip(batch.x, done, counts, strict=True)]
         done = [first + count for first, count in zip(done, counts, strict=True)]
         x = torch.cat((*rows, torch.full_like(rows[0][:2], torch.nan)))  # with a graph's padding
@@ -73,6 +73,7 @@ def test_a_batch_padded_on_the_left_on_the_right_and_within(launching, batch):
     assert not y[mask == 0].any()
 
 
+@pytest.mark.full
 def test_a_step_compiles_into_one_graph(launching, batch):
     def step(layer, x, mask):
         return layer(x, layer.plan(batch.table, attention_mask=mask, tokens=2))

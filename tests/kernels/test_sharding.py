@@ -1,20 +1,26 @@
 """Gloo ranks on loopback, each running the compiled kernels in ptxcheck, give the result of one rank."""
 
+import datetime
 import socket
 import subprocess
 import sys
 
 import pytest
 import torch
+import torch.distributed as dist
 
+import ptxcheck
+from cute_kernels.nn import MlaAttention
 from cute_kernels.nn.mla_config import MlaConfig
 from cute_kernels.nn.mla_weights import LayerTensors
 from examples import sharded_mla
-from tests.accuracy import BOUND, assert_rows_within, same_bits
-from tests.kernels import sharded_rank
+from tests.accuracy import BOUND, Random, assert_rows_within, same_bits
+from tests.kernels.audit import audit
+from tests.kernels.cases import BF16, also
 from tests.mla_models import Model
 
-BF16 = torch.bfloat16
+PROMPTS = (33, 2)  # the second never leaves its first page, so a rank that shares it has no keys
+PAGE_SIZE = 16
 
 
 @pytest.fixture(autouse=True)
@@ -22,30 +28,69 @@ def loopback(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
 
 
-def launches(merges):
+def run(config, tensors, arch, steps, context_ranks=1, **groups):
+    """The outputs and launches of ragged prompts and of one or two decode steps. The second is sparse."""
+    layer = MlaAttention(config, tensors, dtype=BF16, **groups).allocate_cache(8 // context_ranks, PAGE_SIZE)
+    layer.cache.scale.fill_(torch.nan)
+    table = torch.arange(layer.cache.pages, dtype=torch.int32).flip(0).view(2, -1)
+    lengths, random, hidden = torch.tensor(PROMPTS, dtype=torch.int32), Random(), layer.config.hidden
+    starts = torch.tensor([0, *PROMPTS]).cumsum(0, dtype=torch.int32)
+    selected = torch.tensor([[[34, 2, 9, 20]], [[3, -1, 0, 7]]], dtype=torch.int32)
+    with ptxcheck.checking(sms=1, arch=arch) as report:
+        prompts = layer.plan(table, lengths, tokens=sum(PROMPTS), cu_seqlens_q=starts, max_seqlen_q=max(PROMPTS))
+        results = [layer(random.normal(sum(PROMPTS), hidden), prompts)]
+        for new, selection in enumerate((None, selected)[:steps], 1):
+            results.append(
+                layer(random.normal(2, 1, hidden), layer.plan(table, lengths + new, tokens=1), selection)[:, 0]
+            )
+    for launch in report.launches:
+        audit(launch)
+    return torch.cat(results), [launch.kernel for launch in report.launches if launch.kernel != "merge_splits"]
+
+
+def run_rank(rank, ranks, shardings, folder, *arguments):
+    """`shardings` are the numbers of ranks that share a context. The others share heads."""
+    torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
+    store, timeout = dist.FileStore(str(folder / "store"), ranks), datetime.timedelta(minutes=10)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks, timeout=timeout)
+    with pytest.raises(ValueError, match="are in both groups"):
+        MlaAttention(*arguments[:2], head_group=dist.group.WORLD, context_group=dist.group.WORLD)
+    with pytest.raises(ValueError, match="must divide the 3 heads"):
+        MlaAttention(arguments[0] | {"num_attention_heads": 3}, {}, head_group=dist.group.WORLD)
+    for context_ranks in shardings:
+        grid = torch.arange(ranks).view(-1, context_ranks)
+        context, heads = (dist.new_subgroups_by_enumeration(rows.tolist())[0] for rows in (grid, grid.T))
+        result = run(*arguments, context_ranks, head_group=heads, context_group=context)
+        torch.save(result, folder / f"{context_ranks}-{rank}.pt")
+    dist.destroy_process_group()
+
+
+def launches(steps, merges):
     return [
         kernel
-        for attention in ("mla_wide", "mla_decode", "mla_decode")
+        for attention in ("mla_wide", *["mla_decode"] * steps)
         for kernel in ("mla_prolog_down", "mla_prolog_up", attention, *["merge_states"] * merges, "linear", "linear")
     ]
 
 
 @pytest.mark.parametrize(
-    ("ranks", "shardings"),
-    [(2, (1, 2)), pytest.param(4, (2, 4), marks=pytest.mark.full)],
+    ("ranks", "shardings", "steps"),
+    [(2, (1, 2), 1), also(4, (2, 4), 2)],
     ids=["heads, and then context", "both at once, and a context on four"],
 )
-def test_every_rank_gets_the_result_of_one(tmp_path, arch, ranks, shardings):
-    model = Model()
-    arguments = (model.config, model.attention.state_dict(), arch)
-    expected, launched = sharded_rank.run(*arguments)  # which also compiles for the ranks
-    assert launched == launches(0)
+def test_every_rank_gets_the_result_of_one(tmp_path, arch, ranks, shardings, steps):
+    model = Model(hidden_size=64, q_lora_rank=64)
+    arguments = (model.config, model.attention.state_dict(), arch, steps)
+    expected, launched = run(*arguments)  # the forked ranks inherit the kernels that this compiles and parses
+    assert launched == launches(steps, 0)
 
-    torch.multiprocessing.spawn(sharded_rank.main, (ranks, shardings, tmp_path, *arguments), ranks)
+    torch.multiprocessing.start_processes(
+        run_rank, (ranks, shardings, tmp_path, *arguments), ranks, start_method="fork"
+    )
     for context_ranks in shardings:
         results = [torch.load(tmp_path / f"{context_ranks}-{rank}.pt") for rank in range(ranks)]
         for result, launched in results:
-            assert launched == launches(context_ranks - 1)
+            assert launched == launches(steps, context_ranks - 1)
             assert same_bits(result, results[0][0])
             assert_rows_within(result, expected, BOUND[BF16])
 
