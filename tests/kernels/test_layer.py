@@ -50,7 +50,7 @@ def test_demo_prints_every_kernel():
     assert all(float(row[-1]) < 1e-2 for row in rows)
 
 
-@paths(SPARSE, full=[PLAIN.replace(operator="sparse")])
+@paths(SPARSE.replace(kernel="narrow"), full=[SPARSE.replace(kernel="wide"), PLAIN.replace(operator="sparse")])
 def test_deepseek_v32_matches_with_its_own_indexers_choice(kernels, path):
     """A prompt of 20 tokens, each of which keeps 6 keys."""
     random, oracle = Random(0, path.dtype, DEVICE), SparseOracle(256, 128, 2, topk=6)

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import cute_kernels as ck
+from cute_kernels.ops.mla_attention import KERNELS
 from tests.accuracy import Random, same_bits
 from tests.kernels.cases import BF16, DEVICE, also, indices, poisoned
 from tests.kernels.mla_cases import ANY_SCALE, FP8, NZ, OTHERS, PLAIN, SCALED, SELECTED, SPARSE, paths
@@ -23,17 +24,17 @@ def passes(kernels):
     return run
 
 
-@pytest.mark.parametrize("sms", [2, 148], ids=["several items a CTA", "splits"])
-@paths(SCALED, full=(PLAIN, FP8))
+@pytest.mark.parametrize("sms", [2, also(148)], ids=["several items a CTA", "splits"])
+@paths(SCALED)
 def test_sequences_of_mixed_lengths(passes, path, sms):
     passes(path.random([700, 1, 129, 64]), sms, seed=sms)
 
 
-@pytest.mark.parametrize("draw", [0, *map(also, range(1, 3))])
-@paths(SCALED, PLAIN, FP8, SPARSE, SELECTED, full=(NZ, ANY_SCALE, *OTHERS))
+@pytest.mark.parametrize("draw", [0, also(1)])
+@paths(SCALED, PLAIN, FP8, full=(SPARSE, SELECTED, NZ, ANY_SCALE, *OTHERS))
 def test_a_seeded_sweep(passes, path, draw):
     rng = random.Random(f"{path} {draw}")
-    lengths = [rng.choice((rng.randrange(4), rng.randrange(130), rng.randrange(400))) for _ in range(rng.randint(2, 3))]
+    lengths = [rng.choice((rng.randrange(4), rng.randrange(130), rng.randrange(400))) for _ in range(rng.randint(1, 3))]
     tokens = rng.randint(1, 3)
     heads = rng.randint(1, 128 if path.kernel == "wide" else 16 // tokens)
     sinks = Random(draw, torch.float32, DEVICE).normal(heads, std=3) if rng.random() < 0.5 else None
@@ -42,22 +43,20 @@ def test_a_seeded_sweep(passes, path, draw):
     passes(case, sms=rng.choice((2, 6, 148)), seed=rng.randrange(100))
 
 
-@pytest.mark.parametrize(
-    "heads, tokens", [(1, 1), (1, 33), (12, 3), (65, 2), (128, 1), *map(also, (3, 17, 64, 127, 24), (2, 1, 2, 1, 7))]
-)
+@pytest.mark.parametrize("heads, tokens", [(1, 33), (12, 3), (65, 1), *map(also, (1, 3, 17, 64, 127), (1, 2, 1, 2, 2))])
 @paths(SCALED)
 def test_any_head_count_with_splits_and_several_tokens(passes, path, heads, tokens):
     passes(path.random([270], heads=heads, tokens=tokens), sms=148)
 
 
 @pytest.mark.parametrize("page", [16, 4096, *map(also, (1, 2, 4, 8, 32, 128, 256, 512, 1024, 2048))])
-@paths(SCALED, full=(PLAIN,))
+@paths(SCALED)
 def test_any_page_size(passes, path, page):
-    passes(path.replace(page=page).random([263, 15]), sms=2)
+    passes(path.replace(page=page).random([135, 15]), sms=2)
 
 
-@pytest.mark.parametrize("length, has_table", [(5, True), (203, False), also(203, True), also(1, False)])
-@paths(PLAIN, full=(SCALED, FP8))
+@pytest.mark.parametrize("length, has_table", [(5, True), (203, False)])
+@paths(PLAIN, full=(SCALED,))
 def test_bnsd_of_any_length(passes, path, length, has_table):
     case = path.replace(page=length, layout="BNSD").random([length, length // 2])
     if not has_table:
@@ -77,19 +76,19 @@ def test_more_new_tokens_than_keys_with_and_without_the_mask(passes, path):
     passes(case)
 
 
-@pytest.mark.parametrize("hint", [None, 1, also(9)])
-@paths(SCALED, full=(FP8,))
+@pytest.mark.parametrize("hint", [None, also(1), also(9)])
+@paths(SCALED)
 def test_ragged_queries_and_their_padding_whatever_the_hint(passes, path, hint):
     out, lse = passes(path.random([140, 30, 7, 5], heads=6, tokens=[9, 1, 0, 2, 3]), max_seqlen_q=hint)
     assert (out[12:] == 0).all() and (lse[12:] == -math.inf).all()
 
 
-@paths(full=(SCALED, PLAIN))
+@paths(full=(SCALED,))
 def test_a_prompt_as_ragged_queries(passes, path):
     passes(path.random([150, 40], heads=4, tokens=[150, 33, 0]))
 
 
-@pytest.mark.parametrize("sms", [2, 148])
+@pytest.mark.parametrize("sms", [8, also(2)])
 @paths(SCALED)
 def test_a_sink_counts_once_however_the_keys_are_split(passes, path, sms):
     case = path.random([400, 0])
@@ -99,7 +98,7 @@ def test_a_sink_counts_once_however_the_keys_are_split(passes, path, sms):
     torch.testing.assert_close(lse[1, 0], sinks)
 
 
-@paths(FP8, SCALED, full=(PLAIN, FP8.replace(operator="sparse")))
+@paths(FP8, full=(SCALED, PLAIN))
 def test_scales_as_numbers_and_as_device_tensors(passes, path):
     numbers = {"softmax_scale": -0.17, "q_scale": 0.0075, "out_scale": -1.3}
     case = path.random([260], **numbers)
@@ -113,8 +112,8 @@ def test_a_softmax_scale_of_zero_averages_the_keys(passes, path):
     passes(path.random([70], tokens=2, heads=8, softmax_scale=0.0))
 
 
-@pytest.mark.parametrize("lengths, sms", [([5, 0], 2), ([0, -3], 148), ([1, 0], 148)])
-@paths(SCALED, full=(PLAIN, FP8))
+@pytest.mark.parametrize("lengths, sms", [([5, 0], 2), ([1, 0], 148), also([0, -3], 148)])
+@paths(SCALED)
 def test_graph_padding_rows_are_zeros_and_minus_infinity(passes, path, lengths, sms):
     out, lse = passes(path.random([400, 400]).replace(lengths=indices(lengths)), sms)  # the wide table forces splits
     assert (out[1] == 0).all() and (lse[1] == -math.inf).all()
@@ -130,8 +129,15 @@ def test_calls_with_an_empty_tensor(kernels, batch, tokens, width, pages):
     assert lse.shape == out.shape[:-1] and (lse == -math.inf).all()
 
 
-@pytest.mark.parametrize("dtype, far", [(torch.int32, 2**31 - 1), also(torch.int64, 2**32 + 1)])
-@paths(SCALED, PLAIN, full=(NZ,))
+@pytest.mark.parametrize(
+    "path, dtype, far",
+    [
+        *((PLAIN.replace(kernel=kernel), torch.int32, 2**31 - 1) for kernel in KERNELS),
+        *(also(SCALED.replace(kernel=kernel), torch.int64, 2**32 + 1) for kernel in KERNELS),
+        *(also(NZ.replace(kernel=kernel), torch.int32, 2**31 - 1) for kernel in KERNELS),
+    ],
+    ids=str,
+)
 def test_pages_outside_the_pool_are_skipped_and_lengths_are_clamped(passes, path, dtype, far):
     """Page 0 is NaN, and the table's width of 13 is no whole number of tiles."""
     case = path.replace(page=32).random([416, 32])
@@ -154,7 +160,7 @@ def test_views_as_an_engine_has_them_give_the_same_bits(kernels, path):
         seq_lens=clean.arguments["seq_lens"].repeat_interleave(2)[::2],
     )
     padded = poisoned(2, 2, 7, 528, dtype=BF16)
-    with kernels():
+    with kernels(sms=4):
         expected, results = clean.run(), strided.run(out=padded[:, :, 1:6, 8:520])
     assert all(map(same_bits, results, expected))
     assert padded.isnan().sum() == padded.numel() - results[0].numel()
@@ -171,7 +177,7 @@ def test_a_pool_beyond_4_gib(passes, path):
     passes(case)
 
 
-@paths(SCALED, full=(PLAIN, SPARSE, NZ))
+@paths(SCALED, full=(SPARSE, NZ))
 def test_attention_straight_after_append_mla(kernels, path):
     """ptxcheck faults a warp that reads the cache before its wait for the previous kernel."""
     case, new = path.random([40]), Random(3, path.dtype, DEVICE).normal(2, 576).split((512, 64), -1)

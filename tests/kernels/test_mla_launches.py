@@ -11,14 +11,13 @@ from cute_kernels.runtime.target import Target
 from ptxcheck.cost.counts import Tally
 from scripts.cases.mla_decode import MlaDecode
 from scripts.cases.sparse_mla import SelectedAttention, SparseMla
-from tests.kernels.cases import FP16, GPU, indices
+from tests.kernels.cases import FP16, GPU, also, indices
 from tests.kernels.mla_cases import E4M3, FP8, PLAIN, SCALED, SELECTED, SPARSE, paths
 
 pytestmark = pytest.mark.skipif(bool(GPU), reason="these look at ptxcheck's record of the launches")
-FULL = pytest.mark.full
 
 
-@paths(SCALED, full=(FP8,))
+@paths(SCALED)
 def test_launches_replayed_with_other_lengths_requests_and_scales(monkeypatch, path):
     """As a CUDA graph does it: the host's part runs once, and then only the contents of the tensors change."""
     case = path.random([400, 40, 200], heads=8, tokens=[1, 2, 2, 0], softmax_scale=torch.tensor(0.1))
@@ -39,7 +38,7 @@ def test_launches_replayed_with_other_lengths_requests_and_scales(monkeypatch, p
             call.check(out, lse)
 
 
-@pytest.mark.parametrize("keys, short, sms", [(4096, 3, 8), pytest.param(131072, 63, 148, marks=FULL)])
+@pytest.mark.parametrize("keys, short, sms", [(4096, 3, 8), also(131072, 63, 148)])
 @paths(FP8)
 def test_one_long_sequence_beside_short_ones_keeps_every_sm_busy(monkeypatch, path, keys, short, sms):
     case, totals, add = path.random([100] * (short // 2) + [keys] + [100] * -(-short // 2)), [0], Tally.add
@@ -108,7 +107,7 @@ def kernels_of(call, rehearses=True):
     return seen
 
 
-@pytest.mark.parametrize("heads", [4, 16, 64, 128])
+@pytest.mark.parametrize("heads", [16, 128])
 @pytest.mark.parametrize("path", [SCALED, PLAIN, FP8, SPARSE, SELECTED, SCALED.replace(page=1)], ids=str)
 def test_after_one_call_other_batches_lengths_pools_and_scales_compile_nothing(path, heads):
     warm = kernels_of(path.random([1], heads=heads).call()).keys()

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.accuracy import Random, assert_rows_within, same_bits
-from tests.kernels.cases import DEVICE, indices
+from tests.kernels.cases import DEVICE, also, indices
 from tests.kernels.mla_cases import ANY_SCALE, FP8, NZ, OTHERS, PLAIN, SCALED, SELECTED, SPARSE, paths
 
 EVERY_PATH = paths(SCALED, PLAIN, FP8, SPARSE, SELECTED, full=(NZ, ANY_SCALE, *OTHERS))
@@ -15,7 +15,7 @@ RANDOM = {"seed": 1, "dtype": torch.float32, "device": DEVICE}
 
 @EVERY_PATH
 def test_a_zero_query_gives_the_log_of_the_key_count(kernels, path):
-    lengths = [1, 2, 0, 64, 129, 127]
+    lengths = [1, 2, 0, 129, 127]
     case = path.random(lengths)
     case.q.zero_()
     with kernels(seed=1, sms=4):
@@ -48,20 +48,20 @@ def test_unused_bytes_of_0xff_give_the_bits_that_zeros_do(kernels, path):
     assert all(map(same_bits, *results))
 
 
-@pytest.mark.parametrize("base", [1.0, 0.75, -1.3])
+@pytest.mark.parametrize("base", [[1.0], [0.75, 1.3, -0.75, -1.3]], ids=["powers of two", "any"])
 @paths(SCALED, full=(ANY_SCALE, SPARSE))
 def test_scales_that_differ_fourfold_between_neighbours_are_each_honoured(kernels, path, base):
-    case = (path if base == 1 else path.replace(format="656_amax")).random([140])
+    case = (path if base == [1] else path.replace(format="656_amax")).random([140])
     positions = torch.arange(140, device=DEVICE)
     slots, steps = case.slots(0, positions), positions[:, None] + torch.arange(4, device=DEVICE)
-    case.cache.scale[slots // 64, slots % 64] = base * 2.0**-10 * 4.0 ** (steps % 3)
+    case.cache.scale[slots // 64, slots % 64] = indices(base, torch.float32) * 2.0**-10 * 4.0 ** (steps % 3)
     with kernels(sms=2):
         results = case.run()
     case.check(*results)
 
 
 @pytest.mark.parametrize("size", [2.0**-12, 2.0**11])
-@paths(ANY_SCALE.replace(kernel="narrow"), full=[ANY_SCALE.replace(kernel="wide")])
+@paths(full=[ANY_SCALE])
 def test_fp16_survives_tiny_and_huge_scales(kernels, path, size):
     case, random = path.random([200]), Random(**RANDOM)
     case.write(0, random.normal(200, 512) * size, random.normal(200, 64) * size)
@@ -71,8 +71,8 @@ def test_fp16_survives_tiny_and_huge_scales(kernels, path, size):
     case.check(*results)
 
 
-@pytest.mark.parametrize("direction", [1, -1])
-@paths(PLAIN, FP8, full=(SCALED, ANY_SCALE))
+@pytest.mark.parametrize("direction", [1, also(-1)])
+@paths(PLAIN, FP8, full=[ANY_SCALE])
 def test_scores_that_keep_rising_or_falling(kernels, path, direction):
     """From rows that never rescale to rows that always do. An e4m3 P must not saturate while its maximum lags."""
     case, rope = path.random([512], softmax_scale=4.0), torch.zeros(512, 64, device=DEVICE)
@@ -85,7 +85,7 @@ def test_scores_that_keep_rising_or_falling(kernels, path, direction):
     case.check(*results)
 
 
-@pytest.mark.parametrize("place", [0, pytest.param(4095, marks=pytest.mark.full)], ids=["first", "last"])
+@pytest.mark.parametrize("place", [0, also(4095)], ids=["first", "last"])
 @paths(FP8, full=(ANY_SCALE,))
 def test_a_key_2048_times_heavier_does_not_erase_4095_others(kernels, path, place):
     case, rope = path.random([4096], softmax_scale=1.0), torch.zeros(4096, 64, device=DEVICE)

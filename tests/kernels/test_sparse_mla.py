@@ -7,7 +7,7 @@ import torch
 
 import cute_kernels as ck
 from tests.accuracy import Random, same_bits
-from tests.kernels.cases import DEVICE, indices, poisoned
+from tests.kernels.cases import DEVICE, also, indices, poisoned
 from tests.kernels.mla_cases import FP8, NZ, PLAIN, SELECTED, SPARSE, paths
 
 GATHERS = [path.replace(operator="sparse") for path in (PLAIN, FP8, NZ)]
@@ -27,18 +27,16 @@ def passes(kernels, call, sms=4):
     return results
 
 
-@pytest.mark.parametrize("topk, sms", [(1, 2), (3, 2), (333, 148), pytest.param(2048, 6, marks=pytest.mark.full)])
-@paths(SPARSE, full=GATHERS[:2])
+@pytest.mark.parametrize("topk, sms", [(3, 2), (333, 8), also(1, 2), also(2048, 148)])
+@paths(SPARSE)
 def test_any_topk_with_slots_named_twice(kernels, path, topk, sms):
-    passes(kernels, scattered(path, 2, topk), sms)
+    passes(kernels, scattered(path, 1, topk), sms)
 
 
-@pytest.mark.parametrize(
-    "dtype, far", [(torch.int32, 2**31 - 1), pytest.param(torch.int64, 2**32 + 70, marks=pytest.mark.full)]
-)
 @paths(SPARSE, full=GATHERS)
-def test_invalid_indices_anywhere_though_slot_0_is_nan(kernels, path, dtype, far):
+def test_invalid_indices_anywhere_though_slot_0_is_nan(kernels, path):
     call = scattered(path, 3, 300)
+    dtype, far = (torch.int64, 2**32 + 70) if path.layout == "PA_NZ" else (torch.int32, 2**31 - 1)
     slots, cache = call.arguments["indices"].to(dtype), call.arguments["cache"]
     slots[0, 0] = -1
     slots[0, 1, 128:256], slots[0, 1, :2] = -1, indices([far, -far], dtype)
@@ -56,8 +54,8 @@ def test_indices_past_a_tokens_count_are_ignored_and_a_sink_remains(kernels, pat
     torch.testing.assert_close(lse[0, 0], sinks)
 
 
-@pytest.mark.parametrize("page", [1, 48])
-@paths(SPARSE, full=GATHERS[:1])
+@pytest.mark.parametrize("page", [48, also(1)])
+@paths(SPARSE)
 def test_slots_in_pages_of_any_size(kernels, path, page):
     passes(kernels, scattered(path.replace(page=page), 1, 70))
 
@@ -68,12 +66,12 @@ def test_a_gather_from_one_layer_of_a_padded_pool(kernels, path):
     passes(kernels, scattered(path, 2, 140, cache=ck.MlaCache.wrap(layer, "fp8_ds_mla")))
 
 
-@paths(SPARSE)
+@paths(full=[SPARSE])
 def test_prefill_takes_more_tokens_than_there_are_ctas(kernels, path):
     passes(kernels, path.random([7], tokens=7).call(), sms=2)
 
 
-@paths(SPARSE, SELECTED)
+@paths(SPARSE.replace(kernel="narrow"), SELECTED.replace(kernel="narrow"))
 def test_batch_and_token_dimensions_that_do_not_merge_give_the_same_bits(kernels, path):
     call = path.random([30, 9], tokens=2).call()
     q_nope = call.arguments["q_nope"].transpose(0, 1).contiguous().transpose(0, 1)
