@@ -100,6 +100,11 @@ def queries_in(dtype):
     [
         (queries_in(E4M3), TypeError, "needs an 'fp8' cache with one scale"),
         (lambda good: queries_in(torch.float32)(good) | {"out": None}, TypeError, "the kernels need"),
+        (
+            given({"cache": ck.MlaCache(zeros(2, 16, 512, dtype=E4M3), zeros(2, 16, 64).half())}),
+            ValueError,
+            "would round",
+        ),
         (given({"cache": cache(page=48)(None)}), ValueError, "pages of 48 rows"),
         (given({"block_table": None, "cache": ck.MlaCache.allocate(1, 9, "fp8")}), ValueError, "one for each"),
         (lambda good: {"q_nope": good["out"]}, ValueError, "out may overlap q_nope"),

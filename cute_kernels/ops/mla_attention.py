@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from types import EllipsisType, ModuleType
+from types import EllipsisType
 from typing import Any
 
 import torch
@@ -15,8 +15,7 @@ from cute_kernels.ops.mla_call import MlaCall, Paged, Scalar
 from cute_kernels.reference.cache import LATENT, ROPE
 from cute_kernels.runtime.executor import Executor, executor_for
 
-# Each has `refusal(call) -> str | None` and `prepare(executor, call)`.
-KERNELS: dict[str, ModuleType] = {"narrow": mla_narrow, "wide": mla_wide}
+KERNELS = {"narrow": mla_narrow.prepare, "wide": mla_wide.prepare}
 NARROW_ROWS = 64  # query rows a request, tokens times heads, up to which the narrow kernel is chosen
 
 _E4M3 = torch.float8_e4m3fn
@@ -116,22 +115,16 @@ def _scalar(name: str, scale: Scalar) -> Scalar:
 def _prepare(executor: Executor, call: MlaCall, forced: str | None) -> Callable[[], None]:
     if 0 in (call.out.numel(), call.requests, call.cache.pages, call.max_keys):
         return lambda: _write_empty_rows(call)  # a tensor map cannot describe an empty tensor
-    if refusal := call.keys_refusal():
+    if refusal := call.refusal():
         raise ValueError(refusal)
-    if forced is None and isinstance(call.source, Paged) and call.heads <= NARROW_ROWS:  # tokens decide
-        counts = (1, NARROW_ROWS // call.heads, NARROW_ROWS + 1)
-        executor.rehearse(lambda dry: [_choose(dry, replace(call, max_seqlen_q=count)) for count in counts])
+    if isinstance(call.source, Paged):  # only there can other token counts choose another kernel, or another tile
+        counts = (1, max(NARROW_ROWS // call.heads, 1), NARROW_ROWS + 1)
+        executor.rehearse(lambda dry: [_choose(dry, replace(call, max_seqlen_q=count), forced) for count in counts])
     return _choose(executor, call, forced)
 
 
-def _choose(executor: Executor, call: MlaCall, forced: str | None = None) -> Callable[[], None]:
-    preferred = ("narrow", "wide") if call.rows <= NARROW_ROWS else ("wide", "narrow")
-    refusals = {}
-    for name in [name for name in preferred if name in KERNELS] if forced is None else (forced,):
-        if (refusal := KERNELS[name].refusal(call)) is None:
-            return KERNELS[name].prepare(executor, call)
-        refusals[name] = refusal
-    raise ValueError("; and ".join(f"the {name} kernel cannot take this call: {why}" for name, why in refusals.items()))
+def _choose(executor: Executor, call: MlaCall, forced: str | None) -> Callable[[], None]:
+    return KERNELS[forced or ("narrow" if call.rows <= NARROW_ROWS else "wide")](executor, call)
 
 
 def _write_empty_rows(call: MlaCall) -> None:

@@ -111,10 +111,12 @@ class MlaCall:
         scales = {"latent": (self.cache.scale, LATENT), "rope": (self.cache.rope_scale, ROPE)}
         return {name: x.expand(size) for name, (x, size) in scales.items() if x is not None and x.ndim < 3}
 
-    def keys_refusal(self) -> str | None:
-        """Why no kernel can find this call's keys."""
+    def refusal(self) -> str | None:
+        """Why the kernels cannot take this call. They take the same calls."""
         from cute_kernels.kernels.paging import Keys
 
+        if self.cache.rope.dtype is torch.float16 and self.q_rope.dtype is torch.bfloat16:
+            return "cache.rope is torch.float16, which bf16 products would round; q_rope must be torch.float16 too"
         table = self.source.block_table if isinstance(self.source, Paged) else None
         return None if table is None else Keys.refusal("cache", self.cache.page_size, table.shape[1])
 

@@ -2,16 +2,8 @@
 
 from collections.abc import Callable
 
-import torch
-
 from cute_kernels.ops.mla_call import MlaCall
 from cute_kernels.runtime.executor import Executor
-
-
-def refusal(call: MlaCall) -> str | None:
-    if call.cache.rope.dtype is torch.float16 and call.q_rope.dtype is torch.bfloat16:
-        return "cache.rope is torch.float16, which bf16 products would round; q_rope must be torch.float16 too"
-    return None
 
 
 def prepare(executor: Executor, call: MlaCall) -> Callable[[], None]:

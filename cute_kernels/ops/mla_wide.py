@@ -8,12 +8,6 @@ from cute_kernels.ops.mla_call import MlaCall
 from cute_kernels.runtime.executor import Executor
 
 
-def refusal(call: MlaCall) -> str | None:
-    if call.cache.rope.dtype is torch.float16 and call.q_nope.dtype is torch.bfloat16:
-        return "cache.rope is torch.float16 and q_nope torch.bfloat16; a float16 rotary part needs float16 queries"
-    return None
-
-
 def prepare(executor: Executor, call: MlaCall) -> Callable[[], None]:
     from cute_kernels.kernels.loader import Source, Way, rows_of
     from cute_kernels.kernels.paging import OptionalTensor

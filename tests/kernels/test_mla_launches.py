@@ -108,7 +108,9 @@ def kernels_of(call, rehearses=True):
 
 
 @pytest.mark.parametrize("heads", [16, 128])
-@pytest.mark.parametrize("path", [SCALED, PLAIN, FP8, SPARSE, SELECTED, SCALED.replace(page=1)], ids=str)
+@pytest.mark.parametrize(
+    "path", [SCALED, PLAIN, FP8, SPARSE, SELECTED, SCALED.replace(page=1, kernel="narrow")], ids=str
+)
 def test_after_one_call_other_batches_lengths_pools_and_scales_compile_nothing(path, heads):
     warm = kernels_of(path.random([1], heads=heads).call()).keys()
     sinks, scale = torch.zeros(heads), torch.tensor(0.3)
