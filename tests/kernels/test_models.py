@@ -1,9 +1,12 @@
 """Hugging Face models on the compiled kernels: tiny ones against their eager attention, and real weights."""
 
 import sys
+import warnings
 
 import pytest
 import torch
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import eager_mask
 
@@ -44,10 +47,13 @@ def test_tiny_models_match_their_eager_attention(kernels, name, start):
 
 @pytest.fixture(scope="module")
 def smollm():
+    """Only a hub that withholds the model skips these tests. Any other failure to load it is a failure."""
     try:
-        return generate.load()[:2]
-    except OSError as error:
-        pytest.skip(f"{generate.MODEL} cannot be downloaded: {error}")
+        hf_hub_download(generate.MODEL, "model.safetensors")
+    except (HfHubHTTPError, LocalEntryNotFoundError) as error:
+        warnings.warn(f"no test ran on real weights: {generate.MODEL} cannot be downloaded: {error}", stacklevel=1)
+        pytest.skip(f"{generate.MODEL} cannot be downloaded")
+    return generate.load()[:2]
 
 
 class CheckedCache(generate.PagedCache):
