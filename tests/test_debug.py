@@ -60,14 +60,14 @@ def test_a_deadlock_is_reported_with_each_waiting_line_and_its_warps(monkeypatch
     )
 
 
-def marked(workload):
-    return pytest.param(workload, marks=() if workload.name == "prolog on a cluster" else pytest.mark.full)
+def first_workload_with(start):
+    workload = next(each for each in WORKLOADS if each.name.startswith(start))
+    return pytest.param(workload, id=workload.name, marks=[pytest.mark.full] * (start != "output"))
 
 
-ONE_OF_EACH = ("prolog on a cluster", "GLM in one launch", "decode on one SM", "int8 prefill on one pair")
-
-
-@pytest.mark.parametrize("workload", [marked(each) for each in WORKLOADS if each.name in ONE_OF_EACH], ids=ONE_OF_EACH)
+@pytest.mark.parametrize(
+    "workload", [*map(first_workload_with, ("output", "prolog on a cluster", "GLM", "decode", "wide", "int8 prefill"))]
+)
 def test_bounded_kernels_give_the_same_bits_and_bound_every_wait(workload):
     with ptxcheck.checking(sms=workload.sms):
         expected = tensors_in(workload.call())

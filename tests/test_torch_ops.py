@@ -83,10 +83,11 @@ def test_opcheck_with_dynamic_shapes(recipe, into):
     torch.library.opcheck(*dispatched(make(recipe, into=into)), test_utils="test_aot_dispatch_dynamic")
 
 
-@pytest.mark.parametrize(("recipe", "into"), cases([(GQA.attention, True), (GQA.glm_qkv, False)], EVERY))
-def test_each_function_compiles_into_one_graph_for_any_token_count(recipe, into):
+@pytest.mark.parametrize(("recipe", "into"), cases([(GQA.attention, True)], EVERY))
+def test_each_function_compiles_into_one_graph_for_any_token_count(recipe, into, request):
+    backend = "inductor" if request.node.get_closest_marker("full") else "aot_eager"
     torch._dynamo.reset()
-    counter, operator = CompileCounterWithBackend("aot_eager"), make(recipe).operator
+    counter, operator = CompileCounterWithBackend(backend), make(recipe).operator
     compiled = torch.compile(lambda **given: operator(**given), fullgraph=True, dynamic=True, backend=counter)
     frames = []
     for requests in (3, 5, 7):

@@ -210,6 +210,7 @@ def _run_kernels(executor: Executor, call: AttentionCall, forced: str | None) ->
         call.out.zero_()  # a tensor map cannot describe an empty tensor
         call.lse.fill_(-math.inf) if call.sinks is None else call.lse.copy_(call.sinks)
         return
+    checks.check_room(call.max_seqlen_k)
     executor.rehearse(lambda dry: _prepare_variants(dry, call, forced))
     starts = [KERNELS[name].prepare(executor, share) for name, share in _choose(call, forced, executor.target.sms)]
     for start in starts:

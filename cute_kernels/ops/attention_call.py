@@ -5,8 +5,6 @@ from typing import Literal
 
 import torch
 
-from cute_kernels.runtime.signature import MAX_LENGTH
-
 
 @dataclass(frozen=True, eq=False)
 class Scale:
@@ -77,4 +75,4 @@ class AttentionCall:
     @property
     def max_seqlen_k(self) -> int:
         """What lengths are clamped to."""
-        return min(self.page_size * (1 if self.block_table is None else self.block_table.shape[1]), MAX_LENGTH)
+        return self.page_size * (1 if self.block_table is None else self.block_table.shape[1])

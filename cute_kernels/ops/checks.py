@@ -5,6 +5,8 @@ from types import EllipsisType
 
 import torch
 
+from cute_kernels.runtime.signature import MAX_LENGTH
+
 HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (*HALVES, torch.float32)  # the reference takes all three as activations, the kernels only the halves
 INDICES = (torch.int32, torch.int64)
@@ -69,6 +71,15 @@ def check_instance(name: str, value: object, kind: type) -> None:
 def check_kernel_dtype(name: str, dtype: torch.dtype) -> None:
     if dtype not in HALVES:
         raise TypeError(f"{name} has dtype {dtype}; the kernels need torch.float16 or torch.bfloat16")
+
+
+def check_room(keys: int) -> None:
+    """Lengths are on the device, so the limit is on what a request has room for."""
+    if keys > MAX_LENGTH:
+        raise ValueError(
+            f"a request has room for {keys} keys, and the kernels take at most {MAX_LENGTH}; "
+            "pass a narrower block table, or fewer keys or indices"
+        )
 
 
 def common_device(**tensors: torch.Tensor | None) -> torch.device:

@@ -115,6 +115,7 @@ def _scalar(name: str, scale: Scalar) -> Scalar:
 def _prepare(executor: Executor, call: MlaCall, forced: str | None) -> Callable[[], None]:
     if 0 in (call.out.numel(), call.requests, call.cache.pages, call.max_keys):
         return lambda: _write_empty_rows(call)  # a tensor map cannot describe an empty tensor
+    checks.check_room(call.max_keys)
     if refusal := call.refusal():
         raise ValueError(refusal)
     if isinstance(call.source, Paged):  # only there can other token counts choose another kernel, or another tile

@@ -39,13 +39,14 @@ class Slot:
 class Plain:
     def __init__(self, name: str, types: set[type], default: Any) -> None:
         (kind,) = types - {type(None)}
-        self.name, self.slots = name, [Slot(name, _TYPES[kind] + "?" * (type(None) in types), default)]
+        declared = "kernel_name" if name == "kernel" else name  # Inductor passes keywords beside a `kernel` of its own
+        self.name, self.slots = name, [Slot(declared, _TYPES[kind] + "?" * (type(None) in types), default)]
 
     def split(self, value: Any) -> list[Any]:
         return [value]
 
     def join(self, flat: Mapping[str, Any], is_fake: bool) -> Any:
-        return flat[self.name]
+        return flat[self.slots[0].name]
 
 
 class TensorOrNumber(Plain):
