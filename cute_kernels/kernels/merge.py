@@ -118,7 +118,7 @@ class _Merge:
         """A warp has `width` pieces at a time. Lanes that lie `width` apart take different parts of the same piece."""
         record, lane = self.record, cute.arch.lane_idx()
         if record.earlier > 0:
-            sharing = sum(Int32(record.parts > _PARTS_AT_ONCE * sharers // 2) for sharers in _SHARERS)
+            sharing = sum(Int32(record.parts > _PARTS_AT_ONCE * sharers) for sharers in _SHARERS)
             width, followers = Int32(32) >> sharing, record.parts - 1
             warp = (cute.arch.block_idx()[1] * (_THREADS // 32) + cute.arch.warp_idx()) * followers + record.earlier - 1
             step = self.blocks * (_THREADS // 32) * followers * width

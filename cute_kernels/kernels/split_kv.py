@@ -41,6 +41,7 @@ class Tiling:
     tokens: int
     ctas: int = 1  # or 2
     epilogue: int = 1  # what an item costs beyond its keys, in key tiles
+    spare: float = 0.0  # the share of the workers that may stand idle, if that saves splitting requests of one length
 
 
 @dataclass(frozen=True)
@@ -130,6 +131,7 @@ class Schedule:
                 "call of the decode kernel; pass fewer requests or a narrower block table"
             )
         teams = min(workers // team_size, -(-slots // _MIN_SHARE))
+        teams = next((n for n in range(teams, int(teams * (1 - tiling.spare)), -1) if turns % n == 0), teams)
         splits = Splits.allocate(executor, teams, team_size, tiling.heads * tiling.tokens, channels, out.dtype)
         rows = (kv_heads, group, tiling.heads, tiling.tokens, head_tiles)
         shifts = (tiling.keys.bit_length() - 1, tiling.ctas.bit_length() - 1)

@@ -7,6 +7,8 @@ import torch
 from cute_kernels.ops.mla_call import MlaCall
 from cute_kernels.runtime.executor import Executor
 
+_SPARE_PAIRS = 0.2  # with separate values, HBM binds even without these
+
 
 def prepare(executor: Executor, call: MlaCall) -> Callable[[], None]:
     from cute_kernels.kernels.loader import Source, Way, rows_of
@@ -19,7 +21,8 @@ def prepare(executor: Executor, call: MlaCall) -> Callable[[], None]:
     parts = {name: rows_of(part, call.cache.layout == "PA_NZ") for name, part in call.parts.items()}
     way = Way.choose(keys, *parts.values())
     config = WideConfig(call.q_nope.dtype, call.cache.latent.dtype, call.cache.rope.dtype, way, "value" in parts)
-    tiling = Tiling(config.keys, *_packing(call.heads, tokens, PAIR * ROWS), PAIR, EPILOGUE_TILES)
+    spare = _SPARE_PAIRS if config.separate_values else 0.0
+    tiling = Tiling(config.keys, *_packing(call.heads, tokens, PAIR * ROWS), PAIR, EPILOGUE_TILES, spare)
     schedule = Schedule.plan(executor, tiling, queries, keys, call.mask(), call.out, 1, tokens)
     attend = executor.prepare(
         WideAttention(config),

@@ -18,6 +18,7 @@ CHANNELS = {"latent": LATENT // PAIR, "rope": ROPE // PAIR, "value": LATENT // P
 OUTPUT_COLUMNS = LATENT // PAIR
 BLOCK_KEYS = 64  # in one QK product, so that it runs while the softmax reads the block before
 BOX_ROWS = 64  # at most. A sequence's last box is read whole
+RAW_STAGES = 3
 SOFTMAX_GROUPS = 2
 WARPS = 16
 MASKS, MASK_BYTES = 8, 16  # more than the tiles that the feeder can be ahead of the softmax
@@ -69,7 +70,7 @@ class WideConfig:
 
     def __post_init__(self) -> None:
         assert self.columns["scores"] + self.keys <= tmem.COLUMNS and self.shared.fits(1)
-        assert all(part.operand.stages + 2 < MASKS for part in self.parts.values())
+        assert self.parts["latent"].operand.stages + 2 <= MASKS
         assert self.dtype.itemsize == 2 or self.latent is self.rope is self.dtype, "the converter makes 16 bits"
 
     @property
@@ -84,19 +85,17 @@ class WideConfig:
     @property
     def parts(self) -> dict[str, Part]:
         """Up to three tiles of values lie between their QK and their PV. The other stages keep loads in flight."""
+        rope, latent = ("rope", self.rope), ("latent", self.latent)
         if self.separate_values:
-            parts = [("rope", self.rope, 2, 0), ("latent", self.latent, 2, 0), ("value", self.dtype, 4, 0)]
+            parts = [self._part(*rope, 2), self._part(*latent, 2), self._part("value", self.dtype, 4)]
         else:
-            latent = (5, 0) if self.latent is self.dtype else (4, 3)
-            parts = [
-                ("rope", self.rope, *((5, 0) if self.rope is self.dtype else (2, 3))),
-                ("latent", self.latent, *latent),
-            ]
-        return {part[0]: self._part(*part) for part in parts}
+            parts = [self._part(*rope, 5, if_converted=2), self._part(*latent, 5, if_converted=4)]
+        return {part.name: part for part in parts}
 
-    def _part(self, name: str, stored: torch.dtype, stages: int, raw_stages: int) -> Part:
-        raw = Slabs(self.keys, CHANNELS[name] * stored.itemsize, raw_stages) if raw_stages else None
-        return Part(name, stored, Slabs(self.keys, CHANNELS[name] * self.dtype.itemsize, stages), raw)
+    def _part(self, name: str, stored: torch.dtype, stages: int, if_converted: int = 0) -> Part:
+        raw = None if stored is self.dtype else Slabs(self.keys, CHANNELS[name] * stored.itemsize, RAW_STAGES)
+        operand = Slabs(self.keys, CHANNELS[name] * self.dtype.itemsize, if_converted if raw else stages)
+        return Part(name, stored, operand, raw)
 
     @property
     def key_parts(self) -> list[Part]:

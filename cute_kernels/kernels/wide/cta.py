@@ -75,7 +75,7 @@ class Cta:
     streams: Mapping[str, Stream]
     scored: list[Milestone]  # these two for each block of a tile
     scores_read: list[Milestone]
-    exchanged: Milestone
+    traded: Milestone  # and the tile's largest logits are in `tops`
     weighted: Milestone
     accumulated: Milestone
 
@@ -92,7 +92,7 @@ class Cta:
             streams={name: Stream.create(pool, at, part, config.way.party) for name, part in config.parts.items()},
             scored=[Milestone.create(pool, issuer, SOFTMAX_GROUPS) for _ in range(config.blocks)],
             scores_read=[Milestone.create(pool, in_tmem) for _ in range(config.blocks)],
-            exchanged=Milestone.create(pool, Warps(GROUP_WARPS), SOFTMAX_GROUPS),
+            traded=Milestone.create(pool, Warps(GROUP_WARPS), SOFTMAX_GROUPS),
             weighted=Milestone.create(pool, Warps(GROUP_WARPS, shared=True, tmem=True, pair=True)),
             accumulated=Milestone.create(pool, issuer, SOFTMAX_GROUPS),
         )

@@ -14,9 +14,10 @@ from cutlass import Boolean, Float32, Int16, Int32
 from cute_kernels.kernels.converter import Converter, Rows
 from cute_kernels.kernels.loader import Loader
 from cute_kernels.kernels.split_kv import Item
-from cute_kernels.kernels.wide.config import CHANNELS, PAIR, Part, Slabs
+from cute_kernels.kernels.wide.config import CHANNELS, Part, Slabs
 from cute_kernels.kernels.wide.cta import Cta, Tiles
 from cute_kernels.kernels.wide.query import load_query, store_query
+from cute_kernels.reference.cache import GROUP
 from pipelines.integers import divide
 from pipelines.memory import element_type, store_shared
 from pipelines.roles import GROUP_THREADS, GROUP_WARPS, warp_in_group
@@ -47,7 +48,7 @@ def _feed(cta: cutlass.Constexpr, item: cutlass.Constexpr, tiles: cutlass.Conste
         first_entry, entry = keys.entry(item.sequence, key), keys.entry(item.sequence, key + step)
         query = load_query(cta, item)
         coming = _look_up(cta, item, key, first_entry)
-        store_query(cta, query, negated)
+        store_query(cta, item, query, negated)
         for tile in cutlass.range(tiles.first, tiles.end, unroll=1):
             exists, scale = coming
             key += step
@@ -66,7 +67,7 @@ def _own(cta: Cta) -> tuple[Int32, Int32]:
 
 def _look_up(cta: Cta, item: Item, key: Int32, entry: Any) -> tuple[Boolean, Float32]:
     place, scales = cta.p.schedule.keys.place(item.sequence, key, entry=entry), cta.p.token_scales
-    index = (place.page, place.row, 0, cta.rank * PAIR + _own(cta)[1])
+    index = (place.page, place.row, 0, cta.rank * (CHANNELS["latent"] // GROUP) + _own(cta)[1])
     return place.exists, Float32(1) if scales is None else scales.load_if(place.exists, index)
 
 

@@ -4,26 +4,29 @@ Each CTA has 64 of the rows, and half the channels of every key, which serve as 
 or converted twice. In TMEM, lanes 0 to 63 meet the leader's channels and lanes 64 to 127 the other CTA's. For V that
 is the two halves of a row's output. For K it is two halves of each score, which the softmax adds.
 
-    warps  role       in           takes from       gives to
-    0-7    softmax    softmax.py   scores, masks    weights; the output. The two warpgroups take alternate tiles
-    8-11   feeder     feed.py      raw, or keys     query, masks, keys
-    12     planner    split_kv.py                   items, which every other role takes
-    13     loader     feed.py                       raw, or keys and values
-    14     QK issuer  products.py  query, keys      scores
-    15     PV issuer  products.py  weights, values  the accumulator
+    warps  role       in           takes from           gives to
+    0-7    softmax    softmax.py   scores, masks        weights; the output. The two warpgroups take alternate tiles
+    8-11   feeder     feed.py      what the loader has  query, masks, rope, latent, value
+    12     planner    split_kv.py                       items, which every other role takes
+    13     loader     feed.py                           rope, latent, value, or their raw rings
+    14     QK issuer  products.py  query, rope, latent  scores
+    15     PV issuer  products.py  weights, latent      the accumulator. It takes value for latent, if there is one
 
-    ring      stages   one stage, in one CTA                    lives in
-    items     4        an `Item`                                shared memory
-    raw       4        keys × 288 channels, to be converted     shared memory
-    keys      2 to 5   keys × 288 channels                      shared memory
-    values    4        keys × 256 channels, if they are apart   shared memory
-    query     1        128 lanes × 288 channels                 TMEM, 144 columns from 256, or 72 in 8 bits
+    ring       stages             one stage, in one CTA     lives in
+    items      4                  an `Item`                 shared memory
+    rope       5, 2 if converted  keys × 32 channels        shared memory
+    latent     5, 4 if converted  keys × 256 channels       shared memory
+    value      4, and 2 of those  the same, if V is apart   shared memory
+    raw rings  3                  the same, as stored       shared memory
+    query      1                  128 lanes × 288 channels  TMEM, 144 columns from 256, or 72 in 8 bits
 
-    buffer       holds                     is full at    and free at   lives in
-    scores       128 lanes × keys          scored        scores_read   TMEM, after the query
-    exchange     the halves being traded                 exchanged     shared memory
-    weights      P: 64 rows × keys         weighted      accumulated   shared memory
-    accumulator  128 lanes × 256 channels  accumulated                 TMEM, columns 0 to 255
+The rest are single buffers, which tiles hold in turn between two milestones.
+
+    buffer       holds                     is full at   is free at   lives in
+    scores       128 lanes × keys          scored       scores_read  TMEM, after the query
+    exchange     half of those                          traded       shared memory
+    weights      P: 64 rows × keys         weighted     accumulated  shared memory
+    accumulator  128 lanes × 256 channels  accumulated               TMEM, columns 0 to 255
 """
 
 from collections.abc import Mapping

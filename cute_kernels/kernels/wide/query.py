@@ -12,6 +12,7 @@ from cute_kernels.kernels.wide.config import Part
 from cute_kernels.kernels.wide.cta import Cta
 from pipelines import tmem
 from pipelines.convert import pack
+from pipelines.loops import lane_after
 from pipelines.memory import GlobalTensor, element_type, vector
 from pipelines.roles import warp_in_group
 
@@ -26,41 +27,39 @@ def load_query(cta: Cta, item: Item) -> Loaded:
     return {part: _load(cta, part, rows) for part in cta.config.key_parts}
 
 
-def store_query(cta: Cta, loaded: Loaded, negated: Boolean) -> None:
-    """The softmax needs a positive scale, so a negative one's sign goes into Q."""
+def store_query(cta: Cta, item: Item, loaded: Loaded, negated: Boolean) -> None:
+    """The softmax needs a positive scale, so a negative one's sign goes into Q. So do scales for each channel."""
     signs = Int32(select_(negated, _SIGNS[cta.config.dtype.itemsize] - 2**32, 0))
     with cta.query.acquire():
         for part, blocks in loaded.items():
+            own = _first_word(part, lane_after(item.tokens))
             for first in range(0, len(blocks), _BLOCKS_A_STORE):
                 halves: list[list[Int32]] = [[], []]
                 for block in range(first, min(first + _BLOCKS_A_STORE, len(blocks))):
-                    for i, row in enumerate(_scaled(cta, part, block, blocks[block])):
+                    for i, row in enumerate(_scaled(cta, part, own + block * _BLOCK, blocks[block])):
                         halves[i // 2] += (word ^ signs for word in row.to_elements())
                 tmem.store_fragments(cta.columns[part.name] + first * _BLOCK, list(map(vector, halves)))
 
 
 def _row(cta: Cta, item: Item, lane: Int32) -> list[Int32]:
     """A row that the item does not have repeats its first."""
-    index, exists = cta.p.schedule.row(item, cta.row(lane))
-    return [
-        Int32(select_(exists, own, first))
-        for own, first in zip(index, (item.batch, item.token, item.head), strict=True)
-    ]
+    (index, exists), first = cta.p.schedule.row(item, cta.row(lane)), (item.batch, item.token, item.head)
+    return [Int32(select_(exists, *choices)) for choices in zip(index, first, strict=True)]
 
 
-def _first_word(part: Part) -> Int32:
-    return (warp_in_group() >> 1) * (part.operand.row_bytes // 4) + (cute.arch.lane_idx() & 3) * 2
+def _first_word(part: Part, lane: Int32) -> Int32:
+    return (warp_in_group() >> 1) * (part.operand.row_bytes // 4) + (lane & 3) * 2
 
 
 def _load(cta: Cta, part: Part, rows: list[list[Int32]]) -> list[list[Vector]]:
-    query = cta.p.query[part.name]
-    own = [GlobalTensor(Int32, query.part(row).moved(4 * _first_word(part)).address, (Int64(1),)) for row in rows]
+    query, first = cta.p.query[part.name], _first_word(part, cute.arch.lane_idx())
+    own = [GlobalTensor(Int32, query.part(row).moved(4 * first).address, (Int64(1),)) for row in rows]
     return [[row.load((word,), 2) for row in own] for word in range(0, part.operand.row_bytes // 4, _BLOCK)]
 
 
-def _scaled(cta: Cta, part: Part, block: int, rows: list[Vector]) -> list[Vector]:
+def _scaled(cta: Cta, part: Part, word: Int32, rows: list[Vector]) -> list[Vector]:
     if (scales := cta.p.channel_scales.get(part.name)) is None:
         return rows
-    dtype, channel = element_type(cta.config.dtype), 2 * (_first_word(part) + block * _BLOCK)
-    factors = vector([scales.load((channel + i,)) for i in range(4)])
+    dtype = element_type(cta.config.dtype)
+    factors = vector([scales.load((2 * word + i,)) for i in range(4)])
     return [pack((row.bitcast(dtype).to(Float32) * factors).to_elements(), dtype) for row in rows]

@@ -15,7 +15,7 @@ from cute_kernels.kernels.split_kv import Item
 from cute_kernels.kernels.wide.config import OUTPUT_COLUMNS, SOFTMAX_GROUPS
 from cute_kernels.kernels.wide.cta import Cta, Tiles
 from pipelines import tmem
-from pipelines.loops import nonempty_range
+from pipelines.loops import lane_after, nonempty_range
 from pipelines.memory import SECTOR_BYTES, GlobalTensor, vector
 from pipelines.roles import thread_in_group
 
@@ -33,12 +33,12 @@ def store_rows(cta: Cta, item: Item, tiles: Tiles, group: Int32, factor: Float32
     cutlass.if_generate(tiles.first == tiles.end, partial(_clear, column))
 
     address = Int64(select_(exists, out_row.address, Int64(0)))
-    channel += lane & _SECTOR
     for first in nonempty_range(0, 32, 16):
         target, scale = (cute.arch.shuffle_sync(x, first + (lane & 15)) for x in (address, factor))
+        own = channel + (lane_after(first) & _SECTOR)
         sectors = tmem.load_by_halves(first, [column + step for step in _STEPS], _SECTOR)
-        rounded = [_rounded(cta, values, channel + step, scale) for step, values in zip(_STEPS, sectors, strict=True)]
-        out = GlobalTensor(p.out.dtype, target + Int64(2 * channel), (Int64(1),))
+        rounded = [_rounded(cta, values, own + step, scale) for step, values in zip(_STEPS, sectors, strict=True)]
+        out = GlobalTensor(p.out.dtype, target + Int64(2 * own), (Int64(1),))
         cutlass.if_generate(target != 0, partial(_store, out, rounded))
 
 

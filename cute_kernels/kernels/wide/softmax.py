@@ -9,7 +9,7 @@ from functools import partial, reduce
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32, Vector, select_
+from cutlass import Boolean, Float32, Int32, Vector, select_
 
 from cute_kernels.kernels.converter import Rows
 from cute_kernels.kernels.row_softmax import WORD, RowSoftmax, bits_between, rescale
@@ -44,13 +44,13 @@ def _half() -> Int32:
 
 
 def _attend(cta: Cta, item: Item, tiles: Tiles, scale: Float32, out_scale: Float32) -> None:
-    schedule, count = cta.p.schedule, cta.config.keys // 2
-    softmax = RowSoftmax.start(count, cta.config.dtype, scale)
+    schedule, keys = cta.p.schedule, cta.config.keys
+    softmax = RowSoftmax.start(keys // 2, cta.config.dtype, scale)
     index, exists = schedule.row(item, cta.row(thread_in_group()))
-    seen = schedule.mask.end_key(item.position + index[1] - item.token, item.end) - item.start - _half() * WORD
+    seen = schedule.mask.end_key(item.position + index[1] - item.token, item.end) - item.start
     for tile in plain_range(tiles.first + ((tiles.first ^ _group()) & 1), tiles.end, SOFTMAX_GROUPS):
-        factor = _read_scores(cta, softmax, tile, tile > tiles.first, seen - (tile - tiles.first) * cta.config.keys)
-        _write_weights(cta, softmax, tile, Float32(select_(tile > tiles.first, factor, 1.0)))
+        _mask(softmax, _read_scores(cta, softmax, tile), seen - (tile - tiles.first) * keys)
+        _write_weights(cta, softmax, tile, _follow(cta, softmax, tile, tile > tiles.first))
 
     sink = sink_logit(cta.p.sinks, index[2], exists & (item.opens != 0))
     factor, lse = softmax.finish(sink, _total(cta, softmax, tiles))
@@ -61,9 +61,9 @@ def _attend(cta: Cta, item: Item, tiles: Tiles, scale: Float32, out_scale: Float
     _BOTH_GROUPS.sync()  # either group's next P lets the whole accumulator be overwritten
 
 
-def _read_scores(cta: Cta, softmax: RowSoftmax, tile: Int32, continues: cutlass.Boolean, seen: Int32) -> Float32:
-    """Returns the factor for the output so far. The row sees up to `seen` of this thread's keys."""
-    words, scores = [], list[tuple[_Pair, _Pair]]()
+def _read_scores(cta: Cta, softmax: RowSoftmax, tile: Int32) -> list[Int32]:
+    """A thread ends up with one word of each block's keys. Returns the bits that say which of them exist."""
+    words, halves = [], list[tuple[_Pair, _Pair]]()
     for block in range(cta.config.blocks):
         cta.scored[block].wait(tile)
         tmem.fence_after_sync()
@@ -72,20 +72,10 @@ def _read_scores(cta: Cta, softmax: RowSoftmax, tile: Int32, continues: cutlass.
         words.append(load_shared(cta.mask(tile) + (2 * block + _half()) * 4, Int32))
         cta.scores_read[block].reach(tile)
         if block == 0:
-            cta.exchanged.wait(tile - 1)
-            earlier = _top(cta, tile - 1)
-        scores += zip(_pairs(kept), _pairs(_trade(cta, block, sent)), strict=True)
-
-    softmax.follow(Float32(select_(continues, earlier, -Float32.inf)))
-    softmax.scores.set(*(x for own, other in scores for x in cute.arch.add_packed_f32x2(own, other)))
-    limits = [seen - block * BLOCK_KEYS for block in range(cta.config.blocks)]
-    is_whole = cute.arch.vote_all_sync((reduce(operator.and_, words) == -1) & (limits[-1] >= WORD))
-    masks = (word & bits_between(Int32(0), limit) for word, limit in zip(words, limits, strict=True))
-    cutlass.if_generate(~is_whole, lambda: softmax.mask(list(masks)))
-    store_shared(_tops(cta, tile) + thread_in_group() * 4, softmax.top())
-    cta.exchanged.reach(tile)
-    cta.exchanged.wait(tile)
-    return softmax.follow(_top(cta, tile))
+            cta.traded.wait(tile - 1)
+        halves += zip(_pairs(kept), _pairs(_trade(cta, block, sent)), strict=True)
+    softmax.scores.set(*(x for own, other in halves for x in cute.arch.add_packed_f32x2(own, other)))
+    return words
 
 
 def _pairs(values: Vector) -> list[_Pair]:
@@ -103,12 +93,30 @@ def _trade(cta: Cta, block: int, sent: Vector) -> Vector:
     return vector([x for i in quads for x in load_shared(inbox + i * 4 * GROUP_THREADS, Float32, 4).to_elements()])
 
 
+def _mask(softmax: RowSoftmax, words: list[Int32], seen: Int32) -> None:
+    """The row sees the tile's first `seen` keys."""
+    limits = [seen - block * BLOCK_KEYS - _half() * WORD for block in range(len(words))]
+    is_whole = cute.arch.vote_all_sync((reduce(operator.and_, words) == -1) & (limits[-1] >= WORD))
+    masks = (word & bits_between(Int32(0), limit) for word, limit in zip(words, limits, strict=True))
+    cutlass.if_generate(~is_whole, lambda: softmax.mask(list(masks)))
+
+
+def _follow(cta: Cta, softmax: RowSoftmax, tile: Int32, continues: Boolean) -> Float32:
+    """Take the reference past the other group's tile and then this one. Returns the factor for the output so far."""
+    earlier = _top(cta, tile - 1)
+    store_shared(_tops(cta, tile) + thread_in_group() * 4, softmax.top())
+    cta.traded.reach(tile)
+    softmax.follow(Float32(select_(continues, earlier, -Float32.inf)))
+    cta.traded.wait(tile)
+    return Float32(select_(continues, softmax.follow(_top(cta, tile)), 1.0))
+
+
 def _tops(cta: Cta, tile: Int32) -> Int32:
     return cta.at["tops"] + (tile & 1) * (GROUP_THREADS * 4)
 
 
 def _top(cta: Cta, tile: Int32) -> Float32:
-    """This row's largest logit in a tile that has been exchanged."""
+    """This row's largest logit in a tile that has been traded."""
     own = _tops(cta, tile) + (thread_in_group() & (ROWS - 1)) * 4
     return cute.arch.fmax(load_shared(own, Float32), load_shared(own + ROWS * 4, Float32))
 
@@ -130,7 +138,7 @@ def _write_weights(cta: Cta, softmax: RowSoftmax, tile: Int32, factor: Float32) 
 
 def _total(cta: Cta, softmax: RowSoftmax, tiles: Tiles) -> Float32:
     """The sum over the row's four threads. The group that did not have the last tile has yet to follow it."""
-    cta.exchanged.wait(tiles.end - 1)
+    cta.traded.wait(tiles.end - 1)
     softmax.follow(Float32(select_(tiles.first < tiles.end, _top(cta, tiles.end - 1), -Float32.inf)))
     store_shared(cta.at["sums"] + cute.arch.thread_idx()[0] * 4, softmax.total)
     _BOTH_GROUPS.sync()
