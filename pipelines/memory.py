@@ -133,14 +133,18 @@ class GlobalTensor:
     def store_column(
         self, index: Sequence[Int32], values: Sequence[Numeric], count: Int32, *, loc: Any = None, ip: Any = None
     ) -> None:
-        """Write the first `count` of some 8-bit or 16-bit values along the first dimension, from `index` on."""
-        bits, step = self.dtype.width, self.strides[0] * (self.dtype.width // 8)
-        addresses = [self.part(index).address + i * step for i in range(4)]  # several, to hide the additions' latency
+        """Write the first `count` of some 8-bit or 16-bit values along the first dimension, from `index` on.
+
+        That dimension's stride must be below 4 GiB.
+        """
+        bits, first, step = self.dtype.width, self.part(index).address, Int32(self.strides[0] * (self.dtype.width // 8))
         for i, value in enumerate(values):
-            code = f"{{ .reg .pred p; setp.gt.s32 p, {{$r0}}, {i}; @p st.global.b{bits} [{{$r1}}], {{$r2}}; }}"
+            code = (
+                f"{{ .reg .pred p; .reg .b64 at; setp.gt.s32 p, {{$r0}}, {i}; mad.wide.u32 at, {{$r1}}, {i}, {{$r2}}; "
+                f"@p st.global.b{bits} [at], {{$r3}}; }}"
+            )
             word = Int16(value) if bits == 8 else value.bitcast(Int16)
-            cute.arch.inline_ptx(code, read_only_args=[count, addresses[i % 4], word], loc=loc)
-            addresses[i % 4] += 4 * step
+            cute.arch.inline_ptx(code, read_only_args=[count, step, first, word], loc=loc)
 
     def prefetch(self, index: Sequence[Int32]) -> None:
         """Ask for an element's 32 bytes in L2. This may run before the PDL wait."""

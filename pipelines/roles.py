@@ -30,6 +30,10 @@ def warp_in_group() -> Int32:
     return cute.arch.warp_idx() & (GROUP_WARPS - 1)
 
 
+def group_in_cta() -> Int32:
+    return cute.arch.warp_idx() >> 2
+
+
 def dispatch(groups: Sequence[Warpgroup], blocks_per_sm: int) -> None:
     """Run each role on its warps. The CTA has exactly these warpgroups, in this order."""
     budgets = [group.registers for group in groups for _ in range(group.copies)]
@@ -51,7 +55,7 @@ def dispatch(groups: Sequence[Warpgroup], blocks_per_sm: int) -> None:
         return run
 
     assert all(group.copies == 1 for group in groups[1:]), "only the first warpgroup may have copies"
-    index = cute.arch.warp_idx() >> 2
+    index = group_in_cta()
     if groups[0].copies > 1:
         index = cutlass.max(index - (groups[0].copies - 1), 0)
     _switch(index, [enter(group) for group in groups], exhaustive=True)

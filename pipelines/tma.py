@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import cutlass.cute as cute
-from cutlass import Array, Int32, Int64, dsl_user_op
+from cutlass import Int32, Int64, dsl_user_op
 from cutlass.experimental import primitives
 
 from pipelines.memory import shared_pointer
 
 GATHERED_ROWS = 4
+_PEER_BIT = 1 << 24  # of a shared address: the lowest of its CTA's rank
 
 
 @dataclass(frozen=True)
@@ -42,12 +43,19 @@ class TmaMap:
         The box may hang over any edge of the tensor. What lies outside arrives as zeros and still counts as bytes.
         With `pair` they count on the leader's barrier.
         """
-        copy = shared_pointer(tile), self.descriptor.get_ptr(), list(corner)[::-1]
-        if pair:
-            signalled = Array(shared_pointer(barrier), shape=1)
-            primitives.cp_async_bulk_tensor_shared_cluster_global(*copy, signalled, [], group="cta_2", loc=loc)
-        else:
-            primitives.cp_async_bulk_tensor_shared_cta_global(*copy, shared_pointer(barrier), loc=loc)
+        if not pair:
+            primitives.cp_async_bulk_tensor_shared_cta_global(
+                shared_pointer(tile), self.descriptor.get_ptr(), list(corner)[::-1], shared_pointer(barrier), loc=loc
+            )
+            return
+        places = ", ".join(f"{{$r{3 + i}}}" for i in range(len(corner)))
+        descriptor = Int64(self.descriptor.get_ptr().toint())
+        cute.arch.inline_ptx(  # as Triton spells it. The DSL's primitive orders the modifiers in another way
+            f"cp.async.bulk.tensor.{len(corner)}d.cta_group::2.shared::cluster.global.mbarrier::complete_tx::bytes "
+            f"[{{$r0}}], [{{$r1}}, {{ {places} }}], [{{$r2}}];",
+            read_only_args=[tile, descriptor, barrier & ~_PEER_BIT, *map(Int32, list(corner)[::-1])],
+            loc=loc,
+        )
 
     @dsl_user_op
     def gather(

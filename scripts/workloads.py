@@ -43,7 +43,7 @@ def _prolog(tokens: int, hidden: int, rank: int, heads: int) -> object:
     shapes = ((hidden, rank), (rank, heads * 192), (heads, 128, 512), (hidden, 576), (rank,), (512,))
     w = ck.MlaPrologWeights.pack(*(_random(*shape, std=0.05) for shape in shapes))
     slots, rotary = torch.arange(tokens).view(2, -1) - 1, _random(tokens // 2, 64)
-    cache = ck.MlaCache.allocate(4, 16, "fp8_ds_mla")
+    cache = ck.MlaCache.allocate(20, 16, "fp8_ds_mla")
     return ck.mla_prolog(_ragged(tokens, hidden), w, rotary, rotary, slots, cache)
 
 
@@ -177,6 +177,7 @@ WORKLOADS = (
     Workload("prolog of a long query", 1, partial(_prolog, tokens=2, hidden=64, rank=3600, heads=1)),
     Workload("prolog on a cluster", 2, partial(_prolog, tokens=18, hidden=64, rank=1664, heads=3)),
     Workload("long query on a cluster", 2, partial(_prolog, tokens=2, hidden=64, rank=3600, heads=1)),
+    Workload("prolog on a pair", 2, partial(_prolog, tokens=258, hidden=320, rank=272, heads=3)),
     Workload("GLM in one launch", 8, partial(_glm, 10, 4224, False, cached=True)),
     Workload("GLM in one launch, with one slab a CTA", 8, partial(_glm, 1, 1024, False)),
     Workload("GLM in one launch and one wave", 32, partial(_glm, 1, 4224, False)),

@@ -3,6 +3,7 @@
 import logging
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -11,10 +12,11 @@ import cute_kernels as ck
 import ptxcheck
 from cute_kernels.kernels.merge import MergeSplits, Splits
 from cute_kernels.runtime import cache, compiler, sources
+from cute_kernels.runtime.executor import Rehearsal, intercepting
 from cute_kernels.runtime.signature import signature_of, to_numbers
-from cute_kernels.runtime.target import ARCHITECTURES
+from cute_kernels.runtime.target import ARCHITECTURES, Target
 from scripts.workloads import WORKLOADS
-from tests.accuracy import Random
+from tests.glm_cases import Glm
 from tests.kernels.audit import audit_binary
 
 
@@ -66,30 +68,49 @@ def test_cached_host_function_loads_and_takes_the_numbers_and_refuses_a_cpu_devi
                 host_function(wrong, on_cpu, 0)
 
 
-def test_a_warm_up_covers_other_batches_lengths_tables_pools_and_scales(monkeypatch):
-    """The projections have one kernel for few tokens and another for many, so it takes a batch of each kind."""
-    random = Random()
-    prolog = ck.MlaPrologWeights.pack(*random.prolog_weights(64, 64, 16))
-    output = ck.MlaOutputWeights.pack(random.normal(16, 512, 8), random.normal(128, 64))
+def kernels_of(call, rehearses):
+    """What a GPU would compile for a first call, or only what the call launches."""
+    seen = set()
+    executor = Rehearsal(Target("sm_100a", 148), lambda kernel, signature: seen.add((kernel, repr(signature))))
+    if not rehearses:
+        executor.rehearse = lambda variants: None
+    with intercepting(executor):
+        call()
+    return seen
 
-    def step(batch, pages, page, width, scale):
-        pool, rotary = ck.MlaCache.allocate(pages, page, "fp8_ds_mla"), random.normal(64)
-        slots, table = torch.zeros(batch, 1, dtype=torch.int64), torch.zeros(batch, width, dtype=torch.int32)
-        q_nope, q_rope, _ = ck.mla_prolog(random.normal(batch, 1, 64), prolog, rotary, rotary, slots, pool)
-        ck.mla_output(ck.mla_decode(q_nope, q_rope, pool, table, table[:, 0], softmax_scale=scale), output)
 
-    built = []
-    monkeypatch.setattr("ptxcheck.session.build", lambda *key: built.append(cache.build(*key)) or built[-1])
-    with ptxcheck.checking(execute=False) as report:
-        step(200, 4, 64, 1, 0.1)
-        step(8, 4, 64, 1, 0.1)
-        warm = set(built)
-        assert "merge_splits" not in [launch.kernel for launch in report.launches]
-        step(1, 9, 16, 500, 1)
-        step(37, 2, 256, 3, 0.3)
-        step(150, 3, 32, 2, 0.2)
-    assert set(built) == warm
-    assert "merge_splits" in [launch.kernel for launch in report.launches]
+def zeros(*shape, dtype=torch.bfloat16):
+    return torch.zeros(shape[-1], dtype=dtype).expand(shape)
+
+
+@pytest.mark.parametrize("down, up", [(None, None), (None, torch.int8), (torch.int8, torch.int8)], ids=str)
+def test_a_warm_up_covers_other_batches_lengths_tables_pools_and_scales(down, up):
+    """With DeepSeek's sizes for 16 heads, and one shard of GLM's."""
+
+    def weight(name, depth, columns, dtype):
+        scale = {f"dequant_scale_{name}": torch.ones(columns)} if dtype else {}
+        return {name: torch.empty(columns, depth, dtype=dtype or torch.bfloat16).T, **scale}
+
+    matrices = weight("w_dq", 7168, 1536, down) | weight("w_dkv_kr", 7168, 576, down)
+    matrices |= weight("w_uq_qr", 1536, 16 * 192, up)
+    prolog = ck.MlaPrologWeights.pack(**matrices, w_uk=zeros(16, 128, 512), gamma_cq=zeros(1536), gamma_ckv=zeros(512))
+    output = ck.MlaOutputWeights.pack(zeros(16, 512, 128), **weight("w_o", 2048, 7168, up))
+    glm = Glm.random(1, hidden=1024, heads=12).w
+
+    def step(batch, pages=4, page=64, width=1, scale=0.1):
+        pool, rotary = ck.MlaCache.allocate(pages, page, "fp8_ds_mla"), zeros(64)
+        slots, table = zeros(batch, 1, dtype=torch.int64), zeros(batch, width, dtype=torch.int32)
+        q_nope, q_rope = zeros(batch, 1, 16, 512), zeros(batch, 1, 16, 64)
+        ck.mla_prolog(zeros(batch, 1, 7168), prolog, rotary, rotary, slots, pool)
+        ck.mla_decode(q_nope, q_rope, pool, table, table[:, 0], softmax_scale=scale)
+        ck.mla_output(q_nope, output)
+        ck.glm_qkv(zeros(batch, 1024), None, glm, zeros(batch, 32), zeros(batch, 32))
+
+    warm = kernels_of(partial(step, 8), rehearses=True)
+    later = [(1, 9, 16, 500, 1), (37, 2, 256, 3, 0.3), *((n,) for n in (32, 33, 64, 65, 129, 257, 600, 1024, 5000))]
+    assert set().union(*(kernels_of(partial(step, *sizes), rehearses=False) for sizes in later)) <= warm
+    for name in ("mla_prolog_down", "mla_prolog_up", "glm_qkv"):
+        assert len({kernel for kernel, _ in warm if kernel.name == name}) <= 3
 
 
 def test_more_than_65535_requests_launch_with_bounded_scratch():

@@ -11,8 +11,9 @@ from typing import Any
 import cutlass
 import cutlass.cute as cute
 import torch
-from cutlass import Boolean, Float32, Int32, Int64, Vector, const_expr
+from cutlass import Boolean, Float32, Int32, Int64, Vector, const_expr, select_
 
+from cute_kernels.kernels.paging import OptionalTensor
 from cute_kernels.reference.cache import LARGEST
 from cute_kernels.runtime.launch import Launch
 from pipelines import pdl
@@ -45,11 +46,27 @@ class RowFormat:
 
 
 @dataclass(frozen=True)
+class Scales:
+    """A cache's scales. Whether they are one number, read, or computed and written is a run-time choice."""
+
+    stored: OptionalTensor  # [pages, page, heads, groups]
+    constant: Float32  # where there is no tensor
+    largest: Float32  # code, if they are computed, or else zero
+
+    def settle(self, wanted: Boolean, index: tuple[Int32, ...], amax: Float32, writes: Boolean) -> Float32:
+        """What a group's values are divided by. One of its threads `writes` a computed scale."""
+        is_computed, table = self.largest != 0, self.stored.values
+        given = self.stored.load_if(wanted & (self.largest == 0), index).to(Float32)
+        own = (amax / self.largest).to(table.dtype)  # as it is stored, which is what a reader multiplies by
+        table.store_bits_if(wanted & is_computed & writes, index, own)
+        return Float32(select_(is_computed, own.to(Float32), self.stored.otherwise(given, self.constant)))
+
+
+@dataclass(frozen=True)
 class Rows:
     new: TensorArgument  # [outer, inner, heads, channels]
     cache: TensorArgument  # [pages, page, heads, channels]: 16-bit, or bytes
-    scale: TensorArgument  # [pages, page, heads, groups], or None
-    constant_scale: Float32  # where there is no tensor
+    scales: Scales
 
 
 @dataclass(frozen=True)
@@ -111,7 +128,7 @@ class _Append:
         is_kept = (thread < self.threads) & (slot >= 0) & (Int64(slot) < Int64(self.pool_slots))
         row = divide(Int32(slot), self.page_size)
         for (rows, format), piece in zip(parts, pieces, strict=True):
-            amax = None
+            amax = Float32(0)
             if format.computes_scale:
                 own = [value for values in piece.values for value in values.to(Float32).to_elements()]
                 amax = largest_magnitude(own, format.lanes)
@@ -136,14 +153,8 @@ class _Append:
         is_kept: Boolean,
     ) -> None:
         if is_kept:
-            scale = rows.constant_scale
-            if const_expr(format.computes_scale):
-                # Divide by the scale as it is stored, which is what a reader multiplies by.
-                scale = (amax / LARGEST[format.stored]).to(rows.scale.dtype).to(Float32)
-                if piece.lane == 0:
-                    rows.scale.store((*row, piece.head, piece.group), scale)
-            elif const_expr(rows.scale is not None):
-                scale = rows.scale.load((*row, piece.head, piece.group)).to(Float32)
+            if const_expr(format.stored in LARGEST):
+                scale = rows.scales.settle(Boolean(True), (*row, piece.head, piece.group), amax, piece.lane == 0)
             for i in cutlass.range_constexpr(format.loads):
                 values, offset = piece.values[i], _offset(format, piece.lane, i)
                 if const_expr(format.stored in LARGEST):

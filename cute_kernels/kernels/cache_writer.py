@@ -19,7 +19,7 @@ from cute_kernels.runtime.executor import Executor
 from cute_kernels.runtime.launch import Launch
 from pipelines import pdl
 from pipelines.integers import divide
-from pipelines.memory import TensorArgument, vector
+from pipelines.memory import TensorArgument, choose, vector
 from pipelines.quantise import divided, largest_magnitude, to_bytes
 
 Row = tuple[Int32, Int32]  # (page, row)
@@ -53,17 +53,12 @@ class _Part:
         halves = (vector(values).to(dtype).bitcast(Int16) for dtype in (Float16, BFloat16))
         scaled = list(map(divided, values, scales))
         codes = (to_bytes(scaled, stored).bitcast(Int16) for stored in (torch.int8, torch.float8_e4m3fn))
-        return _choose(self.is_fp16 != 0, *halves), _choose(self.is_int8 != 0, *codes).bitcast(Uint8)
+        return choose(self.is_fp16 != 0, *halves), choose(self.is_int8 != 0, *codes).bitcast(Uint8)
 
     def store(self, wanted: Boolean, row: Row, channel: Int32, halves: Any, codes: Any) -> None:
         index = (*row, *divide(channel * self.itemsize, NZ_BYTES))
         self.blocks.store_bits_if(wanted & (self.itemsize == 2), index, halves)
         self.blocks.store_bits_if(wanted & (self.itemsize == 1), index, codes)
-
-
-def _choose(condition: Boolean, first: Vector, second: Vector) -> Vector:
-    pairs = zip(first.to_elements(), second.to_elements(), strict=True)
-    return vector([Int16(select_(condition, a, b)) for a, b in pairs])
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 The norm's bias and the fixed scales mean that 1/rms cannot wait until after the product, as it does in the MLA prolog.
 """
 
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -10,26 +11,33 @@ from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-import torch
-from cutlass import AddressSpace, BFloat16, Boolean, Float32, Int32, Vector, if_generate
+from cutlass import BFloat16, Boolean, Float32, Int32, Vector, if_generate, select_
 
 from cute_kernels.kernels.paging import OptionalTensor
-from cute_kernels.kernels.stream.config import SLAB
+from cute_kernels.kernels.stream.config import COMPUTED_SLABS, SLAB
 from cute_kernels.kernels.stream.parts import Feed
+from cute_kernels.kernels.stream.quantise import rounded_to_int8
 from cute_kernels.reference.glm import EPS
 from cute_kernels.runtime.launch import Launch
 from pipelines import pdl
-from pipelines.barriers import MBARRIER_BYTES, BarrierPool, mbarrier, sync_all, wait_in_cluster
+from pipelines.barriers import sync_all
 from pipelines.integers import divide
-from pipelines.memory import GlobalTensor, Registers, SharedLayout, TensorArgument, load_shared, store_shared, swizzled
-from pipelines.quantise import to_bytes
-from pipelines.reduce import warp_sum
+from pipelines.loops import nonempty_range
+from pipelines.memory import (
+    GlobalTensor,
+    SharedLayout,
+    TensorArgument,
+    load_shared,
+    store_shared,
+    swizzled,
+    vector,
+)
+from pipelines.reduce import inverse_rms, sum_of_squares, warp_sum
 from pipelines.roles import thread_in_group, warp_in_group
 
 SPAN = 8  # channels to a load: 16 bytes
 SPLIT = 8  # CTAs along the depth
 STAGE_TOKENS = 8  # half a warp each
-STAGE_SLABS = 5  # that a CTA holds in registers
 
 
 @dataclass(frozen=True)
@@ -52,7 +60,7 @@ class InputNorm:
         return _span(self.x, wanted, (token, channel)), _span(self.residual.values, has_residual, (token, channel))
 
     def factor(self, squares: Float32) -> Float32:
-        return cute.math.rsqrt(squares / Float32(self.hidden) + EPS, fastmath=True)
+        return inverse_rms(squares, self.hidden, EPS)
 
 
 def _span(tensor: GlobalTensor, wanted: Boolean, index: Sequence[Int32]) -> Vector:
@@ -65,77 +73,76 @@ def _floats(words: Vector) -> Vector:
 
 
 def _squares(sums: Sequence[Vector]) -> Float32:
-    return sum(sum(value * value for value in values.to_elements()) for values in sums)
+    return sum(map(sum_of_squares, sums))
 
 
 def _codes(values: Vector, factor: Float32, vectors: Sequence[Vector]) -> Vector:
-    weight, bias, scale, offset = map(_floats, vectors)
-    normalised = (values * factor * weight + bias).to(BFloat16).to(Float32)
-    return to_bytes((normalised * scale + offset).to_elements(), torch.int8)
+    columns, pairs = [each.to_elements() for each in (values, *map(_floats, vectors))], []
+    for i in range(0, SPAN, 2):
+        pair, weight, bias, scale, offset = (tuple(column[i : i + 2]) for column in columns)
+        exact = cute.arch.fma_packed_f32x2(cute.arch.mul_packed_f32x2(pair, (factor, factor)), weight, bias)
+        normalised = tuple(vector(exact).to(BFloat16).to(Float32).to_elements())
+        low, high = (
+            cute.arch.fmin(cute.arch.fmax(code, -128.0), 127.0)
+            for code in cute.arch.fma_packed_f32x2(normalised, scale, offset)
+        )
+        pairs.append((low, high))
+    return rounded_to_int8(pairs)
 
 
 @dataclass(frozen=True)
 class NormStage:
-    """Each CTA of a cluster takes its own channels of eight tokens, and they trade their sums of squares.
+    """Each CTA of a cluster takes its own channels of eight tokens at a turn, and they trade their sums of squares."""
 
-    Tiles use two mailboxes in turn. A CTA that has heard from everyone may send for its next tile while a peer still
-    reads this one's, but cannot get further ahead without that peer.
-    """
-
-    MAIL_BYTES = STAGE_TOKENS * SPLIT * 4
     VECTOR_BYTES = 3 * 32 * 16  # the CTA's channels of one vector, in whole loads of a warp
-    BYTES = 4 * VECTOR_BYTES + 2 * MAIL_BYTES + 2 * MBARRIER_BYTES
+    BYTES = 4 * VECTOR_BYTES
 
     norm: InputNorm
     vectors: Int32
-    mail: Int32  # [turn][token][source rank]
-    arrived: Int32
-    turn: Registers
-
-    @classmethod
-    def create(cls, norm: InputNorm, scratch: Int32) -> "NormStage":
-        """Before the kernel publishes its barriers."""
-        mail = scratch + 4 * cls.VECTOR_BYTES
-        arrived = BarrierPool(mail + 2 * cls.MAIL_BYTES).take(2, STAGE_TOKENS * SPLIT)
-        return cls(norm, scratch, mail, arrived, Registers.holding(Int32(0)))
 
     def prefetch(self, tokens: Int32) -> None:
-        """Every thread asks for sectors of the first tokens at once, or their loads would queue behind the weights."""
+        """Every thread asks for sectors of the input at once, or their loads would queue behind the weights."""
         norm, (sector, column) = self.norm, divide(cute.arch.thread_idx()[0], STAGE_TOKENS)
         first = divide(norm.hidden, SPLIT)[0] * cute.arch.block_idx_in_cluster()
 
         def channel(sector: Int32) -> Int32:
             return cutlass.min(first + sector * 2 * SPAN, norm.hidden - 1)
 
-        for rows in (norm.x, GlobalTensor.select((norm.x, norm.residual.values), norm.residual.given)):
-            rows.prefetch((cutlass.min(column, tokens - 1), channel(sector)))
+        for token in nonempty_range(0, tokens, STAGE_TOKENS):
+            for rows in (norm.x, GlobalTensor.select((norm.x, norm.residual.values), norm.residual.given)):
+                rows.prefetch((cutlass.min(token + column, tokens - 1), channel(sector)))
         sector = (cute.arch.warp_idx() >> 2) * 16 + (cute.arch.lane_idx() & 15)  # three warps to a vector
         GlobalTensor.select(norm.vectors, warp_in_group()).prefetch((channel(sector),))
 
     def run(self, feed: Feed) -> None:
-        column, offset = thread_in_group() >> 4, (thread_in_group() & 15) * SPAN
+        """All the turns fill the same stages, so that the weights are read once. The last hands them over."""
+        for first in nonempty_range(0, feed.item.tokens, STAGE_TOKENS):
+            self._take_turn(feed, first, first + STAGE_TOKENS >= feed.item.tokens)
+
+    def _take_turn(self, feed: Feed, first: Int32, is_last: Boolean) -> None:
+        column, offset = first + (thread_in_group() >> 4), (thread_in_group() & 15) * SPAN
         token, end = feed.item.token + column, cutlass.min(feed.end * SLAB, self.norm.hidden)
-        channels = [(feed.first + i) * SLAB + offset for i in range(STAGE_SLABS)]
+        channels = [(feed.first + i) * SLAB + offset for i in range(COMPUTED_SLABS)]
         exist = [(column < feed.item.tokens) & (channel < end) for channel in channels]
         loads = [self.norm.load(exists, token, channel) for exists, channel in zip(exist, channels, strict=True)]
-        (turn,) = self.turn.get()
-        if_generate(turn == 0, partial(self._keep_vectors, feed, end))
+        if_generate(feed.mailboxes.turn.get()[0] == 0, partial(self._keep_vectors, feed, end))
         sums = [_floats(x) + _floats(residual) for x, residual in loads]
-        factor = self.norm.factor(self._add_over_cluster(_squares(sums), column, turn))
-        self.turn.set(turn + 1)
+        squares = cute.arch.warp_reduction(_squares(sums), operator.add, threads_in_group=16)
+        factor = self.norm.factor(sum(feed.mailboxes.trade(squares)))
 
         def fill(i: int) -> None:
             at = self.vectors + (i * SLAB + offset) * 2
             codes = _codes(sums[i], factor, [load_shared(at + j * self.VECTOR_BYTES, Int32, 4) for j in range(4)])
-            with feed.activations.acquire() as stage:
-                store_shared(swizzled(stage.address, column, offset, SLAB), codes)
+            stage = feed.activations.reserve(Int32(select_(is_last, 0, i)))
+            store_shared(swizzled(stage, column, offset, SLAB), codes)
+            if_generate(is_last, feed.activations.hand_over)
 
         def write_residual() -> None:
             for exists, channel, values in zip(exist, channels, sums, strict=True):
                 if_generate(exists, partial(self.norm.total.store, (token, channel), values))
 
         fill(0)
-        for i in range(1, STAGE_SLABS):
+        for i in range(1, COMPUTED_SLABS):
             if_generate(feed.first + i < feed.end, partial(fill, i))
         if_generate(feed.item.unit == 0, write_residual)
 
@@ -149,23 +156,6 @@ class NormStage:
         spans = [_span(source, feed.first * SLAB + offset < end, (feed.first * SLAB + offset,)) for offset in offsets]
         for offset, words in zip(offsets, spans, strict=True):
             store_shared(self.vectors + warp_in_group() * self.VECTOR_BYTES + offset * 2, words)
-
-    def _add_over_cluster(self, squares: Float32, column: Int32, turn: Int32) -> Float32:
-        for bit in (1, 2, 4, 8):
-            squares += cute.arch.shuffle_sync_bfly(squares, bit)
-        row = self.mail + (turn & 1) * self.MAIL_BYTES + column * SPLIT * 4
-        arrived, peer = self.arrived + (turn & 1) * MBARRIER_BYTES, thread_in_group() & 15
-        slot = cute.make_ptr(Int32, row + cute.arch.block_idx_in_cluster() * 4, AddressSpace.smem)
-
-        def send() -> None:
-            # `st.async` releases only its own data. The arrival tells the peer that the last tile's mail has been read.
-            cute.arch.mbarrier_arrive_and_expect_tx(mbarrier(arrived), 4, peer)
-            cute.arch.store_async_dsmem(slot, squares.bitcast(Int32), mbarrier(arrived), peer)
-
-        cute.arch.sync_warp()
-        if_generate(peer < SPLIT, send)
-        wait_in_cluster(arrived, (turn >> 1) & 1)
-        return sum((load_shared(row, Float32, 4) + load_shared(row + 16, Float32, 4)).to_elements())
 
 
 @dataclass(frozen=True)
@@ -198,6 +188,6 @@ class Normalise:
         def write() -> None:
             for channel, values, own_vectors in zip(channels, sums, vectors, strict=True):
                 norm.total.store((token, channel), values)
-                params["codes"].store((token, channel), _codes(values, factor, own_vectors))
+                params["codes"].store_bits_if(Boolean(True), (token, channel), _codes(values, factor, own_vectors))
 
         if_generate(exists, write)

@@ -10,6 +10,7 @@ from cute_kernels.ops import checks, fakes, kv
 from cute_kernels.ops.checks import FLOATS, INDICES, check_tensor
 from cute_kernels.ops.projection import as_token_grid
 from cute_kernels.ops.registry import operator
+from cute_kernels.reference.cache import LARGEST
 from cute_kernels.runtime.executor import Executor, executor_for
 
 MAX_GROUP_WIDTH = 1024  # a warp holds a group in registers
@@ -112,6 +113,16 @@ def _checked(
     return Part(name, new, cache, *kv.split_scale(f"{name}_scale_out", scale_out, cache), computes_scale=True)
 
 
+def kernel_scales(executor: Executor, part: Part | None) -> Any:
+    """A part's scales as the kernels take them. None gives some that stand in where there is no cache."""
+    from cute_kernels.kernels.append import Scales
+    from cute_kernels.kernels.paging import OptionalTensor
+
+    table = None if part is None or part.scale is None else part.scale.expand(*part.cache.shape[:3], -1)
+    largest = LARGEST[part.cache.dtype] if part and part.computes_scale else 0.0
+    return Scales(OptionalTensor.of(executor, table, 4, torch.float32), part.constant_scale if part else 1.0, largest)
+
+
 def _run_kernel(executor: Executor, keys: Part, values: Part, slots: torch.Tensor) -> None:
     from cute_kernels.kernels.append import CHANNELS, THREADS, AppendKv, RowFormat, Rows
 
@@ -131,8 +142,7 @@ def _run_kernel(executor: Executor, keys: Part, values: Part, slots: torch.Tenso
             )
         formats.append(RowFormat(part.cache.dtype, groups, width, part.computes_scale))
         cache = part.cache.view(torch.uint8) if part.cache.dtype in kv.BYTES else part.cache
-        scale = None if part.scale is None else part.scale.expand(pages, page_size, heads, groups)
-        rows.append(Rows(new, cache, scale, part.constant_scale))
+        rows.append(Rows(new, cache, kernel_scales(executor, part)))
     kernel = AppendKv(formats[0], formats[1])
     threads_per_token = kernel.threads_per_token(heads)
     threads = slots.numel() * threads_per_token

@@ -1,12 +1,12 @@
 """Launches the kernels of a checked `glm_qkv` or `attention_pre_quant` call."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from cute_kernels.ops import checks
-from cute_kernels.ops.append_kv import Part
-from cute_kernels.reference.cache import LARGEST
+from cute_kernels.ops.append_kv import Part, kernel_scales
 from cute_kernels.reference.glm import HEAD_DIM
 from cute_kernels.runtime.executor import Executor
 from cute_kernels.runtime.target import LARGE_CLUSTER_SHARE
@@ -14,42 +14,46 @@ from cute_kernels.runtime.target import LARGE_CLUSTER_SHARE
 if TYPE_CHECKING:
     from cute_kernels.ops.glm import GlmCall
 
-FEW_TOKENS, MANY_TOKENS = 32, 128  # in a tile
-
 
 def run(executor: Executor, call: "GlmCall") -> None:
+    from cute_kernels.kernels.stream.config import FEW_TOKENS
+
+    _check_sizes(call)
+    parts = _heads(executor, call), _input_norm(executor, call)
+    if len(call.x) > 0:
+        executor.rehearse(lambda dry: [_prepare(dry, call, n, *parts) for n in (1, FEW_TOKENS + 1, 2**20)])
+        for launch in _prepare(executor, call, len(call.x), *parts):
+            launch()
+
+
+def _prepare(executor: Executor, call: "GlmCall", tokens: int, heads: Any, source: Any) -> list[Callable[[], None]]:
     from cute_kernels.kernels import glm_norm
-    from cute_kernels.kernels.stream.config import SLAB, Input
+    from cute_kernels.kernels.stream.config import COMPUTED_SLABS, FEW_TOKENS, ROWS, SLAB, Input
     from cute_kernels.kernels.stream.glm import GlmQkv, glm_config
     from cute_kernels.kernels.stream.inputs import Activations
     from cute_kernels.kernels.stream.schedule import Schedule
 
-    _check_sizes(call)
-    (tokens, hidden), w, units, sms = call.x.shape, call.w, sum(call.w.heads), executor.target.sms
-    heads, source, launches = _heads(executor, call), _input_norm(executor, call), []
-    if tokens == 0:
-        return
+    w, hidden, units, sms, launches = call.w, call.x.shape[1], sum(call.w.heads), executor.target.sms, []
     slabs = -(-hidden // SLAB)
     clusters = max(2 * round(sms * LARGE_CLUSTER_SHARE) // glm_norm.SPLIT, 1)  # an SM holds two CTAs
     # Every cluster reads the residual, so one launch cannot also write it in place.
     in_place = any(each is not None and checks.may_overlap(call.outputs[3], each) for each in (call.x, call.residual))
-    if tokens <= FEW_TOKENS and not in_place and glm_norm.SPLIT <= slabs <= glm_norm.SPLIT * glm_norm.STAGE_SLABS:
+    if tokens <= FEW_TOKENS and not in_place and glm_norm.SPLIT <= slabs <= glm_norm.SPLIT * COMPUTED_SLABS:
         input, tile, split = Input.COMPUTED, FEW_TOKENS, glm_norm.SPLIT
-        schedule = Schedule.plan(1, tokens, units, clusters, glm_norm.STAGE_TOKENS)
+        schedule = Schedule.plan(1, tokens, units, clusters, tile)
     else:
         codes = executor.empty((tokens, hidden), torch.uint8)
         launches.append(executor.prepare(glm_norm.Normalise(), norm=source, codes=codes))
         input, source = Input.LOADED, Activations(codes[None, :, None])
         splits = slabs >= glm_norm.SPLIT and (tokens <= FEW_TOKENS or units * -(-tokens // FEW_TOKENS) <= 2 * clusters)
-        tile, split = (FEW_TOKENS, glm_norm.SPLIT) if splits else (MANY_TOKENS, 1)
+        tile, split = (FEW_TOKENS, glm_norm.SPLIT) if splits else (ROWS, 1)
         schedule = Schedule.plan(1, tokens, units, clusters if splits else sms, tile)
 
     transposed = w.weight.stride(0) != 1
     kernel = GlmQkv("glm_qkv", glm_config(tile, split, input, executor.target.arch == "sm_103a", transposed))
     weights = (w.weight if transposed else w.weight.T).view(torch.uint8)[None]
     arguments = {"schedule": schedule, "weights": weights, "source": source, "heads": heads, "hidden": hidden}
-    for launch in (*launches, executor.prepare(kernel, **arguments)):
-        launch()
+    return [*launches, executor.prepare(kernel, **arguments)]
 
 
 def _check_sizes(call: "GlmCall") -> None:
@@ -96,14 +100,12 @@ def _heads(executor: Executor, call: "GlmCall") -> Any:
 
 
 def _head_cache(executor: Executor, part: Part | None) -> Any:
-    from cute_kernels.kernels.paging import OptionalTensor
     from cute_kernels.kernels.stream.glm import LANE_CHANNELS, STORED, HeadCache
 
-    scale = None if part is None or part.scale is None else part.scale.expand(*part.cache.shape[:3], -1)
-    scales, groups = OptionalTensor.of(executor, scale, 4, torch.float32), 1 if scale is None else scale.shape[3]
+    scales = kernel_scales(executor, part)
     if part is None:
-        return HeadCache(executor.empty((1, 1, 1, 1), torch.uint8), 0, scales, 1.0, 1, 0.0)
+        return HeadCache(executor.empty((1, 1, 1, 1), torch.uint8), 0, scales, 1)
+    groups = 1 if part.scale is None else part.scale.shape[3]
     if HEAD_DIM // groups < LANE_CHANNELS:
         raise ValueError(f"{part.name} has {HEAD_DIM // groups} channels to a scale; the kernel needs {LANE_CHANNELS}")
-    stored, largest = STORED.index(part.cache.dtype), LARGEST[part.cache.dtype] if part.computes_scale else 0.0
-    return HeadCache(part.cache.view(torch.uint8), stored, scales, part.constant_scale, 32 // groups, largest)
+    return HeadCache(part.cache.view(torch.uint8), STORED.index(part.cache.dtype), scales, 32 // groups)

@@ -28,7 +28,8 @@ class MlaPrologWeights(PackedWeights):
     down_scale: torch.Tensor | None  # of an 8-bit matrix, as `weights.packed_scale` lays it out
     up_scale: torch.Tensor | None
     smooth: torch.Tensor | None  # [rank]
-    column_scale: torch.Tensor  # [rank + 576]: gamma_cq / gain, then ones
+    column_scale: torch.Tensor  # [rank + 576]: gamma_cq / gain before a 16-bit `up`, and otherwise ones
+    gamma_cq: torch.Tensor | None  # before an 8-bit `up`
     gamma_ckv: torch.Tensor
     gain: float  # a power of two at least max|gamma_cq|, so that scaling cannot overflow fp16 before the norm
     eps_cq: float
@@ -73,7 +74,8 @@ class MlaPrologWeights(PackedWeights):
         checks.common_device(
             w_dq=w_dq, w_uq_qr=w_uq_qr, w_uk=w_uk, w_dkv_kr=w_dkv_kr, gamma_cq=gamma_cq, gamma_ckv=gamma_ckv
         )
-        gain = 2.0 ** math.frexp(0 if gamma_cq.is_meta else gamma_cq.abs().max().item())[1]
+        early = gamma_cq.float() if up_scale is None else torch.ones_like(gamma_cq, dtype=torch.float32)
+        gain = 1.0 if up_scale is not None or early.is_meta else 2.0 ** math.frexp(early.abs().max().item())[1]
         return cls(
             absorb=packed(w_uk.mT),
             down=packed(torch.cat((w_dq.T, w_dkv_kr.T))),
@@ -81,7 +83,8 @@ class MlaPrologWeights(PackedWeights):
             down_scale=_joined(dq_scale, dkv_scale, rank),
             up_scale=up_scale,
             smooth=weights.packed_smooth("smooth_scales_cq", smooth_scales_cq, w_uq_qr, up_scale),
-            column_scale=packed(torch.nn.functional.pad(gamma_cq.float() / gain, (0, LATENT + ROPE), value=1.0)),
+            column_scale=packed(torch.nn.functional.pad(early / gain, (0, LATENT + ROPE), value=1.0)),
+            gamma_cq=None if up_scale is None else packed(gamma_cq.float()),
             gamma_ckv=packed(gamma_ckv.float()),
             gain=gain,
             eps_cq=float(eps_cq),
@@ -207,7 +210,7 @@ def _run_reference(call: PrologCall) -> Outputs:
         w.up.flatten(0, 1).T,
         w.absorb.mT,
         w.down[rank:].T,
-        w.column_scale[:rank] * w.gain,
+        w.column_scale[:rank] * w.gain if w.gamma_cq is None else w.gamma_cq,
         w.gamma_ckv,
         call.cos.flatten(-2),
         call.sin.flatten(-2),

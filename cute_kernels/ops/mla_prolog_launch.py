@@ -1,6 +1,7 @@
 """Launches the kernels of a checked `mla_prolog` call."""
 
 import dataclasses
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -29,7 +30,12 @@ def run(executor: Executor, call: "PrologCall") -> "Outputs":
     q_nope, q_rope = (executor.empty((*leading, heads, width), q_dtype) for width in (LATENT, ROPE))
     cq = executor.empty((*leading, rank), w.dtype)
     if call.x.numel() > 0:
-        _launch(executor, _on_token_grid(call), q_nope.view(-1, heads, LATENT), q_rope.view(-1, heads, ROPE), cq)
+        from cute_kernels.ops.stream_plan import REHEARSED_TOKENS
+
+        call, outputs = _on_token_grid(call), (q_nope.view(-1, heads, LATENT), q_rope.view(-1, heads, ROPE), cq)
+        executor.rehearse(lambda dry: [_prepare(dry, call, outputs, (1, tokens)) for tokens in REHEARSED_TOKENS])
+        for launch in _prepare(executor, call, outputs, call.x.shape[:2]):
+            launch()
     return q_nope, q_rope, cq
 
 
@@ -42,31 +48,37 @@ def _on_token_grid(call: "PrologCall") -> "PrologCall":
     return dataclasses.replace(call, **changes)  # type: ignore[arg-type]
 
 
-def _launch(
-    executor: Executor, call: "PrologCall", q_nope: torch.Tensor, q_rope: torch.Tensor, cq: torch.Tensor
-) -> None:
+def _prepare(
+    executor: Executor, call: "PrologCall", outputs: "Outputs", planned: Sequence[int]
+) -> list[Callable[[], None]]:
+    """The kernels are chosen for a `planned` grid of tokens, which is the real one unless this is a rehearsal."""
     from cute_kernels.kernels.cache_writer import MlaCacheWriter
     from cute_kernels.kernels.paging import OptionalTensor
     from cute_kernels.kernels.stream.inputs import Activations
     from cute_kernels.kernels.stream.linear import Peaks
+    from cute_kernels.kernels.stream.norm import Norm
     from cute_kernels.kernels.stream.prolog import Down, Up
     from cute_kernels.ops.stream_plan import activations_for, as_bytes, plan, scratch
 
-    w, grid, tokens = call.w, call.x.shape[:2], len(q_nope)
+    w, grid, (q_nope, q_rope, cq), tokens = call.w, call.x.shape[:2], outputs, len(outputs[0])
     (features, hidden), rank, nope = w.down.shape, w.up.shape[2], w.absorb.shape[2]
-    down = plan(executor.target, grid, w.dtype, w.down[None], w.down_scale, takes_codes=call.x_scale is not None)
-    up = plan(executor.target, grid, w.dtype, w.up, w.up_scale, chain_depth=nope)
+    down = plan(executor.target, planned, w.dtype, w.down[None], w.down_scale, takes_codes=call.x_scale is not None)
+    up = plan(executor.target, planned, w.dtype, w.up, w.up_scale, chain_depth=nope)
 
     compressed = scratch(executor, (*grid, features), w.dtype)
     squares = executor.empty((tokens, down.partials), torch.float32)
-    peaks = executor.empty((*grid, down.partials), torch.float32) if up.needs_peaks else None
-    turns = executor.empty((tokens, 2 * ROPE), torch.float32)
-    shared = {"compressed": compressed.flatten(0, 1), "squares": squares, "turns": turns, "rank": rank}
+    norm = Norm(squares, down.partials_of(rank), rank, w.eps_cq, w.gamma_cq, w.gain)
+    # Smoothing follows the norm's rounding, so then no peak can be known ahead.
+    peaks = executor.empty((*grid, down.partials), torch.float32) if up.needs_peaks and w.smooth is None else None
+    # Neighbouring threads read neighbouring tokens in a pair, and otherwise neighbouring channels.
+    turns = executor.empty((ROPE // 2, tokens, 4) if up.config.pair else (tokens, ROPE // 2, 4), torch.float32)
+    turns = turns.transpose(0, 1) if up.config.pair else turns
+    shared = {"compressed": compressed.flatten(0, 1), "turns": turns, "rank": rank}
     if call.x_scale is None:
         x, quantise_x = activations_for(executor, down, call.x, None, peaks=call.x)
     else:
         x, quantise_x = Activations(as_bytes(call.x)[:, :, None], call.x_scale), []
-    query, quantise_query = activations_for(executor, up, compressed[:, :, :rank], w.smooth, peaks)
+    query, quantise_query = activations_for(executor, up, compressed[:, :, :rank], w.smooth, peaks, norm)
     q_scale = call.q_scale[None] if isinstance(call.q_scale, torch.Tensor) else None
 
     launch_down = executor.prepare(
@@ -79,7 +91,8 @@ def _launch(
         cos=call.cos,
         sin=call.sin,
         positions=OptionalTensor.of(executor, call.positions, 2, call.slots.dtype),
-        peaks=None if peaks is None else Peaks(peaks.flatten(0, 1), w.smooth),
+        peaks=None if peaks is None else Peaks(peaks.flatten(0, 1), w.gamma_cq),
+        squares=squares,
         last_position=call.cos.shape[1] - 1,
         rows=down.rows,
         hidden=hidden,
@@ -102,11 +115,8 @@ def _launch(
         q_scale=OptionalTensor.of(executor, q_scale, 1, torch.float32),
         q_scale_number=call.q_scale if isinstance(call.q_scale, float) else 1.0,
         in_place=int(call.in_place),
-        partials=down.partials,
-        gain=w.gain,
-        eps_cq=w.eps_cq,
+        norm=norm,
         eps_ckv=w.eps_ckv,
         **shared,
     )
-    for launch in (*quantise_x, launch_down, *quantise_query, launch_up):
-        launch()
+    return [*quantise_x, launch_down, *quantise_query, launch_up]

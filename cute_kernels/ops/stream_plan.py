@@ -11,7 +11,8 @@ import torch
 
 from cute_kernels.kernels.stream.config import FEW_TOKENS, ROWS, SLAB, Input, StreamConfig
 from cute_kernels.kernels.stream.inputs import Activations
-from cute_kernels.kernels.stream.quantise import Quantise
+from cute_kernels.kernels.stream.norm import Norm
+from cute_kernels.kernels.stream.quantise import Quantise, Unquantised
 from cute_kernels.kernels.stream.schedule import Schedule
 from cute_kernels.runtime.executor import Executor
 from cute_kernels.runtime.target import LARGE_CLUSTER_SHARE, Target
@@ -21,6 +22,8 @@ from pipelines.roles import GROUP_WARPS
 # For ranking plans, in clocks and in bytes a clock for one SM.
 _LINK_RATE, _L2_RATE = 64, 46
 _EXCHANGE, _QUANTISE_SLAB, _FINISH_TOKEN = 700, 250, 12
+_MIDDLE_LIMITS = (128, 256, 512, 1024)  # tokens, at one of which the middle kernel gives way
+REHEARSED_TOKENS = (1, 2 * FEW_TOKENS, _MIDDLE_LIMITS[0], _MIDDLE_LIMITS[-1] + 1)  # between them, they get every kernel
 _MIN_MAPPED_BYTES = 128 * 1024  # some drivers need this much behind a view that TMA reads: see docs/operators.md
 
 
@@ -29,12 +32,15 @@ class Plan:
     config: StreamConfig
     schedule: Schedule
     rows: int  # of one tile of weights
-    units: int
 
     @property
     def partials(self) -> int:
         """How many values `Piece.store_partials` leaves for a token."""
-        return self.units * GROUP_WARPS
+        return self.schedule.units * GROUP_WARPS
+
+    def partials_of(self, features: int) -> int:
+        """How many of those the first `features` have a part in."""
+        return -(-features // self.rows) * GROUP_WARPS
 
     @property
     def needs_peaks(self) -> bool:
@@ -52,49 +58,92 @@ def plan(
     chain_depth: int = 0,
 ) -> Plan:
     """For weights [head, feature, depth]. With `chain_depth` a unit is a head, and otherwise a tile of rows."""
-    few, blocks = math.prod(grid) <= FEW_TOKENS, scales is not None and scales.ndim == 2
-    widened = weights.dtype is torch.int8 and target.arch == "sm_103a"
-    if few and scales is not None:
-        tokens = FEW_TOKENS
-    elif math.prod(grid) <= 2 * FEW_TOKENS and scales is None:
-        tokens = 2 * FEW_TOKENS
-    else:
-        tokens = 128 if blocks or widened or chain_depth > ROWS else 256
-    source = Input.QUANTISED if few and scales is not None and not takes_codes else Input.LOADED
-    config = StreamConfig(dtype, weights.dtype, tokens, 1, source, blocks, widened, chain_depth=chain_depth)
-    return _cheapest(config, tuple(grid), tuple(weights.shape), target.sms)
+    blocks, widened = scales is not None and scales.ndim == 2, weights.dtype is torch.int8 and target.arch == "sm_103a"
+    source = Input.LOADED if scales is None or takes_codes else Input.QUANTISED
+    tokens = 2 * FEW_TOKENS if scales is None else FEW_TOKENS
+    few = StreamConfig(dtype, weights.dtype, tokens, 1, source, blocks, widened, chain_depth=chain_depth)
+    problem = _Problem(target.sms, *weights.shape)
+    config = next(config for limit, config in _variants(problem, few) if math.prod(grid) <= limit)
+    return _cheapest(problem, config, tuple(grid))
+
+
+@dataclass(frozen=True)
+class _Problem:
+    sms: int
+    heads: int
+    features: int
+    depth: int
+
+    def slabs(self, config: StreamConfig) -> int:
+        return -(-self.depth * config.weights.itemsize // SLAB)
+
+    def heights(self, config: StreamConfig) -> list[int]:
+        """A pair stores whole sectors, and its two units must be of one head."""
+        if config.chain_depth:
+            return [self.features // 2]
+        if not config.pair:
+            return list(range(ROWS, 24, -8))
+        heights = range(ROWS, 0, -COLUMNS) if self.features % COLUMNS == 0 else ()
+        return [rows for rows in heights if self.heads == 1 or -(-self.features // rows) % 2 == 0]
+
+    def allows(self, config: StreamConfig) -> bool:
+        return config.split <= self.slabs(config) and config.cluster <= self.sms and bool(self.heights(config))
+
+    def plan(self, config: StreamConfig, grid: Sequence[int], rows: int, tile: int) -> Plan:
+        units = self.heads * (1 if config.chain_depth else -(-self.features // rows))
+        usable = self.sms if config.cluster <= 2 else max(round(self.sms * LARGE_CLUSTER_SHARE), config.cluster)
+        outer, inner = grid
+        return Plan(config, Schedule.plan(outer, inner, units, usable // config.cluster, tile, config.sides), rows)
+
+    def clocks(self, plan: Plan) -> float:
+        config, schedule, rows, n = plan.config, plan.schedule, plan.rows, plan.schedule.n
+        in_use = schedule.clusters * config.cluster / self.sms
+        rate = min(_LINK_RATE, _L2_RATE / in_use)
+        columns = config.sides * rows if config.pair else n  # of an accumulator
+        least = max(2 * columns, ROWS + columns // config.sides, _QUANTISE_SLAB * (config.input is Input.QUANTISED))
+        # A chained item loads two tiles with each slab, and then a few without activations.
+        passes, exchanges, results = (2.3, 1 + config.split, 6) if config.chain_depth else (1, 1, 1)
+        # Busy tensor cores lower the clock, and a pair's cores work on 256 tokens however few there are.
+        heat = 2 * columns * in_use * (config.tokens == ROWS)
+        streaming = passes * -(-self.slabs(config) // config.split) * (max(least, (rows + n) * SLAB / rate) + heat)
+        exchanging = (config.split > 1) * exchanges * _EXCHANGE * columns / COLUMNS
+        finishing = (exchanging + results * _FINISH_TOKEN * columns / config.split) / config.sides
+        return -(-schedule.items // schedule.clusters) * (streaming + finishing)
+
+
+@functools.lru_cache(maxsize=256)
+def _variants(problem: _Problem, few: StreamConfig) -> list[tuple[float, StreamConfig]]:
+    """The three kernels of a product, each with the most tokens that it gets. Only the weights decide them."""
+
+    def clocks(config: StreamConfig, tokens: int) -> float:
+        return problem.clocks(_cheapest(problem, config, (1, tokens)))
+
+    def allowed(*configs: StreamConfig) -> list[StreamConfig]:
+        return list(filter(problem.allows, configs))
+
+    def loss(limit: int, config: StreamConfig) -> float:
+        sizes = (tokens for tokens in (2 * FEW_TOKENS, *_MIDDLE_LIMITS) if tokens <= limit)
+        return sum(math.log(clocks(config, tokens) / clocks(many, tokens)) for tokens in sizes)
+
+    alone = dataclasses.replace(few, tokens=ROWS, input=Input.LOADED)
+    kinds = allowed(alone, *([dataclasses.replace(alone, pair=True)] if alone.can_pair else []))
+    many, splits = kinds[-1], [1] if few.chain_depth else [1, 2, 4]
+    middles = allowed(*(dataclasses.replace(kind, split=n) for kind in kinds for n in splits))
+    limit, middle = min(itertools.product(_MIDDLE_LIMITS, middles), key=lambda choice: loss(*choice))
+    tokens = FEW_TOKENS if few.chain_depth else few.tokens  # the exchange takes the room of a longer chained tile
+    fews = allowed(few, *(dataclasses.replace(few, tokens=tokens, split=n) for n in (2, 4)))
+    few = min(fews, key=lambda config: clocks(config, 1))
+    return [(few.tokens, few), (limit, middle), (math.inf, many)]
 
 
 @functools.lru_cache(maxsize=4096)
-def _cheapest(config: StreamConfig, grid: tuple[int, int], shape: tuple[int, int, int], sms: int) -> Plan:
+def _cheapest(problem: _Problem, config: StreamConfig, grid: tuple[int, ...]) -> Plan:
     """All batches of few tokens are ranked as one size, so that a token's result has the same bits in each."""
-    (heads, features, depth), few = shape, math.prod(grid) <= FEW_TOKENS
-    slabs = -(-depth * config.weights.itemsize // SLAB)
-
-    def build(grid: tuple[int, int], split: int, rows: int, tile: int) -> tuple[Schedule, int]:
-        units = heads * (1 if config.chain_depth else -(-features // rows))
-        usable = sms if split <= 2 else max(round(sms * LARGE_CLUSTER_SHARE), split)
-        return Schedule.plan(*grid, units, usable // split, tile), units
-
-    def clocks(choice: tuple[int, int, int]) -> float:
-        split, rows, _ = choice
-        schedule, _ = build((1, COLUMNS) if few else grid, *choice)
-        n, rate = schedule.n, min(_LINK_RATE, _L2_RATE * sms / (schedule.clusters * split))
-        least = max(2 * n, ROWS + n, _QUANTISE_SLAB * (config.input is Input.QUANTISED))
-        # A chained item loads two tiles with each slab, and then a few without activations.
-        passes, exchanges, results = (2.3, 1 + split, 6) if config.chain_depth else (1, 1, 1)
-        streaming = passes * -(-slabs // split) * max(least, (rows + n) * SLAB / rate)
-        finishing = (split > 1) * exchanges * _EXCHANGE * n / COLUMNS + results * _FINISH_TOKEN * n / split
-        return -(-schedule.items // schedule.clusters) * (streaming + finishing)
-
-    splits = [n for n in (1, 2, 4) if n <= min(slabs, sms) and (n == 1 or few or not config.chain_depth)]
-    heights = [features // 2] if config.chain_depth else range(ROWS, 24, -8)
+    few = math.prod(grid) <= FEW_TOKENS
     tiles = [config.tokens] if few else range(config.tokens, FEW_TOKENS - 1, -COLUMNS)
-    split, rows, tile = min(itertools.product(splits, heights, tiles), key=clocks)
-    if config.chain_depth and split > 1:  # the exchange takes the room of a longer chained tile
-        config = dataclasses.replace(config, tokens=FEW_TOKENS)
-    schedule, units = build(grid, split, rows, min(tile, config.tokens))
-    return Plan(dataclasses.replace(config, split=split), schedule, rows, units)
+    choices, ranked = itertools.product(problem.heights(config), tiles), (1, COLUMNS) if few else grid
+    rows, tile = min(choices, key=lambda choice: problem.clocks(problem.plan(config, ranked, *choice)))
+    return problem.plan(config, grid, rows, tile)
 
 
 def scratch(executor: Executor, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
@@ -109,19 +158,27 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def activations_for(
-    executor: Executor, plan: Plan, values: torch.Tensor, smooth: torch.Tensor | None, peaks: torch.Tensor | None
+    executor: Executor,
+    plan: Plan,
+    values: torch.Tensor,
+    smooth: torch.Tensor | None,
+    peaks: torch.Tensor | None,
+    norm: Norm | None = None,
 ) -> tuple[Activations, list[Callable[[], None]]]:
     """The input of a product from 16-bit values [outer, inner, depth], and the launch that must come first, if any."""
     config, (*grid, depth) = plan.config, values.shape
+    source = Unquantised(values, norm, smooth, depth)
     if config.weights is config.dtype:
-        return Activations(values[:, :, None]), []
+        return Activations(values[:, :, None], norm=norm), []
     if config.input is Input.QUANTISED:
-        smooth, peaks = None if smooth is None else smooth[None], peaks if plan.needs_peaks else None
-        return Activations(values[:, :, None], None, smooth, peaks, None if peaks is None else peaks.shape[2]), []
+        gamma, smooth = (None if table is None else table[None] for table in (norm.gamma if norm else None, smooth))
+        activations = Activations(values[:, :, None], norm=norm, gamma=gamma, smooth=smooth)
+        if not plan.needs_peaks:
+            return activations, []
+        if peaks is None:
+            return dataclasses.replace(activations, rows=source), []
+        return dataclasses.replace(activations, peaks=peaks, peak_count=peaks.shape[2]), []
     codes = executor.empty(values.shape, torch.uint8)
     scales = executor.empty((*grid, -(-depth // SLAB) if config.blocks else 1), torch.float32)
-    kernel = Quantise(config.weights, config.blocks)
-    launch = executor.prepare(
-        kernel, values=values, smooth=smooth, out=codes, scales=scales, inner=grid[1], depth=depth
-    )
+    launch = executor.prepare(Quantise(config.weights, config.blocks), source=source, out=codes, scales=scales)
     return Activations(codes[:, :, None], scales), [launch]

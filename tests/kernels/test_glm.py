@@ -8,7 +8,8 @@ import ptxcheck
 from cute_kernels import reference
 from tests.accuracy import Random, same_bits
 from tests.glm_cases import Glm
-from tests.kernels.cases import BF16, DEVICE, indices, poisoned
+from tests.kernels.cases import BF16, DEVICE, GPU, indices, poisoned
+from tests.kernels.streaming import weight_bytes_loaded
 
 E4M3, E5M2, INT8, FP32 = torch.float8_e4m3fn, torch.float8_e5m2, torch.int8, torch.float32
 full = pytest.mark.full
@@ -26,7 +27,7 @@ def in_place(case):
 
 
 ONE_LAUNCH = {
-    "several items a cluster": (11, 8, {"hidden": 1040, "pairs": 64}),
+    "several items a cluster": (19, 8, {"hidden": 1040, "pairs": 64}),
     "uneven slices": (5, 148, {"hidden": 4624, "pairs": 4}),
 }
 
@@ -150,6 +151,16 @@ def test_decode_sizes_take_one_launch(tokens, heads, kv_heads, launches):
     with ptxcheck.checking(execute=False) as report:
         case.run()
     assert len(report.launches) == launches
+
+
+@pytest.mark.skipif(bool(GPU), reason="the checker counts them")
+@pytest.mark.parametrize("launches", [1, 2])
+def test_32_tokens_read_each_weight_byte_once(launches):
+    case = random(32) if launches == 1 else random(32).depth_innermost()
+    with ptxcheck.checking(sms=16) as report:
+        results = case.run() if launches == 1 else in_place(case)
+    case.check(results)
+    assert (len(report.launches), weight_bytes_loaded(report)) == (launches, case.w.weight.nbytes)
 
 
 @full

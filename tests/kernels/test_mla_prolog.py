@@ -1,18 +1,25 @@
+import functools
+import itertools
+
 import pytest
 import torch
 
 import cute_kernels as ck
 import ptxcheck
+from cute_kernels import reference
 from cute_kernels.reference.linear import quantise_rows
-from tests.accuracy import Random, same_bits
+from tests.accuracy import BOUND, Random, assert_rows_within, same_bits
+from tests.kernels.cache_formats import FORMATS, LAYOUTS, SLOTS, assert_same_bytes, build
 from tests.kernels.cases import BF16, DEVICE, FP16, Prolog, indices, poisoned
+from tests.kernels.streaming import assert_weights_stream_across_launches, weight_bytes_loaded
 
 INT8 = {"down": "int8", "up": "int8", "smooth": True}
 CASES = {
     "several items a CTA": ((40,), 2, {}, {"heads": 3}),
-    "many tokens": ((2, 35), 2, {}, {"rank": 136, "hidden": 72, "format": "auto"}),
+    "pairs, with an odd head and tile": ((3, 90), 2, {}, {"rank": 144, "hidden": 72, "heads": 3, "format": "auto"}),
+    "one CTA to a tile of 128": pytest.param((2, 35), 2, {}, {"rank": 136, "hidden": 72}, marks=pytest.mark.full),
+    "pairs that share the depth": pytest.param((130,), 148, {}, {"hidden": 7168, "heads": 1}, marks=pytest.mark.full),
     "a long query": ((5,), 1, {}, {"rank": 2120, "heads": 1, "hidden": 72, "rule": "amax"}),
-    "int8": ((2, 9), 1, INT8, {"hidden": 400, "rank": 144}),
     "blocks on clusters": ((9,), 14, {"down": "blocks", "up": "blocks"}, {"hidden": 1040, "rank": 1088, "nope": 192}),
 }
 
@@ -50,20 +57,76 @@ def test_int8_products_are_exact(kernels, peak):
     assert torch.equal(case.cache.read(case.slots)[1], exact.to(BF16).float())
 
 
-@pytest.mark.parametrize("order, columns", [("halves", 64), ("pairs", 32)])
-def test_positions_pick_rows_of_the_tables(kernels, order, columns):
-    table = Random(1, BF16, DEVICE).normal(9, 2 * columns)
-    options = {"positions": indices([[8, 0, -1], [3, 2**32, 3]], torch.int64), "rope_order": order}
-    case = Prolog.random((2, 3), heads=1).replace(cos=table[:, :columns], sin=table[:, columns:], options=options)
+@pytest.mark.parametrize(
+    "leading, modes",
+    [
+        ((2, 9), INT8),
+        *(
+            pytest.param(leading, {**INT8, **changes}, marks=pytest.mark.full)
+            for leading, changes in [((9,), {"smooth": False}), ((33,), {}), ((9,), {"up": "e4m3", "smooth": False})]
+        ),
+    ],
+    ids=str,
+)
+def test_cq_gets_the_definitions_own_codes(kernels, leading, modes):
+    """So the queries meet the bound for 16 bits. Codes of cq before its norm is rounded would miss it."""
+    case = Prolog.random(leading, hidden=400, rank=144).quantised(**modes)
+    case.x[(0,) * len(leading)] = 0
     with kernels(sms=1):
+        results = case.run()
+    case.check(*results)
+    expected = reference.mla_prolog(case.x, *case.weights, case.cos, case.sin, **case.scales, precision=torch.float64)
+    for result, wanted in zip(results[:2], expected[:2], strict=True):
+        assert_rows_within(result, wanted, BOUND[BF16])
+
+
+@functools.cache
+def rows_for_every_cache():
+    """A row of zeros, and one whose rotary part saturates."""
+    case = Prolog.random((len(SLOTS),), hidden=64, rank=64, heads=1, format="auto")
+    case.x[0], case.x[2] = 0, case.x[2] * 3000
+    return case, {}
+
+
+@pytest.mark.parametrize(
+    "format, layout, order",
+    [
+        pytest.param(format, layout, ("halves", "pairs")[(i + j) % 2], marks=[pytest.mark.full] * (i % 3 != j))
+        for (i, format), (j, layout) in itertools.product(enumerate(FORMATS), enumerate(LAYOUTS))
+    ],
+)
+def test_every_cache_gets_the_16_bit_rows_as_the_reference_stores_them(kernels, format, layout, order):
+    (cache, pools), (model, expected) = (build(format, layout, BF16) for _ in range(2))
+    (case, rows), slots = rows_for_every_cache(), indices(SLOTS, torch.int64)
+    case = case.replace(options={"rope_order": order})
+    with kernels(sms=1):
+        if order not in rows:
+            case.check(*case.run())
+            rows[order] = case.cache.read(case.slots)
+        case.replace(slots=slots, cache=cache).run()
+    model.write(slots, *rows[order])
+    assert_same_bytes(pools, expected)
+
+
+@pytest.mark.parametrize("order, columns, repeats", [("halves", 64, 1), ("pairs", 32, 1), ("pairs", 32, 22)])
+def test_positions_pick_rows_of_the_tables(kernels, order, columns, repeats):
+    table = Random(1, BF16, DEVICE).normal(9, 2 * columns)
+    options = {"positions": indices([[8, 0, -1], [3, 2**32, 3]] * repeats, torch.int64), "rope_order": order}
+    case = Prolog.random((2 * repeats, 3), hidden=64, heads=1)
+    case = case.replace(cos=table[:, :columns], sin=table[:, columns:], options=options)
+    with kernels(sms=2):
         results = case.run()
     case.check(*results)
 
 
-@pytest.mark.parametrize("scale", [0.05, -0.001], ids=["in range", "negative, and saturating"])
-def test_e4m3_queries_are_the_16_bit_ones_rounded(kernels, scale):
-    case = Prolog.random((5,), heads=1)
-    with kernels(sms=1):
+@pytest.mark.parametrize(
+    "scale, tokens",
+    [(0.05, 5), (-0.001, 5), pytest.param(-0.001, 130, marks=pytest.mark.full)],
+    ids=["in range", "negative, and saturating", "on a pair"],
+)
+def test_e4m3_queries_are_the_16_bit_ones_rounded(kernels, scale, tokens):
+    case = Prolog.random((tokens,), heads=1)
+    with kernels(sms=1 + (tokens > 128)):
         plain = case.run()
         given = [case.replace(options={"q_scale": s}).run() for s in (scale, torch.tensor(scale, device=DEVICE))]
     divisor = torch.tensor(scale, device=DEVICE)
@@ -111,9 +174,9 @@ def test_launches_and_reads_at_deepseeks_sizes(modes, tokens, launches):
         case.run()
     assert len(run.launches) == launches
     if tokens <= 32:
-        loads = [count for launch in run.launches for role, count in launch.roles.items() if "load_weights" in role]
         once = sum(weight.nbytes for weight in case.weights[:4])
-        assert sum(count["global bytes loaded"] for count in loads) == pytest.approx(once, rel=0.05)
+        assert weight_bytes_loaded(run) == pytest.approx(once, rel=0.05)
+        assert_weights_stream_across_launches(run)
 
 
 def test_fp16_values_near_overflow_before_the_norm(kernels):
@@ -136,7 +199,7 @@ def test_token_with_a_slot_outside_the_pool_writes_nothing_and_gets_its_query(ke
     case.check(*results)
 
 
-@pytest.mark.parametrize("leading", [(3, 2), (2, 70), (40, 2)], ids=str)
+@pytest.mark.parametrize("leading", [(3, 2), (2, 70), (70, 2)], ids=str)
 def test_strided_views_give_the_same_bits(kernels, leading):
     (batch, tokens), clean = leading, Prolog.random(leading, hidden=64, heads=1)
     clean = clean.replace(cos=clean.cos[:1].repeat(batch, 1, 1), sin=clean.sin[:1].repeat(batch, 1, 1))
@@ -170,6 +233,14 @@ def test_pool_beyond_4_gib(kernels):
     slots = indices([len(pool) * 16 - 1, len(pool) * 8], torch.int64)
     case = Prolog.random((2,)).replace(slots=slots, pools=[], cache=ck.MlaCache.wrap(pool, "fp8_ds_mla"))
     with kernels(sms=2):
+        results = case.run()
+    case.check(*results)
+
+
+@pytest.mark.full
+def test_a_shard_of_glm_5(kernels):
+    case = Prolog.random((5,), hidden=6144, rank=2048, heads=2, nope=192, std=0.02)
+    with kernels():
         results = case.run()
     case.check(*results)
 

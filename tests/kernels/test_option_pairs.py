@@ -46,6 +46,7 @@ PROLOGS = [
     (None, "int8", False, 11, BF16, 128, 8, "sm_100a"),
     ("int8", "int8", True, 300, BF16, 128, 3, "sm_100a"),
     ("int8", "int8", False, 40, BF16, 128, 28, "sm_100a"),
+    ("e4m3", "e4m3", False, 140, FP16, 192, 2, "sm_100a"),
     ("e4m3", "e4m3", True, 1, FP16, 64, 2, "sm_100a"),
     ("e4m3", "blocks", False, 33, BF16, 128, 2, "sm_100a"),
     ("blocks", "e4m3", False, 300, FP16, 256, 3, "sm_100a"),
@@ -57,7 +58,7 @@ PROLOGS = [
 
 @pytest.mark.parametrize("down, up, smooth, tokens, dtype, nope, sms, arch", PROLOGS, ids=str)
 def test_prolog(kernels, down, up, smooth, tokens, dtype, nope, sms):
-    sizes = {"hidden": 1040, "rank": 1088} if sms > 3 else {"hidden": 272, "rank": 576}
+    sizes = {"hidden": 1040, "rank": 1088} if sms > 3 else {"hidden": 272, "rank": 192}
     case = Prolog.random((tokens,), dtype=dtype, nope=nope, format="auto", **sizes).quantised(down, up, smooth)
     with kernels(tokens, sms):
         results = case.run()
@@ -66,7 +67,7 @@ def test_prolog(kernels, down, up, smooth, tokens, dtype, nope, sms):
 
 @pairwise(
     mode=(None, "int8", "e4m3", "blocks"),
-    tokens=(5, 32, 70),
+    tokens=(5, 32, 70, 140),
     dtype=(FP16, BF16),
     smooth=(False, True),
     value=(128, 256),
@@ -74,7 +75,7 @@ def test_prolog(kernels, down, up, smooth, tokens, dtype, nope, sms):
     arch=("sm_100a", "sm_103a"),
 )
 def test_output(kernels, mode, tokens, dtype, smooth, value, sms, arch):
-    case = Output.random((tokens,), heads=7, value=value, hidden=200, dtype=dtype).quantised(mode, smooth)
+    case = Output.random((tokens,), heads=7, value=value, hidden=208, dtype=dtype).quantised(mode, smooth)
     with kernels(tokens, sms):
         result = case.run()
     case.check(result)

@@ -7,7 +7,7 @@ import torch
 
 from pipelines import mma, tmem
 from pipelines.barriers import BarrierPool
-from pipelines.cluster import ClusterReducer
+from pipelines.cluster import COLUMNS, ClusterReducer, Mailboxes
 from pipelines.memory import RESERVED_BYTES_PER_CTA, SHARED_BYTES_PER_SM, SharedLayout
 from pipelines.roles import GROUP_THREADS
 
@@ -15,8 +15,11 @@ ROWS = 128  # the MMA's M. A product may load fewer, and nothing reads the other
 SLAB = mma.SWIZZLE  # the bytes of depth in one stage
 WEIGHT_STAGE_BYTES = ROWS * SLAB
 MAX_STAGES = 6
+PAIR = 2
 FEW_TOKENS = 32  # up to here, a kernel quantises its own activations
-SMOOTH_BYTES = SLAB * 4
+COMPUTED_SLABS = 5  # the most that a CTA can take if its input is COMPUTED
+TABLE_BYTES = SLAB * 4  # a slab of fp32 factors
+TABLES_BYTES = 2 * TABLE_BYTES  # a raw stage opens with gamma and the smoothing
 WIDENED_STAGES, WIDENED_COLUMNS = 2, 2 * mma.TMEM_COLUMNS
 # How far L2 prefetches lead the loads. They keep HBM busy through the hand-off between kernels, but many more would
 # push out of L2 what the earlier kernel has still to read.
@@ -37,7 +40,7 @@ class StreamConfig:
     dtype: torch.dtype  # fp16 or bf16
     weights: torch.dtype  # that, int8 or e4m3. The activations reach the MMA in the same type
     tokens: int  # the most in one tile
-    split: int = 1  # CTAs in a cluster, each of which takes a part of the depth
+    split: int = 1  # CTAs or pairs in a cluster, each of which takes a part of the depth
     input: Input = Input.LOADED
     blocks: bool = False  # whether the scales change with every slab
     widened: bool = False  # whether int8 must become `dtype` first, as on sm_103a
@@ -46,12 +49,13 @@ class StreamConfig:
     factors: bool = True  # whether 8-bit activations have a scale for each token
     chain_depth: int = 0  # the rows of a result that is another product's activations
     scratch_bytes: int = 0  # for the operator's own use
+    pair: bool = False  # whether two CTAs share each MMA, so that each loads half of both operands
 
     def __post_init__(self) -> None:
-        assert self.tokens in (16, 32, 64, 128, 256) and self.split in (1, 2, 4, 8)
+        assert self.tokens in (32, 64, 128) and self.cluster in (1, 2, 4, 8)
         assert self.input is not Input.QUANTISED or self.tokens == FEW_TOKENS
-        assert not self.blocks or (self.tokens <= ROWS and not self.widened)
-        assert self.epilogue_groups == 1 or self.runs_side_by_side
+        assert not (self.blocks and self.widened)
+        assert not self.pair or (self.tokens == ROWS and self.input is Input.LOADED and self.can_pair)
         assert self.chain_depth % mma.DEPTH == 0 and self.scratch_bytes % 16 == 0
         assert self.weight_stages >= 2 and self.accumulator_stages >= 2 and self.shared.fits(self.blocks_per_sm)
 
@@ -65,16 +69,29 @@ class StreamConfig:
         """Of the epilogue, input and issue warps."""
         if self.blocks_per_sm == 2:
             return 104, 88, 48
-        return (144, 160, 64) if self.epilogue_groups == 2 else (232, 200, 72)
+        return (144, 160, 64) if self.pair else (232, 200, 72)
 
     @property
-    def epilogue_groups(self) -> int:
-        """A chained product of many tokens is short and has large results, so two warpgroups take turns at them."""
-        return 2 if self.chain_depth and self.tokens == 256 else 1
+    def can_pair(self) -> bool:
+        return not self.blocks and not self.widened and (self.split == 1 or not self.chain_depth)
+
+    @property
+    def sides(self) -> int:
+        """The CTAs that share an MMA. An item has as many units and token tiles, and a CTA as many epilogue groups."""
+        return PAIR if self.pair else 1
+
+    @property
+    def cluster(self) -> int:
+        return self.split * self.sides
+
+    @property
+    def exchanged(self) -> int:
+        """The columns that a cluster adds at a time. Eight CTAs take one each, which halves their inbox."""
+        return self.split if self.split == 8 else COLUMNS
 
     @property
     def threads(self) -> int:
-        return (self.epilogue_groups + 2) * GROUP_THREADS
+        return (self.sides + 2) * GROUP_THREADS
 
     @property
     def runs_side_by_side(self) -> bool:
@@ -86,10 +103,14 @@ class StreamConfig:
         return tmem.COLUMNS // self.blocks_per_sm
 
     @property
+    def accumulator_columns(self) -> int:
+        return self.tokens * self.sides
+
+    @property
     def accumulator_stages(self) -> int:
         """They come first in TMEM. The running sums of a blocked product, or widened weights, follow."""
         reserved = self.tokens * self.blocks + WIDENED_STAGES * WIDENED_COLUMNS * self.widened
-        return min(4, (self.tmem_columns - reserved) // self.tokens)
+        return min(4, (self.tmem_columns - reserved) // self.accumulator_columns)
 
     @property
     def tile_bytes(self) -> int:
@@ -97,9 +118,14 @@ class StreamConfig:
         return self.tokens * SLAB
 
     @property
+    def chain_bytes(self) -> int:
+        return self.chain_depth // mma.DEPTH * self.tile_bytes
+
+    @property
     def factor_stages(self) -> int:
         is_scaled = self.factors and self.weights is not self.dtype
-        return min(4, 512 // self.tokens) if is_scaled or self.chain_depth else 0
+        stages = 2 if self.tokens == ROWS and not self.blocks else 4
+        return stages if is_scaled or self.chain_depth else 0
 
     @property
     def weight_stages(self) -> int:
@@ -111,16 +137,24 @@ class StreamConfig:
         return SharedLayout({"weights": self.weight_stages * WEIGHT_STAGE_BYTES, **self._buffers})
 
     @property
+    def _activation_stages(self) -> int:
+        """Of the largest tile."""
+        if self.input is not Input.LOADED:
+            return 2 if self.input is Input.QUANTISED else COMPUTED_SLABS
+        return MAX_STAGES if self.blocks_per_sm == 1 and not self.chain_depth and not self.widened else 3
+
+    @property
     def _buffers(self) -> dict[str, int]:
         quantised = self.input is Input.QUANTISED
         return {
-            "activations": (2 if quantised else 3) * self.tile_bytes,
-            "chain": self.chain_depth // mma.DEPTH * self.tile_bytes,
+            "activations": self._activation_stages * self.tile_bytes,
+            "chain": self.sides * self.chain_bytes,
             "widened": WIDENED_STAGES * 2 * self.tile_bytes * self.widened,
-            "raw": 3 * (SMOOTH_BYTES + 2 * self.tile_bytes) * quantised,
-            "inbox": ClusterReducer.BYTES * (self.split > 1),
+            "raw": 3 * (TABLES_BYTES + 2 * self.tile_bytes) * quantised,
+            "inbox": self.sides * ClusterReducer.inbox_bytes(self.exchanged) * (self.split > 1),
+            "mail": Mailboxes.bytes(self.split) * (self.split > 1 and self.input is not Input.LOADED),
             "factors": self.factor_stages * self.tokens * 4,
-            "notes": self.tokens * 4 * (quantised or self.blocks),
+            "notes": 2 * self.tokens * 4 * quantised,
             "scratch": self.scratch_bytes,
             "barriers": BarrierPool.BYTES,
             "mailbox": 16,

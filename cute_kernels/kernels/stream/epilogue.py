@@ -1,18 +1,21 @@
-"""The epilogue warps. Thread t owns row t of every tile: it adds the parts, applies the scales, and calls `finish`."""
+"""The epilogue warps. They add a cluster's parts, apply the scales, and call the product's `finish` or `finish_row`.
 
-from contextlib import nullcontext
+Thread t owns lane t of every accumulator: a feature, or in a pair's products that are not chained, a token.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import cutlass
-import cutlass.cute as cute
 import torch
-from cutlass import Boolean, Float32, Int32, Numeric, if_generate, select_
+from cutlass import Boolean, Float32, Int32, Numeric, Vector, if_generate, select_
 
 from cute_kernels.kernels.stream.config import ROWS, SLAB
 from cute_kernels.kernels.stream.cta import Cta, Share, Tile
-from cute_kernels.kernels.stream.parts import Piece, Product
+from cute_kernels.kernels.stream.parts import Piece, Product, Strip, TokenRow
 from cute_kernels.kernels.stream.widen import widen_slab
 from cute_kernels.reference.linear import SCALE_ROWS
 from pipelines import mma, pdl, tmem
@@ -21,24 +24,27 @@ from pipelines.cluster import COLUMNS
 from pipelines.integers import divide
 from pipelines.loops import nonempty_range
 from pipelines.memory import Registers, element_type, load_shared, store_shared, swizzled, vector
-from pipelines.ring import Stage
+from pipelines.ring import Ring, Stage
 from pipelines.roles import GROUP_THREADS, thread_in_group
 
 
 def finish(cta: Cta) -> None:
-    cta.operator.prefetch(cta.first_item)
-    shares = list(cta.shares_of(cta.first_item))
+    shares = cta.first_shares(cta.group)
+    cta.operator.prefetch(shares[0].item)
     for share in shares:
         _prefetch_scales(cta, share)
     # An accumulator fills only after another role's PDL wait, so only loads that come before it need one here.
     if any(product.prepare or product.scales for share in shares for product in share.products):
         pdl.wait_for_inputs()
-    for share in cta.shares():
-        feeds_chain = any(product.finish is None for product in share.products)
-        with cta.chain.acquire() if feeds_chain else nullcontext() as chain:
+    chain = Ring.select(cta.chains, cta.group) if cta.chains else None
+    for share in cta.shares(cta.group):
+        with ExitStack() as held:
+            stage = held.enter_context(chain.acquire()) if chain and share.product.finish is None else None
             for tiles in share.passes():
-                _finish_pass(cta, share, [_Row.of(tile, chain) for tile in tiles])
-    for ring in (cta.chain, cta.widened):
+                for row in _finish_pass(cta, share, [_Row.of(cta, tile, stage) for tile in tiles]):
+                    if row.product.finish is None and share.tiles == 1:
+                        held.close()  # the chained product need not wait for the results beside this one
+    for ring in (chain, cta.widened):
         if ring:
             ring.drain()  # the MMA issuer's last commit must land before the CTA exits
     if cta.config.blocks:
@@ -60,26 +66,33 @@ class _Row:
     """This thread's row of a tile, with what can be loaded before the result is there."""
 
     product: Product
-    feature: Int32
-    live: Boolean
-    prepared: Any
-    scale: Float32 | None  # unless there is one for each block
+    first: Int32  # the tile's first feature
     chain: Any
+    feature: Any = None  # these four are None if the row is a token
+    live: Any = None
+    prepared: Any = None
+    scale: Float32 | None = None  # and this one if there is a scale for each block
 
     @classmethod
-    def of(cls, tile: Tile, chain: Stage | None) -> "_Row":
-        product, feature = tile[0], tile[1] + thread_in_group()
-        live, scale = (thread_in_group() < product.rows) & (feature < product.features), None
+    def of(cls, cta: Cta, tile: Tile, chain: Stage | None) -> "_Row":
+        product, first = tile
+        if cta.config.pair and not product.chained:
+            return cls(product, first, chain)
+        feature, scale = first + thread_in_group(), None
+        live = (thread_in_group() < product.rows) & (feature < product.features)
         if product.scales is not None and len(product.scales.strides) == 1:
             scale = product.scales.load_if(live, (product.first_scale + feature,))
-        return cls(product, feature, live, product.prepare(feature, live) if product.prepare else None, scale, chain)
+        prepared = product.prepare(feature, live) if product.prepare else None
+        return cls(product, first, chain, feature, live, prepared, scale)
 
 
-def _finish_pass(cta: Cta, share: Share, rows: list[_Row]) -> None:
+def _finish_pass(cta: Cta, share: Share, rows: list[_Row]) -> Iterator[_Row]:
+    """Yields each row when it is done."""
     if cta.config.blocks and not share.product.chained:
         (row,) = rows
         _add_blocks(cta, share, divide(row.product.first_scale + row.feature, SCALE_ROWS)[0], row.live)
         _hand_out(cta, share, row, cta.spare_columns, None)
+        yield row
         return
     if cta.config.widened:
         for _ in share.slabs():
@@ -87,7 +100,8 @@ def _finish_pass(cta: Cta, share: Share, rows: list[_Row]) -> None:
     with cta.factors.wait() if share.product.has_factors else nullcontext() as factors:
         for row in rows:
             with cta.accumulators.wait() as accumulator:
-                _hand_out(cta, share, row, accumulator.address, factors)
+                (_hand_out_token if row.feature is None else _hand_out)(cta, share, row, accumulator.address, factors)
+            yield row
 
 
 def _add_blocks(cta: Cta, share: Share, scale_row: Int32, live: Boolean) -> None:
@@ -112,12 +126,13 @@ def _hand_out(cta: Cta, share: Share, row: _Row, result: Int32, factors: Stage |
     split = 1 if product.chained else config.split
     # Each CTA finishes some tokens of the cluster's result, but every CTA needs all of the chained tile.
     copies = split if product.finish is None else 1
-    start = (cute.arch.warp_idx() >> 2) * COLUMNS if config.epilogue_groups > 1 else 0
-    for first in nonempty_range(start, cutlass.max(item.tokens, start + 1), config.epilogue_groups * COLUMNS // copies):
-        values, column = _load_sums(cta, share, result + first, COLUMNS // copies), first
+    result += cta.group * cta.operator.schedule.n
+    width = 2 * COLUMNS if config.pair else config.exchanged // copies
+    for first in nonempty_range(0, item.tokens, width):
+        values, column = _load_sums(cta, share, result + first, width), first
         if split > 1:
             values = cta.reducer.reduce(values * copies)
-            column += cute.arch.block_idx_in_cluster() * len(values) if copies == 1 else 0
+            column += cta.reducer.rank * len(values) if copies == 1 else 0
         if factors is not None:
             values = [Float32(v) * f for v, f in zip(values, _factors(factors, column, len(values)), strict=True)]
         if row.scale is not None:
@@ -125,8 +140,39 @@ def _hand_out(cta: Cta, share: Share, row: _Row, result: Int32, factors: Stage |
         if product.finish is None:
             if_generate(row.live if product.rows < ROWS else True, partial(_chain, cta, row, column, values))
         else:
-            tokens, barrier = (item.token + column, item.tokens - column), NamedBarrier(1, GROUP_THREADS)
+            tokens, barrier = (item.token + column, item.kept - column), NamedBarrier(1, GROUP_THREADS)
             product.finish(Piece(row.feature, row.live, *tokens, values, row.prepared, cta.at["scratch"], barrier))
+
+
+def _hand_out_token(cta: Cta, share: Share, row: _Row, result: Int32, factors: Stage | None) -> None:
+    product, item, thread, split = row.product, share.item, thread_in_group(), cta.config.split
+    factor = factors and load_shared(factors.address + thread * 4, Float32)
+    part = cta.reducer.rank if split > 1 else 0
+
+    def values(first: Int32, width: int, feature: Int32) -> Vector:
+        exists, index, table = feature < product.features, product.first_scale + feature, product.scales
+        loads = [table.load_if(exists, (index + i,), 4) for i in range(0, width // split, 4)] if table else []
+        scales = [scale for load in loads for scale in load.to_elements()]
+        sums = _load_sums(cta, share, result + cta.group * product.rows + first, width)
+        floats = vector([Float32(value) for value in (cta.reducer.reduce(sums) if split > 1 else sums)])
+        floats = floats if factor is None else floats * factor
+        return floats * vector(scales) if scales else floats
+
+    def strips(width: int) -> Iterator[Strip]:
+        for first in nonempty_range(0, product.rows, width):
+            feature = row.first + first + part * (width // split)
+            yield Strip(feature, partial(values, first, width, feature))
+
+    if product.finish_row is not None:
+        token = item.token + cutlass.min(thread, item.tokens - 1)
+        product.finish_row(TokenRow(token, thread < item.kept, part, strips))
+        return
+    for strip in strips(2 * COLUMNS):
+        slab, depth = divide(strip.feature, mma.DEPTH)
+        halves = strip.values().to(element_type(cta.config.dtype)).to_elements()
+        for i in range(0, len(halves), 8):
+            at = swizzled(cta.chain_slab(row.chain, slab), thread, (depth + i) * 2, SLAB)
+            store_shared(at, vector(halves[i : i + 8]))
 
 
 def _load_sums(cta: Cta, share: Share, column: Int32, count: int) -> list[Numeric]:

@@ -15,6 +15,7 @@ import cutlass.cute as cute
 import torch
 from cutlass import BFloat16, Boolean, Float32, Int32, Int64, Vector, if_generate, select_
 
+from cute_kernels.kernels.append import Scales
 from cute_kernels.kernels.glm_norm import NormStage
 from cute_kernels.kernels.paging import OptionalTensor
 from cute_kernels.kernels.stream.config import Input, StreamConfig
@@ -25,20 +26,19 @@ from cute_kernels.kernels.stream.schedule import Item, Schedule
 from cute_kernels.reference.glm import EPS, HEAD_DIM
 from pipelines.cluster import COLUMNS
 from pipelines.integers import divide
-from pipelines.memory import GlobalTensor, TensorArgument, load_shared, store_shared, vector
+from pipelines.memory import GlobalTensor, TensorArgument, choose, load_shared, store_shared, vector
 from pipelines.quantise import divided, largest_magnitude, to_bytes
-from pipelines.reduce import warp_sum
+from pipelines.reduce import inverse_rms, sum_of_squares, warp_sum
 from pipelines.roles import GROUP_WARPS, thread_in_group, warp_in_group
 from pipelines.tma import TmaMap
 
 LANE_CHANNELS = HEAD_DIM // 32
 STORED = (torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2, torch.int8)
 _ROW_BYTES = HEAD_DIM * 2
-_TURN_BYTES = COLUMNS * _ROW_BYTES
 
 
 def glm_config(tokens: int, split: int, input: Input, widened: bool, transposed: bool) -> StreamConfig:
-    scratch = _TURN_BYTES + NormStage.BYTES * (input is Input.COMPUTED)
+    scratch = COLUMNS // split * _ROW_BYTES + NormStage.BYTES * (input is Input.COMPUTED)
     options = {"widened": widened, "transposed": transposed, "constant_weights": False, "factors": False}
     return StreamConfig(torch.bfloat16, torch.int8, tokens, split, input, **options, scratch_bytes=scratch)
 
@@ -49,22 +49,17 @@ class HeadCache:
 
     rows: TensorArgument  # bytes [pages, page, head, ·]
     stored: Int32  # an index into STORED
-    scale: OptionalTensor  # [pages, page, head, group]
-    constant_scale: Float32
+    scales: Scales
     group_lanes: Int32  # that share a scale: a power of two
-    largest: Float32  # code, if the scales are computed and written, or else zero
 
     def write(self, wanted: Boolean, row: tuple[Int32, ...], values: Vector) -> None:
-        lane, floats, is_computed = cute.arch.lane_idx(), values.to(Float32).to_elements(), self.largest != 0
+        lane, floats = cute.arch.lane_idx(), values.to(Float32).to_elements()
         group, lane_in_group = divide(lane, self.group_lanes)
-        given = self.scale.load_if(wanted & (self.largest == 0), (*row, group))
         top = largest_magnitude(floats, 1).bitcast(Int32)
         for bit in (1, 2, 4, 8, 16):
             top = cutlass.max(top, Int32(select_(bit < self.group_lanes, cute.arch.shuffle_sync_bfly(top, bit), 0)))
-        own = (top.bitcast(Float32) / self.largest).to(self.scale.values.dtype)  # as a reader will see it
-        self.scale.values.store_bits_if(wanted & is_computed & (lane_in_group == 0), (*row, group), own)
-        given = self.scale.otherwise(given.to(Float32), self.constant_scale)
-        scaled = [divided(value, Float32(select_(is_computed, own.to(Float32), given))) for value in floats]
+        scale = self.scales.settle(wanted, (*row, group), top.bitcast(Float32), lane_in_group == 0)
+        scaled = [divided(value, scale) for value in floats]
         self.rows.store_bits_if(wanted & (self.stored == 0), (*row, lane * LANE_CHANNELS * 2), values)
         for index, stored in enumerate(STORED[1:], 1):
             codes = to_bytes(scaled, stored)
@@ -129,7 +124,7 @@ class Heads:
             at = piece.scratch + Int32(select_(column < len(piece.values), column, 0)) * _ROW_BYTES + channel * 2
             plain = load_shared(at, BFloat16, LANE_CHANNELS)
             turned = self._rotate(_normalise(plain.to(Float32), gamma, bias), cos, sin)
-            values = _choose(part == 2, plain, turned)
+            values = choose(part == 2, plain, turned)
             out.store_bits_if(column < count, (piece.token + column, head, channel), values)
             if_generate(
                 (part > 0) & (self.pool_slots > 0) & (column < count),
@@ -152,7 +147,7 @@ class Heads:
         others = vector([cute.arch.shuffle_sync(word, partner) for word in values.bitcast(Int32).to_elements()])
         cosines, sines = (vector(table).to(Float32) for table in (cos, sin))
         turned = values.to(Float32) * cosines + others.bitcast(BFloat16).to(Float32) * (sines * Float32(sign))
-        return _choose(self._turns(), turned.to(BFloat16), values)
+        return choose(self._turns(), turned.to(BFloat16), values)
 
     def _cache(self, part: Int32, head: Int32, token: Int32, values: Vector) -> None:
         slot = self.slots.values.load((token,))
@@ -163,14 +158,8 @@ class Heads:
 
 
 def _normalise(values: Vector, gamma: list[Any], bias: list[Any]) -> Vector:
-    squares = warp_sum(sum(value * value for value in values.to_elements()))
-    factor = cute.math.rsqrt(squares * (1 / HEAD_DIM) + EPS, fastmath=True)
+    factor = inverse_rms(warp_sum(sum_of_squares(values)), HEAD_DIM, EPS)
     return (values * factor * vector(gamma).to(Float32) + vector(bias).to(Float32)).to(BFloat16)
-
-
-def _choose(condition: Boolean, first: Vector, second: Vector) -> Vector:
-    words = zip(first.bitcast(Int32).to_elements(), second.bitcast(Int32).to_elements(), strict=True)
-    return vector([Int32(select_(condition, a, b)) for a, b in words]).bitcast(BFloat16)
 
 
 @dataclass(frozen=True)
@@ -188,8 +177,8 @@ class GlmQkv(StreamKernel):
         operator = _GlmQkv(**params)
         if self.config.input is not Input.COMPUTED:
             return operator
-        scratch = self.config.shared.addresses()["scratch"] + _TURN_BYTES
-        stage = NormStage.create(params["source"], scratch)
+        scratch = self.config.shared.addresses()["scratch"] + self.config.scratch_bytes - NormStage.BYTES
+        stage = NormStage(params["source"], scratch)
         stage.prefetch(operator.schedule.inner)
         return dataclasses.replace(operator, source=stage)
 

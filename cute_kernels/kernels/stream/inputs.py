@@ -1,18 +1,20 @@
 """Activations that TMA loads, and their input stage: it quantises them if need be, and gives each token's factor."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Float32, Int16, Int32, Vector, if_generate
+from cutlass import Float32, Int16, Int32, if_generate
 
-from cute_kernels.kernels.stream.config import FEW_TOKENS, SLAB, SMOOTH_BYTES, Input, StreamConfig
+from cute_kernels.kernels.stream.config import FEW_TOKENS, SLAB, TABLE_BYTES, TABLES_BYTES, Input, StreamConfig
+from cute_kernels.kernels.stream.norm import Norm, normalised, row_loads
 from cute_kernels.kernels.stream.parts import Feed
-from cute_kernels.kernels.stream.quantise import LANES, SPAN, Scale, scale_for
+from cute_kernels.kernels.stream.quantise import LANES, SPAN, Scale, Unquantised, scale_for, smoothed
 from cute_kernels.kernels.stream.schedule import Schedule
 from cute_kernels.runtime.launch import TensorMap
 from pipelines import mma
@@ -30,138 +32,165 @@ from pipelines.memory import (
 from pipelines.quantise import largest_magnitude
 from pipelines.ring import Stage
 from pipelines.roles import GROUP_THREADS, thread_in_group
+from pipelines.tma import TmaMap
 
-Norm = Callable[[Int32], Float32]  # a further factor for a token, which its lanes work out together
 _AT_ONCE = GROUP_THREADS // LANES  # tokens
+_ROW_BATCH = 3  # loads in flight of a row, each with its tables
+_LARGEST = "{ .reg .f32 a, b; abs.f32 a, {$r1}; abs.f32 b, {$r2}; max.NaN.f32 {$w0}, {$r0}, a, b; }"
 
 
 @dataclass(frozen=True)
 class Activations:
     values: TensorArgument  # [outer, inner, head, depth], and a tensor map on the device
     scales: TensorArgument = None  # if they have 8 bits: [outer, inner, 1 or slab]
-    smooth: TensorArgument = None  # if the stage quantises them: [1, depth], and a tensor map
-    peaks: TensorArgument = (
-        None  # if it does so by token: [outer, inner, count], whose largest magnitude is the token's
-    )
+    norm: Norm | None = None  # that is still to be applied: after a 16-bit product, or before quantising
+    # If the stage quantises them:
+    gamma: TensorArgument = None  # the norm's, as [1, depth] and a tensor map
+    smooth: TensorArgument = None  # likewise
+    peaks: TensorArgument = None  # [outer, inner, count], whose largest magnitude is the token's but for its 1/rms
     peak_count: Any = None
+    rows: Unquantised | None = None  # in place of those, where smoothing follows the norm's rounding
 
     def mapped(self, config: StreamConfig, schedule: Schedule) -> "Activations":
         box = (schedule.box_outer, schedule.box_inner, 1, SLAB // config.weights.itemsize)
         values = TensorMap.of(self.values, box, mma.SWIZZLE if config.input is Input.LOADED else 0)
-        smooth = self.smooth and TensorMap.of(self.smooth, (1, SLAB), 0, constant=True)
-        return dataclasses.replace(self, values=values, smooth=smooth)
+        gamma, smooth = (each and TensorMap.of(each, (1, SLAB), 0, constant=True) for each in (self.gamma, self.smooth))
+        return dataclasses.replace(self, values=values, gamma=gamma, smooth=smooth)
+
+    @property
+    def _tables(self) -> dict[int, TmaMap]:
+        """By their place in a raw stage."""
+        return {at: table for at, table in ((0, self.gamma), (TABLE_BYTES, self.smooth)) if table}
 
     def stage_bytes(self, config: StreamConfig, schedule: Schedule) -> Int32:
         row = SLAB if config.input is Input.LOADED else 2 * SLAB
-        return schedule.box_tokens * row + (SMOOTH_BYTES if self.smooth else 0)
+        return schedule.box_tokens * row + len(self._tables) * TABLE_BYTES
 
     def prefetch(self, corner: tuple[Int32, ...]) -> None:
         self.values.prefetch_box(corner)
-        if self.smooth:
-            self.smooth.prefetch_box((0, corner[-1]))
+        for table in self._tables.values():
+            table.prefetch_box((0, corner[-1]))
 
     def load(self, config: StreamConfig, corner: tuple[Int32, ...], stage: Stage) -> None:
-        self.values.load(corner, stage.address + (0 if config.input is Input.LOADED else SMOOTH_BYTES), stage.barrier)
-        if self.smooth:
-            self.smooth.load((0, corner[-1]), stage.address, stage.barrier)
+        tile = stage.address + (0 if config.input is Input.LOADED else TABLES_BYTES)
+        self.values.load(corner, tile, stage.barrier, config.pair)
+        for at, table in self._tables.items():
+            table.load((0, corner[-1]), stage.address + at, stage.barrier)
 
-    def plug(self, config: StreamConfig, norm: Norm | None = None) -> dict[str, Any]:
+    def plug(self, config: StreamConfig) -> dict[str, Any]:
         """The fields of a `Product` that takes these activations."""
-        staged = norm is not None or config.weights is not config.dtype
-        return {"activations": self, "stage": partial(self._stage, norm) if staged else None, "has_factors": staged}
+        staged = self.norm is not None or config.weights is not config.dtype
+        return {"activations": self, "stage": self._stage if staged else None, "has_factors": staged}
 
-    def _stage(self, norm: Norm | None, feed: Feed) -> None:
-        if feed.config.blocks:
-            for column, source in _columns(feed):
-                _note(feed, feed.notes, column, norm(feed.item.token + source) if norm else Float32(1))
-        else:
-            with feed.factors.acquire() as factors:
-                for column, source in _columns(feed):
-                    scale = self._token_scale(feed, column, feed.item.place(source))
-                    _note(feed, factors.address, column, scale * norm(feed.item.token + source) if norm else scale)
+    def _stage(self, feed: Feed) -> None:
         if feed.config.input is Input.QUANTISED:
-            feed.barrier.sync()
+            self._take_notes(feed)
             few, many = (partial(self._quantise, feed, turns) for turns in (1, FEW_TOKENS // _AT_ONCE))
             if_generate(feed.item.tokens <= _AT_ONCE, few, many)
         elif feed.config.blocks:
-            feed.barrier.sync()
             self._pass_block_scales(feed)
+        else:
+            with feed.factors.acquire() as factors:
+                for column, source in _columns(feed):
+                    _note(feed, factors.address, column, self._factor(feed, source))
 
-    def _token_scale(self, feed: Feed, column: Int32, place: tuple[Int32, Int32]) -> Float32:
-        if self.peaks is None:
-            return Float32(1) if self.scales is None else self.scales.load((*place, 0))
-        scale = scale_for(_peak(self.peaks.part(place), self.peak_count), feed.config.weights)
-        _note(feed, feed.notes, column, scale)
-        return scale
+    def _factor(self, feed: Feed, column: Int32) -> Float32:
+        if self.norm:
+            return self.norm.factor(feed.item.token + column, _lanes(feed.config))
+        return self.scales.load((*feed.item.place(column), 0))
 
     def _pass_block_scales(self, feed: Feed) -> None:
         column = cutlass.min(thread_in_group(), feed.item.tokens - 1)
-        norm, scales = load_shared(feed.notes + column * 4, Float32), self.scales.part(feed.item.place(column))
-        feed.barrier.sync()  # the notes may be written again
+        scales = self.scales.part(feed.item.place(column))
         for slab in nonempty_range(feed.first, feed.end):
-            factor = scales.load((slab,)) * norm
+            factor = scales.load((slab,))
             with feed.factors.acquire() as factors:
                 store_shared_if(column == thread_in_group(), factors.address + column * 4, factor)
+
+    def _take_notes(self, feed: Feed) -> None:
+        """What depends on a token's whole row: its scale, unless each block has one, and then its 1/rms."""
+        config = feed.config
+        if config.blocks and not self.norm:
+            return
+        with nullcontext() if config.blocks else feed.factors.acquire() as factors:
+            for column, source in _columns(feed):
+                factor = self.norm and self._factor(feed, source)
+                if self.norm:
+                    _note(feed, feed.notes + FEW_TOKENS * 4, column, factor)
+                if factors is not None:
+                    scale = scale_for(self._token_peak(feed, feed.item.place(source), factor), config.weights)
+                    for table in (feed.notes, factors.address):
+                        _note(feed, table, column, scale)
+        feed.barrier.sync()
+
+    def _token_peak(self, feed: Feed, place: tuple[Int32, Int32], factor: Any) -> Float32:
+        if self.rows:
+            return largest_magnitude([self.rows.peak(place, factor, LANES, _ROW_BATCH)], LANES)
+        if self.peaks.dtype.width == 16 and feed.config.split > 1:  # the row itself, of which each CTA reads its part
+            first, end = feed.first * SLAB, cutlass.min(feed.end * SLAB, self.peak_count)
+            own = _peak(self.peaks.part(place).moved(first * 2), end - first)
+            return largest_magnitude(feed.mailboxes.trade(own), 1)
+        peak = _peak(self.peaks.part(place), self.peak_count)
+        return (peak * factor).to(element_type(feed.config.dtype)).to(Float32) if self.norm else peak
 
     def _quantise(self, feed: Feed, turns: int) -> None:
         """Half a warp takes `turns` tokens. Those past the tile repeat its last."""
         config, channel = feed.config, (thread_in_group() & (LANES - 1)) * SPAN
         columns = [(thread_in_group() >> 4) + turn * _AT_ONCE for turn in range(turns)]
         sources = [cutlass.min(column, feed.item.tokens - 1) for column in columns]
-        notes = [load_shared(feed.notes + source * 4, Float32) for source in sources]
-        feed.barrier.sync()  # the notes may be written again
-        scales = [] if config.blocks else list(map(Scale.of, notes))
+
+        def notes(first: int) -> list[Float32]:
+            return [load_shared(feed.notes + (first + source) * 4, Float32) for source in sources]
+
+        scales, norms = [] if config.blocks else list(map(Scale.of, notes(0))), notes(FEW_TOKENS) if self.norm else []
+        if scales or norms:
+            feed.barrier.sync()  # the notes may be written again
         for _ in nonempty_range(feed.first, feed.end):
             with feed.raw.wait() as raw:
-                at, dtype = raw.address + SMOOTH_BYTES + channel * 2, element_type(config.dtype)
+                at, dtype = raw.address + TABLES_BYTES + channel * 2, element_type(config.dtype)
                 parts = [load_shared(at + source * 2 * SLAB, dtype, SPAN) for source in sources]
-                smooth = self.smooth and load_shared(raw.address + channel * 4, Float32, SPAN)
-            rows = [(p.to(Float32) * smooth if self.smooth else p.to(Float32)).to_elements() for p in parts]
+                tables = {at: load_shared(raw.address + at + channel * 4, Float32, SPAN) for at in self._tables}
+            if norms:
+                parts = [normalised(part, tables[0], norm) for part, norm in zip(parts, norms, strict=True)]
+            rows = [smoothed(part, tables.get(TABLE_BYTES)) for part in parts]
             if config.blocks:
                 scales = [Scale.of(scale_for(largest_magnitude(row, LANES), config.weights)) for row in rows]
                 with feed.factors.acquire() as factors:
-                    for column, scale, norm in zip(columns, scales, notes, strict=True):
-                        _note(feed, factors.address, column, scale.value * norm)
+                    for column, scale in zip(columns, scales, strict=True):
+                        _note(feed, factors.address, column, scale.value)
             words = [scale.codes(row, config.weights) for row, scale in zip(rows, scales, strict=True)]
             with feed.activations.acquire() as stage:
                 for column, word in zip(columns, words, strict=True):
                     store_shared_if(column < feed.item.tokens, swizzled(stage.address, column, channel, SLAB), word)
 
 
-def lanes_for(config: StreamConfig) -> int:
+def _lanes(config: StreamConfig) -> int:
     """How many work out one token's factor. Few tokens want a short wait, and many want all their loads in flight."""
     return LANES if config.tokens <= 64 else 1
 
 
 def _columns(feed: Feed) -> Iterator[tuple[Int32, Int32]]:
     """A column for each run of lanes, and the one that it reads: columns past the tile repeat its last."""
-    lanes = lanes_for(feed.config)
-    for first in nonempty_range(0, feed.item.tokens, GROUP_THREADS // lanes):
+    lanes = _lanes(feed.config)
+    for first in nonempty_range(0, feed.item.tokens, _AT_ONCE) if lanes > 1 else [0]:
         column = first + divide(thread_in_group(), lanes)[0]
         yield column, cutlass.min(column, feed.item.tokens - 1)
 
 
 def _note(feed: Feed, table: Int32, column: Int32, value: Float32) -> None:
-    store_shared_if(thread_in_group() & (lanes_for(feed.config) - 1) == 0, table + column * 4, value)
-
-
-def row_loads(row: GlobalTensor, count: Int32, lanes: int, batch: int) -> Iterator[list[tuple[Boolean, Vector]]]:
-    """A row in batches of 16 bytes a lane, each with whether it is new. Lanes past the row repeat its end."""
-    width = 128 // row.dtype.width
-    for first in nonempty_range(0, count, batch * lanes * width):
-        starts = (first + (i * lanes + (cute.arch.lane_idx() & (lanes - 1))) * width for i in range(batch))
-        yield [(start < count, row.load((cutlass.min(start, count - width),), width)) for start in starts]
+    store_shared_if(thread_in_group() & (_lanes(feed.config) - 1) == 0, table + column * 4, value)
 
 
 def _peak(row: GlobalTensor, count: Int32) -> Float32:
-    """Magnitudes compare as integers, so 16-bit values need no conversion until the end."""
-    top = Registers.holding(Int32(0))
-    for loads in row_loads(row, count, LANES, 8):
+    """Magnitudes compare as their bits do, so a 16-bit value can stand for the top of an fp32 one until the end."""
+    top, is_short = Registers.holding(*[Float32(0)] * 4), row.dtype.width == 16
+    for loads in row_loads(row, count, LANES, 14 if is_short else 8):
         words = [word for _, load in loads for word in load.bitcast(Int32).to_elements()]
-        (largest,) = top.get()
-        for word in words + ([word << 16 for word in words] if row.dtype.width == 16 else []):
-            largest = cutlass.max(largest, word & 0x7FFFFFFF)
-        top.set(largest)
-    (largest,) = top.get()
-    bits = Int16(largest >> 16) if row.dtype.width == 16 else largest
-    return largest_magnitude([bits.bitcast(row.dtype).to(Float32)], LANES)
+        pairs = [(word, word << 16) for word in words] if is_short else zip(words[::2], words[1::2], strict=True)
+        largest = top.get()
+        for i, pair in enumerate(pairs):
+            sources = [largest[i % 4], *(word.bitcast(Float32) for word in pair)]
+            largest[i % 4] = cute.arch.inline_ptx(_LARGEST, write_only_types=[Float32], read_only_args=sources)
+        top.set(*largest)
+    bits = largest_magnitude(top.get(), LANES).bitcast(Int32)
+    return (Int16(bits >> 16) if is_short else bits).bitcast(row.dtype).to(Float32)

@@ -11,9 +11,10 @@ from cutlass import Boolean, Float32, Int32, select_
 from cute_kernels.kernels.stream.config import StreamConfig
 from cute_kernels.kernels.stream.inputs import Activations
 from cute_kernels.kernels.stream.kernel import StreamKernel, weight_map
-from cute_kernels.kernels.stream.parts import Operator, Piece, Product
+from cute_kernels.kernels.stream.parts import Operator, Piece, Product, TokenRow
 from cute_kernels.kernels.stream.quantise import larger, magnitude
 from cute_kernels.kernels.stream.schedule import Item, Schedule
+from pipelines.cluster import COLUMNS
 from pipelines.integers import ceil_divide, divide
 from pipelines.memory import GlobalTensor, TensorArgument
 from pipelines.roles import thread_in_group
@@ -25,14 +26,14 @@ class Peaks:
     """Leaves the next kernel, which quantises this one's result, a few values whose largest is the token's peak."""
 
     out: TensorArgument  # [token, 4 · unit]
-    smooth: TensorArgument  # [channel], or None
+    factors: TensorArgument  # [channel], or None: what that kernel will multiply by first
 
     def prefetch(self, channel: Int32) -> None:
-        if self.smooth is not None:
-            self.smooth.prefetch((channel,))
+        if self.factors is not None:
+            self.factors.prefetch((channel,))
 
     def factor(self, channel: Int32, counts: Boolean) -> Float32:
-        return Float32(1) if self.smooth is None else self.smooth.load_if(counts, (channel,))
+        return Float32(1) if self.factors is None else self.factors.load_if(counts, (channel,))
 
     def store(self, piece: Piece, unit: Int32, counts: Boolean, rounded: list[Any], factor: Float32) -> None:
         sizes = [magnitude(Float32(select_(counts, value.to(Float32) * factor, 0.0))) for value in rounded]
@@ -72,6 +73,7 @@ class _Linear(Operator):
                 depth=self.depth,
                 rows=self.rows,
                 finish=partial(self._store, unit, head),
+                finish_row=partial(self._store_row, head),
                 head=head,
                 activation_head=head,
                 first_row=first_row,
@@ -99,3 +101,7 @@ class _Linear(Operator):
         piece.store(self.out, (head, piece.feature), rounded)
         if self.peaks:
             self.peaks.store(piece, unit, piece.live, rounded, piece.prepared)
+
+    def _store_row(self, head: Int32, row: TokenRow) -> None:
+        for strip in row.strips(COLUMNS):
+            row.store(self.out, (head, strip.feature), strip.values().to(self.out.dtype), strip.feature < self.features)

@@ -1,17 +1,19 @@
 """What an operator plugs into the template: products, each with an input stage and an epilogue."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import cutlass.cute as cute
-from cutlass import Boolean, Float32, Int32, Numeric, select_
+from cutlass import Boolean, Float32, Int32, Numeric, Vector, if_generate, select_
 
 from cute_kernels.kernels.stream.config import StreamConfig
 from cute_kernels.kernels.stream.schedule import Item, Schedule
 from pipelines.barriers import NamedBarrier
-from pipelines.memory import GlobalTensor
+from pipelines.cluster import Mailboxes
+from pipelines.memory import SECTOR_BYTES, GlobalTensor
 from pipelines.reduce import Combine, scatter_over_lanes
 from pipelines.ring import Ring
 from pipelines.roles import GROUP_WARPS, warp_in_group
@@ -29,12 +31,13 @@ class Feed:
     item: Item
     first: Int32  # the slabs of this CTA
     end: Int32
-    raw: Ring  # to take from, if the input is QUANTISED: a slab's smoothing factors, then 256 bytes a token
+    raw: Ring  # to take from, if the input is QUANTISED: a slab's tables, then 256 bytes a token
     activations: Ring  # to fill for each slab, unless the input is LOADED: one swizzled row of 128 bytes a token
     factors: Ring  # to fill if the product has factors, for the tile or for each block: one fp32 a token
-    notes: Int32  # four bytes of shared memory a token, if the input is QUANTISED or in blocks
+    notes: Int32  # eight bytes of shared memory a token, if the input is QUANTISED
     scratch: Int32
     barrier: NamedBarrier
+    mailboxes: Mailboxes  # to the other CTAs of a split, unless the input is LOADED
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,30 @@ class Piece:
 
 
 @dataclass(frozen=True)
+class Strip:
+    """Some neighbouring features of one token."""
+
+    feature: Int32  # the first. It may be past the last, but then so are the others
+    values: Callable[[], Vector]  # fp32, summed and scaled. Call it once, after starting any loads that it can hide
+
+
+@dataclass(frozen=True)
+class TokenRow:
+    """What one epilogue thread holds in a pair: one token, against a tile of weights."""
+
+    token: Int32
+    live: Boolean  # whether the result is wanted. The token exists either way
+    part: int | Int32  # of a split, in which each CTA gets its own features
+    strips: Callable[[int], Iterator[Strip]]  # a run-time loop over the tile, so many features at a time
+
+    def store(self, out: GlobalTensor, index: Sequence[Int32], values: Vector, wanted: bool | Boolean = True) -> None:
+        """Write out[token, *index] and on: up to 32 bytes, aligned to their size. The values have its type already."""
+        is_sector = values.numel() * values.dtype.width == 8 * SECTOR_BYTES
+        write = partial(out.store_sector if is_sector else out.store, (self.token, *index))
+        if_generate(self.live & wanted, partial(write, values.bitcast(Int32) if is_sector else values))
+
+
+@dataclass(frozen=True)
 class Product:
     """weights[head, first_row + i · rows : first_row + (i + 1) · rows] · activationsᵀ, for each i below `tiles`."""
 
@@ -80,8 +107,9 @@ class Product:
     scales: GlobalTensor | None = None  # of 8-bit weights: [row], or [row / 64, slab]
     first_scale: int | Int32 = 0  # the row that belongs to the head's feature 0
     prepare: Callable[[Int32, Boolean], Any] | None = None  # loads for a feature, made before the result is awaited
+    finish_row: Callable[[TokenRow], None] | None = None  # stands in for `finish` in a pair, unless it is chained
     joins: bool = False  # whether it may share the previous product's input stage and pass. Both have one tile
-    chained: bool = False  # whether it takes the chained tile. Its weights then have 16 bits
+    chained: bool = False  # whether it takes the chained tile. It comes last, and its weights have 16 bits
 
 
 class Operator(ABC):

@@ -1,12 +1,12 @@
 """The MLA prolog as two launches, `Down` and `Up`.
 
-The query's RMSNorm needs a whole row, which `Down` spreads over many CTAs. So the norm is split: `Down` multiplies by
-gamma and leaves partial sums of squares, and `Up` applies 1/rms after its own product, which is linear. Dynamic
-quantisation does not stand in the way, since its codes do not depend on a token's factor.
+The query's RMSNorm needs a whole row, which `Down` spreads over many CTAs. So the norm is split: `Down` leaves partial
+sums of squares. Before 16-bit weights it also multiplies by gamma, and `Up` applies 1/rms after its own product, which
+is linear. Before 8-bit weights the whole norm is applied just ahead of the quantisation, as its rounding moves codes.
 """
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -19,19 +19,21 @@ from cutlass import Boolean, Float32, Int32, Vector, select_
 from cute_kernels.kernels.cache_writer import MlaCacheWriter
 from cute_kernels.kernels.paging import OptionalTensor
 from cute_kernels.kernels.stream.config import ROWS, StreamConfig
-from cute_kernels.kernels.stream.inputs import Activations, lanes_for, row_loads
+from cute_kernels.kernels.stream.inputs import Activations
 from cute_kernels.kernels.stream.kernel import StreamKernel, weight_map
 from cute_kernels.kernels.stream.linear import Peaks
-from cute_kernels.kernels.stream.parts import Operator, Piece, Product
+from cute_kernels.kernels.stream.norm import Norm
+from cute_kernels.kernels.stream.parts import Operator, Piece, Product, TokenRow
 from cute_kernels.kernels.stream.quantise import LANES
 from cute_kernels.kernels.stream.schedule import Item, Schedule
 from cute_kernels.reference.cache import GROUP, LATENT, ROPE
 from pipelines import pdl
+from pipelines.cluster import COLUMNS
 from pipelines.integers import clamp, divide
 from pipelines.loops import lane_after, nonempty_range
-from pipelines.memory import GlobalTensor, Registers, vector
+from pipelines.memory import GlobalTensor, Registers, choose, vector
 from pipelines.quantise import quantise
-from pipelines.reduce import warp_sum
+from pipelines.reduce import inverse_rms, sum_of_squares, warp_sum
 from pipelines.roles import GROUP_WARPS, thread_in_group, warp_in_group
 from pipelines.tma import TmaMap
 
@@ -66,7 +68,7 @@ class _Down(Operator):
     compressed: GlobalTensor  # [token, rank + 576]
     squares: GlobalTensor  # [token, 4 · unit]
     peaks: Peaks | None
-    turns: GlobalTensor  # [token, 64 · 2]: what multiplies a rotary channel, and what its partner
+    turns: GlobalTensor  # [token, pair, 2 · 2]: what multiplies a rotary channel, and what its partner
     last_position: Int32
     rows: Int32
     hidden: Int32
@@ -79,6 +81,7 @@ class _Down(Operator):
                 depth=self.hidden,
                 rows=self.rows,
                 finish=partial(self._store, unit),
+                finish_row=partial(self._store_row, unit),
                 first_row=unit * self.rows,
                 features=self.rank + LATENT + ROPE,
                 scales=self.scales,
@@ -94,23 +97,39 @@ class _Down(Operator):
             self.peaks.prefetch(cutlass.min(feature, self.rank - 1))
 
     def _column_factors(self, feature: Int32, live: Boolean) -> tuple[Float32, Any]:
-        smooth = self.peaks.factor(feature, live & (feature < self.rank)) if self.peaks else None
-        return self.column_scale.load_if(live, (feature,)), smooth
+        later = self.peaks.factor(feature, live & (feature < self.rank)) if self.peaks else None
+        return self.column_scale.load_if(live, (feature,)), later
 
     def _store(self, unit: Int32, piece: Piece) -> None:
-        (gamma, smooth), in_query = piece.prepared, piece.live & (piece.feature < self.rank)
-        rounded = [(value * gamma).to(self.compressed.dtype) for value in piece.values]
+        (scale, later), in_query = piece.prepared, piece.live & (piece.feature < self.rank)
+        rounded = [(value * scale).to(self.compressed.dtype) for value in piece.values]
         piece.store(self.compressed, (piece.feature,), rounded)
-        squares = [Float32(select_(in_query, value * value, 0.0)) for value in piece.values]
+        squares = [Float32(select_(in_query, self._squared(vector([value])), 0.0)) for value in piece.values]
         piece.store_partials(self.squares, unit, squares, operator.add)
         if self.peaks:
-            self.peaks.store(piece, unit, in_query, rounded, smooth)
+            self.peaks.store(piece, unit, in_query, rounded, later)
+
+    def _store_row(self, unit: Int32, row: TokenRow) -> None:
+        total, split = Registers.holding(Float32(0)), self.config.split
+        for strip in row.strips(COLUMNS):
+            last = self.rank + LATENT + ROPE - COLUMNS // split
+            scale = self.column_scale.load((cutlass.min(strip.feature, last),), COLUMNS // split)
+            values = strip.values()
+            row.store(
+                self.compressed, (strip.feature,), (values * scale).to(self.compressed.dtype), strip.feature <= last
+            )
+            total.set(total.get()[0] + Float32(select_(strip.feature < self.rank, self._squared(values), 0.0)))
+        partials = vector([*total.get(), *[Float32(0)] * (GROUP_WARPS // split - 1)])
+        row.store(self.squares, (unit * GROUP_WARPS + row.part * (GROUP_WARPS // split),), partials)
+
+    def _squared(self, values: Vector) -> Float32:
+        return sum_of_squares(values.to(self.compressed.dtype).to(Float32))
 
     @cute.jit
     def errand(self) -> None:
         """A read of the tables misses L2, and in `Up` it would queue behind the weights."""
         pdl.wait_for_inputs()
-        tokens, ctas = self.schedule.outer * self.schedule.inner, self.schedule.clusters * self.config.split
+        tokens, ctas = self.schedule.outer * self.schedule.inner, self.schedule.clusters * self.config.cluster
         for token in cutlass.range(cute.arch.block_idx()[0], tokens, ctas, unroll=1):
             self._gather_turns(token)
 
@@ -119,7 +138,7 @@ class _Down(Operator):
         position = clamp(self.positions.load_if(True, place), 0, self.last_position)
         row = self.positions.otherwise(Int32(0), place[0]), self.positions.otherwise(position, place[1])
         cos, sin = ([t.load((*row, half, pair)).to(Float32) for half in range(2)] for t in (self.cos, self.sin))
-        self.turns.store((token, 4 * pair), vector([cos[0], -sin[0], cos[1], sin[1]]))
+        self.turns.store((token, pair, 0), vector([cos[0], -sin[0], cos[1], sin[1]]))
 
 
 @dataclass(frozen=True)
@@ -152,7 +171,7 @@ class _Up(Operator):
     scales: GlobalTensor | None
     query: Activations  # the front of `compressed`, or its codes
     compressed: GlobalTensor
-    squares: GlobalTensor
+    norm: Norm
     turns: GlobalTensor
     gamma_ckv: GlobalTensor
     slots: GlobalTensor  # [outer, inner]
@@ -163,23 +182,20 @@ class _Up(Operator):
     q_scale: OptionalTensor  # [1]
     q_scale_number: Float32  # if that is not given
     in_place: Int32  # whether a rotated pair stays where it was
-    partials: Int32  # in a row of `squares`
     rank: Int32
-    gain: Float32  # what `column_scale` left out of gamma_cq
-    eps_cq: Float32
     eps_ckv: Float32
 
     def products(self, unit: Int32) -> list[Product]:
         nope, rows = self.config.chain_depth, _nope_rows(self.config)
-        query = self.query.plug(self.config, partial(self._query_factor, lanes_for(self.config)))
-        of_query = partial(Product, depth=self.rank, head=unit, scales=self.scales, **query)
+        of_query = partial(Product, depth=self.rank, head=unit, scales=self.scales, **self.query.plug(self.config))
         first_scale, q_scale = unit * (nope + ROPE), self._q_scale if self.q_nope.dtype.width == 8 else None
         rope = partial(of_query, weights=self.w_rope, rows=ROPE, features=ROPE, first_scale=first_scale + nope)
         plain = partial(of_query, weights=self.w_nope, rows=rows, features=nope, first_scale=first_scale)
         absorb = partial(Product, self.w_uk, None, nope, ROWS, head=unit, tiles=LATENT // ROWS, chained=True)
+        rotate = {"finish": partial(self._store_rope, unit), "finish_row": partial(self._store_rope_row, unit)}
         return [
-            rope(finish=partial(self._store_rope, unit), prepare=q_scale),
-            plain(finish=None, tiles=nope // rows, joins=nope == rows),
+            plain(finish=None, tiles=nope // rows),
+            rope(**rotate, prepare=q_scale, joins=nope == rows),
             absorb(finish=partial(self._store_nope, unit), prepare=q_scale),
         ]
 
@@ -189,75 +205,78 @@ class _Up(Operator):
         self.slots.prefetch(divide(cutlass.min(self._first_side_token, last), self.schedule.inner))
         self.q_scale.values.prefetch((0,))
 
-    def _q_scale(self, feature: Int32, live: Boolean) -> Float32:
+    def _q_scale(self, *_: Any) -> Float32 | None:
+        if self.q_nope.dtype.width == 16:
+            return None
         return self.q_scale.otherwise(self.q_scale.load_if(True, (0,)), self.q_scale_number)
 
-    def _as_query(self, values: Sequence[Float32], scale: Float32 | None) -> Sequence[Any]:
-        rounded = [value.to(self.cq.dtype) for value in values]
-        if scale is None:
-            return rounded
-        return quantise(vector(rounded).to(Float32), scale, torch.float8_e4m3fn).to_elements()
+    def _as_query(self, values: Vector, scale: Float32 | None) -> Vector:
+        rounded = values.to(self.cq.dtype)
+        return rounded if scale is None else quantise(rounded.to(Float32), scale, torch.float8_e4m3fn)
 
     def _store_rope(self, head: Int32, piece: Piece) -> None:
         channel, last = piece.feature & (ROPE - 1), self.schedule.outer * self.schedule.inner - 1
-        turns = [
-            self.turns.load((cutlass.min(piece.token + i, last), 2 * channel), 2) for i in range(len(piece.values))
-        ]
+        place = channel >> 1, (channel & 1) * 2
+        turns = [self.turns.load((cutlass.min(piece.token + i, last), *place), 2) for i in range(len(piece.values))]
         pairs = zip(piece.values, turns, strict=True)
         rotated = [value * turn[0] + cute.arch.shuffle_sync_bfly(value, 1) * turn[1] for value, turn in pairs]
         column = Int32(select_(self.in_place != 0, channel, (channel & 1) * (ROPE // 2) + (channel >> 1)))
-        piece.store(self.q_rope, (head, column), self._as_query(rotated, piece.prepared))
+        piece.store(self.q_rope, (head, column), self._as_query(vector(rotated), piece.prepared).to_elements())
+
+    def _store_rope_row(self, head: Int32, row: TokenRow) -> None:
+        in_place, q_scale = self.in_place != 0, self._q_scale()
+        for strip in row.strips(2 * COLUMNS):
+            turns = [self.turns.load((row.token, (strip.feature >> 1) + i, 0), 4) for i in range(COLUMNS)]
+            values = strip.values().to_elements()
+            rotated = [
+                value for i, turn in enumerate(turns) for value in _rotate(values[2 * i], values[2 * i + 1], turn)
+            ]
+            for half in range(2):
+                either = (vector(part) for part in (rotated[half * COLUMNS :][:COLUMNS], rotated[half::2]))
+                column = select_(in_place, strip.feature + half * COLUMNS, (strip.feature + half * ROPE) >> 1)
+                row.store(self.q_rope, (head, Int32(column)), self._as_query(choose(in_place, *either), q_scale))
 
     def _store_nope(self, head: Int32, piece: Piece) -> None:
-        piece.store(self.q_nope, (head, piece.feature), self._as_query(piece.values, piece.prepared))
-
-    def _query_factor(self, lanes: int, token: Int32) -> Float32:
-        total = Registers.holding(Float32(0))
-        for loads in row_loads(self.squares.part((token,)), self.partials, lanes, 16 if lanes == 1 else 2):
-            sums = (Float32(select_(is_new, sum(load.to_elements()), 0.0)) for is_new, load in loads)
-            total.set(sum(sums, total.get()[0]))
-        squares = cute.arch.warp_reduction(total.get()[0], operator.add, threads_in_group=lanes)
-        return _inverse_rms(squares, self.rank, self.eps_cq) * self.gain
+        values = self._as_query(vector(piece.values), piece.prepared)
+        piece.store(self.q_nope, (head, piece.feature), values.to_elements())
 
     @property
     def _first_side_token(self) -> Int32:
-        return warp_in_group() * self.schedule.clusters * self.config.split + cute.arch.block_idx()[0]
+        return warp_in_group() * self.schedule.clusters * self.config.cluster + cute.arch.block_idx()[0]
 
     @cute.jit
     def side_job(self) -> None:
         """Finish both norms, one warp a token."""
         tokens = self.schedule.outer * self.schedule.inner
-        warps = GROUP_WARPS * self.schedule.clusters * self.config.split
+        warps = GROUP_WARPS * self.schedule.clusters * self.config.cluster
         for token in cutlass.range(self._first_side_token, tokens, warps, unroll=1):
             self._write_cache(token)
+        for token in cutlass.range(self._first_side_token, tokens, warps, unroll=1):  # in one loop, they would spill
             self._write_cq(token)
 
     def _write_cq(self, token: Int32) -> None:
-        lane, factor = lane_after(token), self._query_factor(LANES, token)
-        for first in nonempty_range(0, self.rank, _CQ_BATCH * 32 * 4):
-            starts = [first + (i * 32 + lane) * 4 for i in range(_CQ_BATCH)]
-            loads = [self.compressed.load((token, cutlass.min(start, self.rank - 4)), 4) for start in starts]
-            for start, load in zip(starts, loads, strict=True):
-                self.cq.store_bits_if(start < self.rank, (token, start), (load.to(Float32) * factor).to(self.cq.dtype))
+        lane, factor = lane_after(token), self.norm.factor(token, LANES)
+        batch = _CQ_BATCH // (2 if self.norm.gamma else 1)
+        for first in nonempty_range(0, self.rank, batch * 32 * 4):
+            starts = [first + (i * 32 + lane) * 4 for i in range(batch)]
+            channels = [cutlass.min(start, self.rank - 4) for start in starts]
+            results = [self.norm.apply(self.compressed.load((token, at), 4), at, factor) for at in channels]
+            for start, result in zip(starts, results, strict=True):
+                self.cq.store_bits_if(start < self.rank, (token, start), result)
 
     def _write_cache(self, token: Int32) -> None:
         lane, dtype = lane_after(token), self.compressed.dtype
         channels = [first + lane * 4 for first in range(0, LATENT, GROUP)]
         groups = [self.compressed.load((token, self.rank + channel), 4).to(Float32) for channel in channels]
-        factor = _inverse_rms(warp_sum(sum(map(_sum_of_squares, groups))), LATENT, self.eps_ckv)
+        factor = inverse_rms(warp_sum(sum(map(sum_of_squares, groups))), LATENT, self.eps_ckv)
         latent = [
             (group * factor * self.gamma_ckv.load((channel,), 4)).to(dtype)
             for group, channel in zip(groups, channels, strict=True)
         ]
         even, odd = self.compressed.load((token, self.rank + LATENT + 2 * lane), 2).to(Float32).to_elements()
-        turn = self.turns.load((token, 4 * lane), 4)
-        rope = [(even * turn[0] + odd * turn[1]).to(dtype), (odd * turn[2] + even * turn[3]).to(dtype)]
+        rope = [value.to(dtype) for value in _rotate(even, odd, self.turns.load((token, lane, 0), 4))]
         self.cache.write(self.slots.load(divide(token, self.schedule.inner)), latent, rope, self.in_place != 0, lane)
 
 
-def _sum_of_squares(values: Vector) -> Float32:
-    return sum(value * value for value in values.to_elements())
-
-
-def _inverse_rms(squares: Float32, count: int | Int32, eps: Float32) -> Float32:
-    return cute.math.rsqrt(squares / Float32(count) + eps, fastmath=True)
+def _rotate(even: Float32, odd: Float32, turn: Vector) -> tuple[Float32, Float32]:
+    return even * turn[0] + odd * turn[1], odd * turn[2] + even * turn[3]

@@ -1,6 +1,6 @@
 """Dynamic quantisation of activations: the arithmetic, and a kernel that does it ahead of a product of many tokens."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,13 +10,14 @@ import torch
 from cutlass import Float32, Int32, Vector, select_
 
 from cute_kernels.kernels.stream.config import SLAB
+from cute_kernels.kernels.stream.norm import Norm
 from cute_kernels.reference.cache import LARGEST
 from cute_kernels.runtime.launch import Launch
 from pipelines import pdl
 from pipelines.barriers import NamedBarrier
 from pipelines.integers import divide
 from pipelines.loops import nonempty_range
-from pipelines.memory import GlobalTensor, Registers, SharedLayout, vector
+from pipelines.memory import GlobalTensor, Registers, SharedLayout, TensorArgument, vector
 from pipelines.quantise import largest_magnitude, to_bytes
 from pipelines.reduce import GroupReducer
 from pipelines.roles import GROUP_THREADS, thread_in_group
@@ -29,7 +30,6 @@ _SHARED = SharedLayout({"scratch": GroupReducer.BYTES})
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low byte, far sooner than a conversion would
 _LOW_BYTES = """{ .reg .b32 low, high; prmt.b32 low, {$r0}, {$r1}, 0x40; prmt.b32 high, {$r2}, {$r3}, 0x40;
 prmt.b32 {$w0}, low, high, 0x5410; }"""
-_FMA = "fma.rn.f32 {$w0}, {$r0}, {$r1}, {$r2};"
 
 
 def larger(a: Float32, b: Float32) -> Float32:
@@ -52,24 +52,67 @@ class Scale:
 
     def codes(self, values: Sequence[Float32], stored: torch.dtype) -> Vector:
         """The words of values / scale, which is within the type's range because no value passes the peak."""
-        scaled = list(map(self._divide, values))
+        pairs = list(map(self._divide, zip(values[::2], values[1::2], strict=True)))
         if stored is not torch.int8:
-            return to_bytes(scaled, stored).bitcast(Int32)
-        bits = [(value + _ROUNDER).bitcast(Int32) for value in scaled]
-        return vector([_ptx(_LOW_BYTES, Int32, *bits[i : i + 4]) for i in range(0, len(bits), 4)])
+            return to_bytes([value for pair in pairs for value in pair], stored).bitcast(Int32)
+        return rounded_to_int8(pairs)
 
-    def _divide(self, value: Float32) -> Float32:
+    def _divide(self, pair: tuple[Float32, Float32]) -> tuple[Float32, Float32]:
         """16-bit values often land on a tie, so the product with the inverse gets one step of Newton's method."""
-        estimate = value * self.inverse
-        return _ptx(_FMA, Float32, _ptx(_FMA, Float32, estimate, -self.value, value), self.inverse, estimate)
+        estimate = cute.arch.mul_packed_f32x2(pair, (self.inverse,) * 2)
+        remainder = cute.arch.fma_packed_f32x2(estimate, (-self.value,) * 2, pair)
+        return cute.arch.fma_packed_f32x2(remainder, (self.inverse,) * 2, estimate)
+
+
+def rounded_to_int8(pairs: Sequence[tuple[Float32, Float32]]) -> Vector:
+    """The words of values that are already within its range."""
+    bits = [value.bitcast(Int32) for pair in pairs for value in cute.arch.add_packed_f32x2(pair, (_ROUNDER,) * 2)]
+    words = (bits[i : i + 4] for i in range(0, len(bits), 4))
+    return vector([cute.arch.inline_ptx(_LOW_BYTES, write_only_types=[Int32], read_only_args=each) for each in words])
 
 
 def scale_for(peak: Float32, stored: torch.dtype) -> Float32:
     return peak / LARGEST[stored]
 
 
-def _ptx(code: str, result: type, *sources: Any) -> Any:
-    return cute.arch.inline_ptx(code, write_only_types=[result], read_only_args=list(sources))
+def smoothed(values: Vector, smooth: Vector | None) -> list[Float32]:
+    floats = values.to(Float32).to_elements()
+    if smooth is None:
+        return list(floats)
+    factors = smooth.to_elements()
+    pairs = ((tuple(floats[i : i + 2]), tuple(factors[i : i + 2])) for i in range(0, len(floats), 2))
+    return [product for pair in pairs for product in cute.arch.mul_packed_f32x2(*pair)]
+
+
+@dataclass(frozen=True)
+class Unquantised:
+    """16-bit rows in global memory, with what is done to them before they are quantised."""
+
+    values: TensorArgument  # [outer, inner, depth]
+    norm: Norm | None
+    smooth: TensorArgument  # [depth], or None
+    depth: Int32
+
+    def batches(
+        self, place: tuple[Int32, Int32], factor: Any, threads: int, batch: int
+    ) -> Iterator[list[tuple[Int32, list[Float32]]]]:
+        """A run of `threads` takes a row. Those past it repeat its last values, which changes no peak."""
+        row, thread = self.values.part(place), thread_in_group() & (threads - 1)
+        for first in nonempty_range(0, self.depth, batch * threads * SPAN):
+            channels = [first + (i * threads + thread) * SPAN for i in range(batch)]
+            yield [(channel, self._load(row, cutlass.min(channel, self.depth - SPAN), factor)) for channel in channels]
+
+    def peak(self, place: tuple[Int32, Int32], factor: Any, threads: int, batch: int) -> Float32:
+        """Of this thread's part of the row."""
+        top = Registers.holding(Float32(0))
+        for parts in self.batches(place, factor, threads, batch):
+            top.set(largest_magnitude([*top.get(), *(value for _, part in parts for value in part)], 1))
+        return top.get()[0]
+
+    def _load(self, row: GlobalTensor, channel: Int32, factor: Any) -> list[Float32]:
+        values = row.load((channel,), SPAN)
+        values = self.norm.apply(values, channel, factor) if self.norm else values
+        return smoothed(values, self.smooth and self.smooth.load((channel,), SPAN))
 
 
 @dataclass(frozen=True)
@@ -81,50 +124,24 @@ class Quantise:
     name: str = "quantise"
 
     def describe(self, arguments: Mapping[str, Any]) -> Launch:
-        outer, inner, _ = arguments["values"].shape
-        return Launch((outer * inner, 1, 1), GROUP_THREADS, arguments, _SHARED.size)
+        outer, inner, _ = arguments["out"].shape
+        return Launch((outer * inner, 1, 1), GROUP_THREADS, {**arguments, "inner": inner}, _SHARED.size)
 
     def run(self, params: Mapping[str, Any]) -> None:
         pdl.let_next_kernel_start()
         pdl.wait_for_inputs()
-        place = divide(cute.arch.block_idx()[0], params["inner"])
-        values, out, scales = (params[name].part(place) for name in ("values", "out", "scales"))
-        row = _Row(values, params["smooth"], params["depth"])
+        source, token = params["source"], cute.arch.block_idx()[0]
+        place = divide(token, params["inner"])
+        out, scales = (params[name].part(place) for name in ("out", "scales"))
+        row = place, source.norm and source.norm.factor(token, LANES), GROUP_THREADS, _BATCH
         if not self.blocks:
-            scale = Scale.of(scale_for(row.peak(), self.stored))
+            reducer = GroupReducer(_SHARED.addresses()["scratch"], NamedBarrier(1, GROUP_THREADS))
+            scale = Scale.of(scale_for(reducer.reduce([source.peak(*row)], larger), self.stored))
             scales.store_bits_if(thread_in_group() == 0, (0,), scale.value)
-        for first in row.batches():
-            for channel, part in row.load(first):
+        for parts in source.batches(*row):
+            for channel, part in parts:
                 if self.blocks:
                     scale = Scale.of(scale_for(largest_magnitude(part, LANES), self.stored))
                     block, offset = divide(channel, SLAB)
-                    scales.store_bits_if((offset == 0) & (channel < row.depth), (block,), scale.value)
-                words = scale.codes(part, self.stored)
-                out.store_bits_if(channel < row.depth, (channel,), words)
-
-
-@dataclass(frozen=True)
-class _Row:
-    values: GlobalTensor
-    smooth: GlobalTensor | None
-    depth: Int32
-
-    def batches(self) -> Any:
-        return nonempty_range(0, self.depth, _BATCH * GROUP_THREADS * SPAN)
-
-    def load(self, first: Int32) -> list[tuple[Int32, list[Float32]]]:
-        """Threads past the row repeat its last values, which changes no peak."""
-        parts = []
-        for i in range(_BATCH):
-            channel = first + (i * GROUP_THREADS + thread_in_group()) * SPAN
-            index = cutlass.min(channel, self.depth - SPAN)
-            values = self.values.load((index,), SPAN).to(Float32)
-            smoothed = values if self.smooth is None else values * self.smooth.load((index,), SPAN)
-            parts.append((channel, list(smoothed.to_elements())))
-        return parts
-
-    def peak(self) -> Float32:
-        top = Registers.holding(Float32(0))
-        for first in self.batches():
-            top.set(largest_magnitude([*top.get(), *(v for _, part in self.load(first) for v in part)], 1))
-        return GroupReducer(_SHARED.addresses()["scratch"], NamedBarrier(1, GROUP_THREADS)).reduce(top.get(), larger)
+                    scales.store_bits_if((offset == 0) & (channel < source.depth), (block,), scale.value)
+                out.store_bits_if(channel < source.depth, (channel,), scale.codes(part, self.stored))

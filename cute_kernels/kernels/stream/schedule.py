@@ -1,13 +1,14 @@
 """How the work is cut up: tiles of tokens, and items that pair a token tile with one unit of weights."""
 
+import dataclasses
 from dataclasses import dataclass
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Int32
+from cutlass import Int32, select_
 
 from pipelines.cluster import COLUMNS
-from pipelines.integers import divide
+from pipelines.integers import ceil_divide, divide
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class Item:
     box_inner: Int32
     token: Int32  # the first, counted along the grid's rows. The tile's others follow it
     tokens: Int32
+    kept: Int32  # all of them, or none if this item only makes up a pair, and repeats the last unit or tile
 
     def place(self, column: Int32) -> tuple[Int32, Int32]:
         """Where a token of the tile lies in the grid."""
@@ -37,31 +39,43 @@ class Schedule:
     box_inner: Int32
     tiles_per_row: Int32
     tiles: Int32
+    units: Int32
     items: Int32
     clusters: Int32
     n: Int32  # of the MMA. Columns past the box come from stale shared memory, and nothing uses them
 
     @classmethod
-    def plan(cls, outer: int, inner: int, units: int, max_clusters: int, tile_tokens: int) -> "Schedule":
+    def plan(
+        cls, outer: int, inner: int, units: int, max_clusters: int, tile_tokens: int, sides: int = 1
+    ) -> "Schedule":
         box_inner = min(inner, tile_tokens)
         box_outer = min(outer, tile_tokens // box_inner)
         tiles_per_row = -(-inner // box_inner)
         tiles = -(-outer // box_outer) * tiles_per_row
         n = -(-box_outer * box_inner // COLUMNS) * COLUMNS
-        items = units * tiles
-        return cls(outer, inner, box_outer, box_inner, tiles_per_row, tiles, items, min(items, max_clusters), n)
+        items = -(-units // sides) * -(-tiles // sides)
+        return cls(outer, inner, box_outer, box_inner, tiles_per_row, tiles, units, items, min(items, max_clusters), n)
 
     @property
     def box_tokens(self) -> Int32:
         return self.box_outer * self.box_inner
 
-    def first_item(self, split: int) -> Int32:
-        return divide(cute.arch.block_idx()[0], split)[0]
+    def first_item(self, cluster: int) -> Int32:
+        return divide(cute.arch.block_idx()[0], cluster)[0]
 
     def item(self, index: Int32) -> Item:
         # Neighbouring clusters share a unit, so its weights leave HBM once however many tokens there are.
-        unit, tile = divide(index, self.tiles)
+        return self._item(*divide(index, self.tiles))
+
+    def quarter(self, index: Int32, unit_side: int | Int32, tile_side: int | Int32) -> Item:
+        """A pair's item is two neighbouring units by two neighbouring tiles."""
+        units, tiles = divide(index, ceil_divide(self.tiles, 2))
+        unit, tile = 2 * units + unit_side, 2 * tiles + tile_side
+        item = self._item(cutlass.min(unit, self.units - 1), cutlass.min(tile, self.tiles - 1))
+        return dataclasses.replace(item, kept=Int32(select_((unit < self.units) & (tile < self.tiles), item.tokens, 0)))
+
+    def _item(self, unit: Int32, tile: Int32) -> Item:
         tile_outer, tile_inner = divide(tile, self.tiles_per_row)
         outer, inner = tile_outer * self.box_outer, tile_inner * self.box_inner
         tokens = cutlass.min(self.box_outer, self.outer - outer) * cutlass.min(self.box_inner, self.inner - inner)
-        return Item(unit, (outer, inner), self.box_inner, outer * self.inner + inner, tokens)
+        return Item(unit, (outer, inner), self.box_inner, outer * self.inner + inner, tokens, tokens)

@@ -1,0 +1,33 @@
+"""The choice of a projection's kernel and tiles. Nothing is compiled."""
+
+import itertools
+
+import pytest
+import torch
+
+from cute_kernels.ops.stream_plan import REHEARSED_TOKENS, plan
+from cute_kernels.runtime.target import ARCHITECTURES, Target
+
+MODELS = {
+    # hidden, rank, heads, nope, value
+    "DeepSeek-V2": (5120, 1536, 128, 128, 128),
+    "DeepSeek-V3": (7168, 1536, 128, 128, 128),
+    "Kimi K2": (7168, 1536, 64, 128, 128),
+    "GLM-5": (6144, 2048, 64, 192, 256),
+    "the longest query": (1024, 1024, 8, 256, 64),
+}
+WEIGHTS = [(torch.bfloat16, None), (torch.int8, torch.ones(1)), (torch.float8_e4m3fn, torch.ones(1, 1))]
+
+
+@pytest.mark.parametrize("hidden, rank, heads, nope, value", MODELS.values(), ids=MODELS)
+@pytest.mark.parametrize("shards", [pytest.param(1, marks=pytest.mark.full), 8])
+def test_every_product_has_at_most_three_kernels_which_a_rehearsal_finds(hidden, rank, heads, nope, value, shards):
+    heads //= shards
+    shapes = {(1, rank + 576, hidden): 0, (heads, nope + 64, rank): nope, (1, hidden, heads * value): 0}
+    for (shape, chain), (dtype, scales), arch in itertools.product(shapes.items(), WEIGHTS, ARCHITECTURES.values()):
+        arguments = torch.bfloat16, torch.empty(shape, dtype=dtype, device="meta"), scales
+        rehearsed, others = (
+            {plan(Target(arch, 148), (1, tokens), *arguments, chain_depth=chain).config for tokens in counts}
+            for counts in (REHEARSED_TOKENS, (32, 33, 65, 129, 256, 512, 1024, 9999))
+        )
+        assert others == rehearsed and len(rehearsed) <= 3
