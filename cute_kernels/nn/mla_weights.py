@@ -37,7 +37,7 @@ class _Matrix:
                     "on such a block; shard the heads over fewer ranks"
                 )
             scale = scale.index_select(dim, blocks)
-        return _Matrix(self.name, self.weight.index_select(dim, index), scale)
+        return _Matrix(self.name, self.weight.T.index_select(1 - dim, index).T, scale)  # as stored and packed
 
     def widened(self, dtype: torch.dtype) -> "_Matrix":
         if self.scale is None:
