@@ -97,7 +97,9 @@ def store(column: Int32, words: Vector, wait: bool = True, *, loc: Any = None, i
 
 
 @dsl_user_op
-def store_fragments(column: Int32, halves: list[Vector], columns: int = 2, *, loc: Any = None, ip: Any = None) -> None:
+def store_fragments(
+    column: Int32, halves: list[Vector], columns: int = 2, wait: bool = True, *, loc: Any = None, ip: Any = None
+) -> None:
     """Write the two 16-lane halves of this warp's lanes, each as blocks of 8 columns and four words a thread.
 
     In a block, a thread's words go to columns `2 · (lane % 4)` and the next: two in row `lane // 4`, two 8 rows on.
@@ -105,4 +107,5 @@ def store_fragments(column: Int32, halves: list[Vector], columns: int = 2, *, lo
     """
     for half, words in enumerate(halves):
         primitives.tcgen05_st(f"16x{128 * columns}b", pointer(_own_lanes(column) + half * 16 * LANE), words, loc=loc)
-    cute.arch.fence_view_async_tmem_store(loc=loc)
+    if wait:
+        cute.arch.fence_view_async_tmem_store(loc=loc)

@@ -64,7 +64,7 @@ def _wide_decode(format: str, dtype: torch.dtype, lengths: list[int], tokens: li
     cache = ck.MlaCache.allocate(12, 64, format)
     growth = torch.logspace(-1, 1, 768)[:, None]
     cache.write(torch.arange(768), _random(768, 512) * growth, _random(768, 64))
-    table = (torch.arange(25, dtype=torch.int32) % 12).expand(len(lengths), 25)
+    table = (torch.arange(20, dtype=torch.int32) % 12).expand(len(lengths), 20)
     return ck.mla_decode(
         _random(sum(tokens), 40, 512, dtype=dtype),
         _random(sum(tokens), 40, 64, dtype=dtype),
@@ -195,7 +195,7 @@ WORKLOADS = (
         for format, dtype, keys in (("fp8_ds_mla", torch.bfloat16, 64), ("fp8", torch.float8_e4m3fn, 128))
         for name, sms, lengths, tokens, gap in (
             ("on one pair", 2, [9 * keys + 1, 0, 1, keys + 5, 0], [2, 1, 1, 3, 1], 8),
-            ("in splits", 28, [0] * 130 + [1600], [0] * 130 + [1], 0),
+            ("in splits", 4, [0] * 130 + [330], [0] * 130 + [1], 0),
         )
     ),
     Workload("GQA decode in splits", 32, partial(_gqa_decode, 16, [0] * 130 + _LONG, [0] * 130 + [1, 1])),

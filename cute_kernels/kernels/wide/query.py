@@ -38,7 +38,8 @@ def store_query(cta: Cta, item: Item, loaded: Loaded, negated: Boolean) -> None:
                 for block in range(first, min(first + _BLOCKS_A_STORE, len(blocks))):
                     for i, row in enumerate(_scaled(cta, part, own + block * _BLOCK, blocks[block])):
                         halves[i // 2] += (word ^ signs for word in row.to_elements())
-                tmem.store_fragments(cta.columns[part.name] + first * _BLOCK, list(map(vector, halves)))
+                is_last = part == cta.config.key_parts[-1] and first + _BLOCKS_A_STORE >= len(blocks)
+                tmem.store_fragments(cta.columns[part.name] + first * _BLOCK, list(map(vector, halves)), wait=is_last)
 
 
 def _row(cta: Cta, item: Item, lane: Int32) -> list[Int32]:
