@@ -110,6 +110,10 @@ def trtllm_batch_decode_with_kv_cache_mla(
     return (result, lse) if return_lse else result
 
 
+def _ends(starts: torch.Tensor) -> torch.Tensor:
+    return starts[1:].cummax(0).values  # unused requests may be padded with 0 or -1
+
+
 class _Tokens:
     """Gives each query token what its request has. With one token a request, as in decoding, that launches nothing."""
 
@@ -130,7 +134,7 @@ class _Tokens:
         check_tensor(name, tensor, INDICES, (self.requests, "pages") if name == "block_tables" else (self.requests,))
         if self.starts is None:
             return tensor if self.shape[1] == 1 else tensor.repeat_interleave(self.shape[1], 0)
-        requests = torch.searchsorted(self.starts[1:].contiguous(), self._rows(), right=True)
+        requests = torch.searchsorted(_ends(self.starts), self._rows(), right=True)
         return tensor[requests.clamp(max=self.requests - 1)]
 
     def visible(self, name: str, lengths: Any) -> torch.Tensor:
@@ -138,7 +142,7 @@ class _Tokens:
         lengths = self.spread(name, lengths)
         if self.starts is None:
             return lengths if self.shape[1] == 1 else lengths - self._rows().flip(0) % self.shape[1]
-        later = self.spread("cum_seq_lens_q", self.starts[1:]) - 1 - self._rows()
+        later = self.spread("cum_seq_lens_q", _ends(self.starts)) - 1 - self._rows()
         return (lengths - later).where(later >= 0, 0)
 
     def _rows(self) -> torch.Tensor:

@@ -77,7 +77,8 @@ class Planner:
         self._check(block_table, tokens, seq_lens=seq_lens, cu_seqlens_q=starts)
         check_tensor("seq_lens", seq_lens, INDICES, block_table.shape[:1])
         check_tensor("cu_seqlens_q", starts, INDICES, (len(block_table) + 1,))
-        rows, ends = torch.arange(tokens, device=starts.device), starts[1:].contiguous()
+        starts = starts.cummax(0).values  # unused requests may be padded with 0 or -1
+        rows, ends = torch.arange(tokens, device=starts.device), starts[1:]
         requests = torch.searchsorted(ends, rows, right=True).clamp(max=len(ends) - 1)
         positions = (seq_lens[requests] - ends[requests] + rows).where(rows < ends[-1], -1)
         step = self._step(block_table, seq_lens, requests, positions)

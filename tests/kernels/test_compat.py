@@ -125,7 +125,7 @@ def test_vllm_flashinfer_mla_and_sglang_cutedsl_mla_backend_with_dcp(launching, 
     whole, is_ragged = (140, 11, 0), len(set(tokens)) > 1
     q = fp8.query(*((sum(tokens),) if is_ragged else (3, tokens[0])), dtype=E4M3)
     options = {"enable_dcp": True, "cp_world": 2, "cp_rank": 1, "causal_seqlens_kv_global": indices(whole)}
-    options |= {"cum_seq_lens_q": indices([0, 3, 4, 4]), "max_q_len": 3} if is_ragged else {}
+    options |= {"cum_seq_lens_q": indices([0, 3, 4, -1]), "max_q_len": 3} if is_ragged else {}
     with launching("mla_decode"):
         out, lse = trtllm(query=q, return_lse=True, backend="cute-dsl", **options, **trtllm_arguments(fp8))
     seen = [slots_of(b, len(range(1, whole[b] - n + 1 + j, 2))) for b, n in enumerate(tokens) for j in range(n)]

@@ -52,6 +52,7 @@ def test_ragged_prompts_in_chunks_beside_decoding_and_then_a_decode_step(launchi
         done = [first + count for first, count in zip(done, counts, strict=True)]
         x = torch.cat((*rows, torch.full_like(rows[0][:2], torch.nan)))  # with a graph's padding
         starts = indices([0, *counts]).cumsum(0, dtype=torch.int32)
+        starts[-1] *= bool(counts[-1])  # some engines mark an unused request so
         with launching(*WIDE):
             y = layer(x, layer.plan(batch.table, indices(done), tokens=len(x), cu_seqlens_q=starts, max_seqlen_q=17))
         assert not y[-2:].any()
