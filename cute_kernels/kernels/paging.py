@@ -223,23 +223,28 @@ class Queries:
         return self.tokens if self.share is None else min(self.tokens, self.spans * self.share.few + self.share.spare)
 
     def surveyed(self, keys: Keys) -> "Queries":
-        """A whole warp calls this before `request`. It reads nothing for dense queries that all go to one kernel.
+        """A whole warp calls this before `request`. It does nothing for dense queries that all go to one kernel.
 
         The padding starts at the largest of `starts`, which is not the last if they are padded with 0 or -1.
         """
         weighs = False if self.share is None else self.share.spare > 0
-        end = Int32(select_((self.starts.given != 0) | weighs, self.requests, 1))
         padding, work = Registers.holding(Int32(0)), Registers.holding(Float32(0))
-        for first in nonempty_range(0, end, 32 * _SURVEYED):
-            for request in (first + 32 * i + cute.arch.lane_idx() for i in range(_SURVEYED)):
-                exists = request < self.requests
-                start, stop = self._bounds(request, exists)
-                padding.set(cutlass.max(*padding.get(), stop))
-                if self.share is not None:
-                    tokens = Float32(Int32(select_(stop - start > self.share.few, stop - start, 0)))
-                    work.set(cute.math.fma(tokens, Float32(keys.sequence(request, exists & weighs).end), *work.get()))
-        last = cute.arch.warp_redux_sync(*padding.get(), "max")
-        return dataclasses.replace(self, padding=last, work=self.share and warp_sum(*work.get()))
+
+        def survey() -> None:
+            for first in nonempty_range(0, self.requests, 32 * _SURVEYED):
+                for request in (first + 32 * i + cute.arch.lane_idx() for i in range(_SURVEYED)):
+                    exists = request < self.requests
+                    start, stop = self._bounds(request, exists)
+                    padding.set(cutlass.max(*padding.get(), stop))
+                    if self.share is not None:
+                        tokens = Float32(Int32(select_(stop - start > self.share.few, stop - start, 0)))
+                        length = Float32(keys.sequence(request, exists & weighs).end)
+                        work.set(cute.math.fma(tokens, length, *work.get()))
+            padding.set(cute.arch.warp_redux_sync(*padding.get(), "max"))
+            work.set(warp_sum(*work.get()))
+
+        cutlass.if_generate(((self.starts.given != 0) | weighs) & (self.requests > 0), survey)
+        return dataclasses.replace(self, padding=padding.get()[0], work=work.get()[0])
 
     def request(self, keys: Keys, index: Int32) -> tuple[Span, Sequence]:
         """The span is empty for a request that is another kernel's, or is past `spans`."""
