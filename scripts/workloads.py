@@ -47,16 +47,40 @@ def _prolog(tokens: int, hidden: int, rank: int, heads: int) -> object:
     return ck.mla_prolog(_ragged(tokens, hidden), w, rotary, rotary, slots, cache)
 
 
-_SHORT, _LONG = [900, 0, 130, 1, 0, 0, 0], [3300, 300]  # more items than their ring holds; 13 parts and 2
+_SHORT, _LONG = [900, 0, 130, 1, 0, 0, 0], [4100, 300]  # more items than their ring holds; 17 parts and 2
+_MIXED = [520, 0, 1, 300, *[0] * 7]  # on two SMs: one split, and more items than their ring holds
+
+
+def _mla_cache(format: str, **options: Any) -> ck.MlaCache:
+    cache = ck.MlaCache.allocate(12, 64, format, **options)
+    growth = torch.logspace(0, 1.5, 768)[:, None]  # later keys score higher, so that the softmax rescales
+    cache.write(torch.arange(768), _random(768, 512) * growth, _random(768, 64))
+    return cache
 
 
 def _decode(heads: int, lengths: list[int], dtype: torch.dtype) -> object:
-    cache = ck.MlaCache.allocate(12, 64, "fp8_ds_mla")
-    growth = torch.logspace(0, 1.5, 768)[:, None]  # later keys score higher, so that the softmax rescales
-    cache.write(torch.arange(768), _random(768, 512) * growth, _random(768, 64))
-    table = torch.arange(80, dtype=torch.int32).expand(len(lengths), 80)
+    table, seq_lens = torch.arange(80).int().expand(len(lengths), 80), torch.tensor(lengths).int()
     q_nope, q_rope = (_random(len(lengths), 1, heads, width, dtype=dtype) for width in (512, 64))
-    return ck.mla_decode(q_nope, q_rope, cache, table, torch.tensor(lengths, dtype=torch.int32), softmax_scale=0.1)
+    return ck.mla_decode(q_nope, q_rope, _mla_cache("fp8_ds_mla"), table, seq_lens, softmax_scale=0.1)
+
+
+def _e4m3_decode(lengths: list[int]) -> object:
+    """Ragged queries, after 130 requests that have none."""
+    table, seq_lens = torch.arange(12).int().expand(130 + len(lengths), 12), torch.tensor([0] * 130 + lengths).int()
+    starts = (torch.arange(len(table) + 1) - 130).clamp_min(0).int()
+    q_nope, q_rope = (_random(len(lengths), 8, width, dtype=torch.float8_e4m3fn) for width in (512, 64))
+    return ck.mla_decode(
+        q_nope, q_rope, _mla_cache("fp8"), table, seq_lens, softmax_scale=0.1, cu_seqlens_q=starts, max_seqlen_q=1
+    )
+
+
+def _sparse(counts: list[int]) -> object:
+    """On an int8 cache with a scale for each channel. Every seventh index is invalid, and scores rise and fall."""
+    scale, rope_scale = (_random(width, dtype=torch.float32, std=0.2) for width in (512, 64))
+    slots = torch.arange(768).roll(256).int().masked_fill(torch.arange(768) % 7 == 0, -1).expand(len(counts), 768)
+    q_nope, q_rope = (_random(len(counts), 24, width) for width in (512, 64))
+    cache = _mla_cache("int8", scale=scale, rope_scale=rope_scale)
+    return ck.sparse_mla(q_nope, q_rope, cache, slots, softmax_scale=0.1, counts=torch.tensor(counts).int())
 
 
 def _wide_decode(format: str, dtype: torch.dtype, lengths: list[int], tokens: list[int], gap: int) -> object:
@@ -184,9 +208,11 @@ WORKLOADS = (
     Workload("GLM in two launches and one wave", 3, partial(_glm, 1, 896, True)),
     Workload("GLM in two launches", 1, partial(_glm, 18, 896, True, cached=True, heads=6)),
     Workload("decode on one SM", 1, partial(_decode, 8, _SHORT, torch.bfloat16)),
-    Workload("decode in splits", 16, partial(_decode, 8, _LONG, torch.bfloat16)),
+    Workload("decode in splits", 19, partial(_decode, 8, _LONG, torch.bfloat16)),
+    Workload("e4m3 decode", 2, partial(_e4m3_decode, _MIXED)),
+    Workload("sparse int8 decode", 2, partial(_sparse, _MIXED)),
     Workload("32-row decode on one SM", 1, partial(_decode, 24, _SHORT, torch.float16)),
-    Workload("32-row decode in splits", 16, partial(_decode, 24, _LONG, torch.float16)),
+    Workload("32-row decode in splits", 19, partial(_decode, 24, _LONG, torch.float16)),
     Workload(
         "GQA decode on one SM", 1, partial(_gqa_decode, 6, [2700, *_SHORT[1:]], [2, 1, 3, 0, 4, 4, 0], softcap=30.0)
     ),
@@ -198,7 +224,7 @@ WORKLOADS = (
             ("in splits", 4, [0] * 130 + [330], [0] * 130 + [1], 0),
         )
     ),
-    Workload("GQA decode in splits", 32, partial(_gqa_decode, 16, [0] * 130 + _LONG, [0] * 130 + [1, 1])),
+    Workload("GQA decode in splits", 8, partial(_gqa_decode, 16, [0] * 130 + [900, 300], [0] * 130 + [1, 1])),
     *(
         Workload(f"{kind} prefill {name}", sms, partial(_prefill, dim, stored, **options))
         for kind, dim, stored in (("16-bit", 64, torch.bfloat16), ("int8", 256, torch.int8))

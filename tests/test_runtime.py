@@ -22,11 +22,12 @@ from tests.kernels.audit import audit_binary
 
 def merge_arguments(dtype=torch.bfloat16):
     splits = Splits(torch.zeros(2, 1, 3, 512, dtype=dtype), torch.zeros(2, 1, 3), torch.zeros(1, 8).int(), 1)
-    return {"splits": splits, "out": torch.zeros(1, 1, 3, 512, dtype=dtype), "lse": torch.zeros(1, 1, 3), "blocks": 1}
+    out, lse = torch.zeros(1, 1, 3, 512, dtype=dtype), torch.zeros(1, 1, 3)
+    return {"splits": splits, "out": out, "lse": lse, "blocks": 1, "channel_shift": 9}
 
 
 def build_merge(kernel=None, dtype=torch.bfloat16, arch="sm_100a"):
-    return cache.build(kernel or MergeSplits(512), signature_of(merge_arguments(dtype)), arch)
+    return cache.build(kernel or MergeSplits(), signature_of(merge_arguments(dtype)), arch)
 
 
 def test_cache_key_covers_config_signature_target_dsl_and_source(tmp_path, monkeypatch, caplog):
@@ -35,7 +36,7 @@ def test_cache_key_covers_config_signature_target_dsl_and_source(tmp_path, monke
     first = build_merge()
     assert build_merge() == first and len(caplog.records) == 1
 
-    others = [build_merge(MergeSplits(256)), build_merge(dtype=torch.float16), build_merge(arch="sm_103a")]
+    others = [build_merge(MergeSplits("other")), build_merge(dtype=torch.float16), build_merge(arch="sm_103a")]
     assert ".target sm_103a" in others[-1].ptx.read_text()
     with monkeypatch.context() as patch:
         patch.setattr(compiler, "toolchain", lambda: "another DSL")

@@ -80,7 +80,8 @@ class Splits:
         """In one wave of CTAs, since a second would wait out every latency again."""
         needed = -(-self.values[0, 0].numel() // (_PIECE * _THREADS))
         blocks = min(needed, _BLOCKS_PER_SM * executor.target.sms // len(self.records))
-        return executor.prepare(MergeSplits(out.shape[3]), splits=self, out=out, lse=lse, blocks=blocks)
+        shift = out.shape[3].bit_length() - 1
+        return executor.prepare(MergeSplits(), splits=self, out=out, lse=lse, blocks=blocks, channel_shift=shift)
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,6 @@ class MergeSplits:
     So no CTA reads more than its share of two parts, whether a tile has two parts or one from every worker.
     """
 
-    channels: int
     name: str = "merge_splits"
 
     def describe(self, arguments: Mapping[str, Any]) -> Launch:
@@ -101,17 +101,17 @@ class MergeSplits:
         pdl.let_next_kernel_start()
         pdl.wait_for_inputs()
         words = params["splits"].records.load((cute.arch.block_idx()[0], 0), _RECORD_WORDS)
-        _Merge(self.channels, Record(*words.to_elements()), **params).run()
+        _Merge(Record(*words.to_elements()), **params).run()
 
 
 @dataclass(frozen=True)
 class _Merge:
-    channels: int
     record: Record
     splits: Splits
     out: TensorArgument
     lse: TensorArgument
     blocks: Int32
+    channel_shift: Int32  # log2 of a row's channels
 
     @cute.jit
     def run(self) -> None:
@@ -121,9 +121,11 @@ class _Merge:
             sharing = sum(Int32(record.parts > _PARTS_AT_ONCE * sharers) for sharers in _SHARERS)
             width, followers = Int32(32) >> sharing, record.parts - 1
             warp = (cute.arch.block_idx()[1] * (_THREADS // 32) + cute.arch.warp_idx()) * followers + record.earlier - 1
+            shift = self.channel_shift - (_PIECE.bit_length() - 1)
             step = self.blocks * (_THREADS // 32) * followers * width
-            for first in cutlass.range(warp * width, record.rows * (self.channels // _PIECE), step, unroll=1):
-                row, channel = divide((first + (lane & (width - 1))) * _PIECE, self.channels)
+            for first in cutlass.range(warp * width, record.rows << shift, step, unroll=1):
+                piece = first + (lane & (width - 1))
+                row, channel = piece >> shift, (piece - (piece >> shift << shift)) * _PIECE
                 state = self._own_parts(row, channel, lane >> (5 - sharing), Int32(1) << sharing)
                 apart = width
                 while apart < 32:
@@ -144,7 +146,7 @@ class _Merge:
         opened, rows = (Int32(stride) for stride in splits.lse.strides[:2])
         place = Int32(select_(part == 0, opened, 0)) + worker * rows + row
         lse = splits.lse.moved(4 * place).load_if(exists, ())
-        words = replace(splits.values, dtype=Int32).moved(2 * (place * self.channels + channel))
+        words = replace(splits.values, dtype=Int32).moved(2 * ((place << self.channel_shift) + channel))
         values = words.load_if(exists, (), _PIECE // 2).bitcast(splits.values.dtype)
         return Float32(select_(exists, lse, -Float32.inf)), values.to(Float32)
 

@@ -2,7 +2,7 @@
 
     warps  role             in          takes from       gives to
     0-3    softmax          softmax.py  scales, scores   weights, and the output through TMEM
-    4-7    key converter    dequant.py  raw              keys
+    4-7    key converter    dequant.py  raw              keys; and query, if it has scales by channel to put there
     8-11   value converter  dequant.py  raw              values
     12     key loader       loaders.py                   items, which every other role takes; raw
     13     QK issuer        products.py query, keys      scores
@@ -23,6 +23,7 @@
 
 Scales never touch K or V. Each group of channels has its own scores and its own copy of P, and the softmax thread that
 owns a key applies that key's scales to both in fp32. That is fewer multiplies, and exact for any scale.
+Scales that all keys share are in factors.py.
 """
 
 from collections.abc import Mapping
