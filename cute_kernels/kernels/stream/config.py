@@ -68,7 +68,7 @@ class StreamConfig:
     def registers(self) -> tuple[int, int, int]:
         """Of the epilogue, input and issue warps."""
         if self.blocks_per_sm == 2:
-            return 104, 88, 48
+            return (112, 88, 40) if self.widened and self.chain_depth else (104, 88, 48)
         return (144, 160, 64) if self.pair else (232, 200, 72)
 
     @property
