@@ -30,9 +30,12 @@ class Items:
     uniform: int  # leading words that steer loops. Known to be uniform, they keep the MMAs on the uniform data path
 
     @classmethod
-    def create(cls, pool: BarrierPool, address: Int32, kind: type, readers: int, uniform: int = 0) -> "Items":
+    def create(
+        cls, pool: BarrierPool, address: Int32, kind: type, readers: int, uniform: int = 0, stages: int = _STAGES
+    ) -> "Items":
         """`readers` counts the warps that call `for_each`."""
-        return cls(Ring.create(pool, address, _WORDS * 4, _STAGES, Warps(1), Warps(readers)), kind, uniform)
+        assert stages <= _STAGES
+        return cls(Ring.create(pool, address, _WORDS * 4, stages, Warps(1), Warps(readers)), kind, uniform)
 
     def publish(self, item: Any) -> None:
         words = _words(item)

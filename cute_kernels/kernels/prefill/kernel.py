@@ -14,7 +14,7 @@ columns. With 512 a Q tile has only 128 rows, each *folded* over two lanes, and 
     1           issuer           query, keys, weights, values   scores, and the output accumulator
 
     ring        stages           one stage, in one CTA                  lives in
-    items       4                an `Item`                              shared memory
+    items       2                an `Item`                              shared memory
     query       1                128 rows × D, for each Q tile          shared memory
     keys, raw   config.STAGES    64 keys × up to 192 channels           shared memory
     values, raw config.STAGES    128 keys × up to 64 channels           shared memory
@@ -123,7 +123,7 @@ class _Cta:
         cta = cls(
             config,
             p,
-            items=Items.create(pool, at["items"], Item, readers=config.warps - 1),
+            items=Items.create(pool, at["items"], Item, readers=config.warps - 1, stages=2),  # Q allows no more lead
             query=Relay.create(pool, at["query"], 0, 1, Tma(), Warps(1, pair=True), issuer),
             keys=Feed.create(pool, at, config, "keys", p.keys, p.schedule.keys),
             values=Feed.create(pool, at, config, "values", p.values, p.schedule.keys),
