@@ -181,7 +181,7 @@ def _prefill(
 
 
 _PREFILLS: dict[str, tuple[int, dict[str, Any]]] = {
-    "on one pair": (2, {"tokens": [260, 2, 1], "lengths": [520, 30, 0], "causal": True, "window": 200}),
+    "on one pair": (2, {"tokens": [260, 2, 1, 1], "lengths": [520, 30, 0, 0], "causal": True, "window": 200}),
     "of 129 requests": (4, {"tokens": [1, 1, *[0] * 126, 2], "lengths": [500, *[9] * 128], "softcap": 30.0}),
     "with a negative scale": (4, {"tokens": [2, *[0] * 32], "lengths": [9] * 33, "softmax_scale": -0.1, "gap": 8}),
 }
