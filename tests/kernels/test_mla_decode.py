@@ -79,7 +79,9 @@ def test_more_new_tokens_than_keys_with_and_without_the_mask(passes, path):
 @pytest.mark.parametrize("hint", [None, also(1), also(9)])
 @paths(SCALED)
 def test_ragged_queries_and_their_padding_whatever_the_hint(passes, path, hint):
-    out, lse = passes(path.random([140, 30, 7, 5], heads=6, tokens=[9, 1, 0, 2, 3]), max_seqlen_q=hint)
+    case = path.random([140, 30, 7, 5, 9], heads=6, tokens=[9, 1, 0, 2, 0, 3])
+    case.options["cu_seqlens_q"][-1] = -1  # an unused request, as some engines pad it
+    out, lse = passes(case, max_seqlen_q=hint)
     assert (out[12:] == 0).all() and (lse[12:] == -math.inf).all()
 
 
