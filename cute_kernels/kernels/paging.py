@@ -197,10 +197,10 @@ class Share:
 
 @dataclass(frozen=True)
 class Queries:
-    """Ragged queries are a batch of one. Their padding is one more request, which has no keys."""
+    """Ragged queries are a batch of one. The padding after and before the requests is two more, without keys."""
 
     starts: OptionalTensor  # cu_seqlens_q
-    requests: Int32  # without that one
+    requests: Int32  # without those two
     tokens: Int32  # Q's second dimension
     share: Share | None
     padding: Int32 = None  # `surveyed` finds these two: the first token of the padding,
@@ -215,7 +215,7 @@ class Queries:
 
     @property
     def spans(self) -> Int32:
-        return self.requests + self.starts.given
+        return self.requests + 2 * self.starts.given
 
     @property
     def most_taken(self) -> int:
@@ -249,9 +249,11 @@ class Queries:
     def request(self, keys: Keys, index: Int32) -> tuple[Span, Sequence]:
         """The span is empty for a request that is another kernel's, or is past `spans`."""
         exists = index < self.requests
-        (start, stop), sequence = self._bounds(index, exists), keys.sequence(index, exists)
-        first = Int32(select_(exists, start, self.padding))
-        count, is_taken = Int32(select_(exists, stop, self.tokens)) - first, index < self.spans
+        is_after, is_before = index == self.requests, (index == self.requests + 1) & (self.requests > 0)
+        start, stop = self._bounds(Int32(select_(exists, index, 0)), exists | is_before)
+        first = Int32(select_(exists, start, select_(is_after, self.padding, Int32(0))))
+        count = Int32(select_(exists, stop, select_(is_after, self.tokens, start))) - first
+        sequence, is_taken = keys.sequence(index, exists), index < self.spans
         if self.share is not None:
             is_split = (count <= self.share.few) | (Float32(sequence.end) * Float32(self.share.spare) > self.work)
             is_taken &= Int32(is_split) == self.share.splits_keys

@@ -122,8 +122,9 @@ class Schedule:
         sizes = range(min(units, workers), 0, -1)
         team_size = next(n for n in sizes if units % n == 0 and workers // n * n >= _MIN_BUSY * workers)
 
-        most_token_tiles = batch * -(-queries.most_taken // tiling.tokens) + queries.starts.given * requests
-        turns = -(-most_token_tiles * head_tiles * kv_heads // team_size) + queries.starts.given * requests
+        rounded_up = queries.starts.given * queries.spans  # each ragged request may end in a part of a tile
+        most_token_tiles = batch * -(-queries.most_taken // tiling.tokens) + rounded_up
+        turns = -(-most_token_tiles * head_tiles * kv_heads // team_size) + rounded_up
         slots = turns * (-(-keys.max_length // tiling.keys) + tiling.epilogue)
         if slots > INT32_MAX // 2:
             raise ValueError(

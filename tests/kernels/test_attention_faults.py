@@ -73,6 +73,14 @@ def test_cu_seqlens_may_be_padded_with_zeros_or_minus_one(run, filler, tokens):
     assert all(map(same_bits, clean.replace(**padded).expected(), clean.expected()))
 
 
+def test_rows_before_the_first_request_are_padding(run):
+    whole = problem([9, 20, 7], [3, 2, 1], layout="ragged", padding=2)
+    case = whole.replace(**{name: whole.options[name][1:] for name in ("cu_seqlens_q", "cu_seqlens_k")})
+    out, lse = run(case)
+    case.check(out, lse)
+    assert (out[:3] == 0).all() and (lse[:3] == -math.inf).all()
+
+
 def test_one_key_survives_a_table_wide_enough_to_split(run):
     case = problem([1], 1)
     case = case.replace(block_table=torch.nn.functional.pad(case.options["block_table"], (0, 4095), value=-1))
