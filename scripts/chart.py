@@ -6,6 +6,8 @@ from typing import Any
 import matplotlib as mpl
 from matplotlib.figure import Figure
 
+_MARKERS = {"FlashInfer": "D", "TokenSpeed": "o", "FlashAttention-4": "s"}
+
 
 def draw(results: list[dict[str, Any]], path: Path) -> None:
     """Cases differ a thousandfold, so each is shown as a multiple of its own target."""
@@ -18,8 +20,9 @@ def draw(results: list[dict[str, Any]], path: Path) -> None:
         axes.plot((low, high), (row, row), "|-", color="#08519c", label="range of the unknowns" * first)
         axes.plot(result["floor_us"] / target, row, "k>", markersize=5, label="floor" * first)
         axes.annotate(f"{result['modelled_us']:.1f} µs", (high, row), (6, 0), textcoords="offset points", va="center")
-        for name, peer in result["peer_modelled_us"].items():
-            axes.plot(peer / target, row, "D", color="#d95f02", label=f"{name}, modelled")
+        for name, (peer, *_) in result["peer_modelled_us"].items():
+            owner = name.split()[0]
+            axes.plot(peer / target, row, _MARKERS[owner], color="#d95f02", label=f"{owner}, modelled")
     axes.axvline(1, color="#555555", linestyle="--", linewidth=1, label="target")
     axes.set_yticks(range(len(results)), [result["case"] for result in results])
     axes.set(xlabel="time ÷ target", title="Modelled for a B200, not measured")

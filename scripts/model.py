@@ -42,15 +42,12 @@ def model(case: Case, sample_sms: int | None = None, timeline: Path | None = Non
     problem = (case.build_part or case.build)("cpu")
     with ptxcheck.checking(execute=False) as plan:
         problem.run()
-    sample_sms = sample_sms or (2 if case.floor_us > _LONG_US else 4)
+    sample_sms = sample_sms or case.sample_sms or (2 if case.floor_us > _LONG_US else 4)
     sample_sms = max(sample_sms, *(math.prod(launch.geometry.cluster) for launch in plan.launches))
     with tqdm(desc=case.name, unit=" clusters", leave=False, disable=None) as bar:
         with ptxcheck.modelling(sample_sms=sample_sms, progress=lambda *_: bar.update()) as run:
             problem.run()
-        # Forked workers inherit the traces, which would take longer to pickle than to replay.
-        with multiprocessing.get_context("fork").Pool(2, _runs.append, (run,)) as pool:
-            pending = pool.map_async(_time, (HOPEFUL, WARY) if ends else ())
-            expected, others = run.estimate(EXPECTED, timeline), pending.get()
+        expected, others = _replay(run, timeline, ends)
     counts = sum((launch.counts for launch in run.launches), Counter[str]())
     return {
         "case": case.name,
@@ -58,9 +55,10 @@ def model(case: Case, sample_sms: int | None = None, timeline: Path | None = Non
         "modelled_us": case.parts * expected.microseconds,
         "parts": case.parts,  # the launches below are those of one part
         "modelled_range_us": [case.parts * pick([expected.microseconds, *others]) for pick in (min, max)],
+        "modelled_ends_us": [case.parts * time for time in others],  # hopeful, then wary
         "floor_us": case.floor_us,
         "target_us": case.target_us,
-        "peer_modelled_us": _peer(case, sample_sms),
+        "peer_modelled_us": _peers(case, sample_sms, ends),
         "binds": expected.binds,
         "modelled_unthrottled_us": case.parts * expected.unthrottled_microseconds,
         "modelled_ghz": expected.ghz,
@@ -75,16 +73,28 @@ def model(case: Case, sample_sms: int | None = None, timeline: Path | None = Non
     }
 
 
+def _replay(run: ptxcheck.Model, timeline: Path | None, ends: bool) -> tuple[ptxcheck.Estimate, list[float]]:
+    """The expected estimate, and the times at the hopeful and the wary end."""
+    if not ends:
+        return run.estimate(EXPECTED, timeline), []
+    # Forked workers inherit the traces, which would take longer to pickle than to replay.
+    with multiprocessing.get_context("fork").Pool(2, _runs.append, (run,)) as pool:
+        pending = pool.map_async(_time, (HOPEFUL, WARY))
+        return run.estimate(EXPECTED, timeline), pending.get()
+
+
 def _time(hardware: Hardware) -> float:
     return _runs[0].estimate(hardware).microseconds
 
 
-def _peer(case: Case, sample_sms: int) -> dict[str, float]:
+def _peers(case: Case, sample_sms: int, ends: bool) -> dict[str, list[float]]:
+    """Each peer's expected time, and then those at the two ends."""
     times = {}
     for name, workload in PEERS.get(case.name, {}).items():
         with ptxcheck.modelling(sample_sms=sample_sms) as run:
             workload(run)
-        times[name] = run.estimate().microseconds
+        expected, others = _replay(run, None, ends)
+        times[name] = [expected.microseconds, *others]
     return times
 
 
@@ -111,15 +121,20 @@ def table(results: list[Result]) -> str:
         cells = (
             result["case"],
             result["shape"] + f"; scaled from 1/{result['parts']} of the heads" * (result["parts"] > 1),
-            "{:.1f} ({:.1f} to {:.1f})".format(result["modelled_us"], *result["modelled_range_us"]),
+            _with_range([result["modelled_us"], *result["modelled_ends_us"]]),
             f"{result['floor_us']:g}",
             f"{result['target_us']:g}",
-            ", ".join(f"{name} {time:.1f}" for name, time in result["peer_modelled_us"].items()) or "none runs",
+            ", ".join(f"{name} {_with_range(times)}" for name, times in result["peer_modelled_us"].items())
+            or "none runs",
             result["binds"] + f" ({result['modelled_unthrottled_us']:.0f} without)" * (result["binds"] == POWER),
             ", ".join(f"{ratio:.2f}" for ratio in result["counted_over_minimum"].values()),
         )
         lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)
+
+
+def _with_range(times: list[float]) -> str:
+    return f"{times[0]:.1f} ({min(times):.1f} to {max(times):.1f})"
 
 
 def details(result: Result) -> str:

@@ -61,6 +61,7 @@ class Case:
     build: Callable[[Device], Problem]
     parts: int = 1  # a case that is too long to model whole is that many like parts, one after the other
     build_part: Callable[[Device], Problem] | None = None
+    sample_sms: int | None = None  # for the model, where its usual sample would mislead
 
 
 def total_bytes(*tensors: torch.Tensor | None) -> int:
