@@ -202,7 +202,7 @@ WORKLOADS = (
     Workload("prolog on a cluster", 2, partial(_prolog, tokens=18, hidden=64, rank=1664, heads=3)),
     Workload("long query on a cluster", 2, partial(_prolog, tokens=2, hidden=64, rank=3600, heads=1)),
     Workload("prolog on a pair", 2, partial(_prolog, tokens=258, hidden=320, rank=272, heads=3)),
-    Workload("GLM in one launch", 8, partial(_glm, 10, 4224, False, cached=True)),
+    Workload("GLM in one launch", 8, partial(_glm, 10, 4224, False, cached=True, heads=6)),
     Workload("GLM in one launch, with one slab a CTA", 8, partial(_glm, 1, 1024, False)),
     Workload("GLM in one launch and one wave", 32, partial(_glm, 1, 4224, False)),
     Workload("GLM in two launches and one wave", 3, partial(_glm, 1, 896, True)),
