@@ -221,7 +221,7 @@ WORKLOADS = (
         for format, dtype, keys in (("fp8_ds_mla", torch.bfloat16, 64), ("fp8", torch.float8_e4m3fn, 128))
         for name, sms, lengths, tokens, gap in (
             ("on one pair", 2, [9 * keys + 1, 0, 1, keys + 5, 0], [2, 1, 1, 3, 1], 8),
-            ("in splits", 4, [0] * 130 + [330], [0] * 130 + [1], 0),
+            ("in splits", 10, [0] * 130 + [600], [0] * 130 + [1], 0),
         )
     ),
     Workload("GQA decode in splits", 8, partial(_gqa_decode, 16, [0] * 130 + [900, 300], [0] * 130 + [1, 1])),
