@@ -16,9 +16,9 @@ BOX_ROWS = 32  # at most. A sequence's last box is read whole, and each box cost
 CHUNK_COLUMNS = 64  # of TMEM, for 128 × 128 converted values
 KEY_STAGES = 2
 SCALE_ROW_BYTES = KEYS * 4
-# Bytes of K and V that one batch of scales covers. Scales wait in HBM's queue behind all that the raw rings hold, so a
-# smaller batch would hold the softmax back.
-SCALES_AHEAD = 224 * 1024
+# The most bytes of K and V that one batch of scales covers. Scales wait in HBM's queue behind all that the raw rings
+# hold, so a small batch holds the softmax back.
+SCALES_AHEAD = 256 * 1024
 BARRIER_BYTES = 1024
 
 THREADS = 512
@@ -59,10 +59,10 @@ class NarrowConfig:
 
     @property
     def scale_batch(self) -> int:
-        """Tiles whose scales are in flight at once, in the registers of one warp."""
+        """Tiles whose scales are in flight at once, in the registers of one warp. A power of two."""
         by_registers = (self.registers[1] - 48) // (4 * (1 + self.format.scale_count))  # for a lane's four keys
         wanted = SCALES_AHEAD // sum(chunk.raw_bytes for chunk in self.format.chunks) if self.format.scales else 2
-        return max(min(wanted, by_registers), 1)
+        return 1 << max(min(wanted, by_registers), 1).bit_length() - 1
 
     @property
     def stage_bytes(self) -> dict[str, int]:
