@@ -7,7 +7,6 @@ if there is no such GPU, or if one of our own kernels fails or is wrong. docs/pr
 import argparse
 import dataclasses
 import datetime
-import importlib.metadata
 import json
 import multiprocessing
 import platform
@@ -22,6 +21,7 @@ from typing import Any
 
 import torch
 
+from cute_kernels.cli.info import version
 from cute_kernels.runtime.target import find_blackwell
 from scripts import timing
 from scripts.cases import CASES, Case, Problem, WrongResult
@@ -40,13 +40,6 @@ def require_gpu() -> torch.device:
         found = ", ".join(torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count()))
         sys.exit(f"This needs a B200 or B300, and torch {torch.__version__} sees {found or 'no GPU'}. Nothing was run.")
     return gpu
-
-
-def version(distribution: str) -> str | None:
-    try:
-        return importlib.metadata.version(distribution)
-    except importlib.metadata.PackageNotFoundError:
-        return None
 
 
 def contenders(problem: Problem) -> list[str]:

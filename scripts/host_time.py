@@ -41,8 +41,9 @@ class Dropping:
 
 
 def calls() -> Iterator[tuple[str, Call]]:
-    for recipe in (*MLA.recipes(), MLA.sparse_mla, MLA.selected_attention, *GQA.recipes()):
-        yield recipe.__name__, recipe(Tensors("cpu"), FEW)
+    recipes = (*MLA.recipes(), MLA.sparse_mla, MLA.selected_attention, *GQA.recipes())
+    for name, recipe in {recipe.__name__: recipe for recipe in recipes}.items():
+        yield name, recipe(Tensors("cpu"), FEW)
     for recipe in (BLOCKS.mla_prolog, BLOCKS.mla_output):
         yield f"{recipe.__name__}, FP8 blocks, 64 tokens", recipe(Tensors("cpu"), MANY)
 

@@ -10,17 +10,22 @@ import torch
 import transformers
 
 import ptxcheck
-from cute_kernels.cli import selftest
-from cute_kernels.cli.layers import GqaLayer, MlaLayer, Tensors
+from cute_kernels.cli import build, selftest
+from cute_kernels.cli.layers import Batch, GqaLayer, MlaLayer, Tensors
 from cute_kernels.cli.main import main
-from cute_kernels.cli.models import layer_of
+from cute_kernels.cli.models import PRESETS, layer_of
 from cute_kernels.runtime import cache, compiler
 from cute_kernels.runtime.executor import DEBUG_SWITCH
-from cute_kernels.runtime.target import Target, find_blackwell
+from cute_kernels.runtime.target import ARCHITECTURES, Target, find_blackwell
 from tests.test_workloads import kernel_classes
 
 B200 = Target("sm_100a", 148)
 CPU = torch.device("cpu")
+TRAFFIC = [
+    *(Batch(requests, 1, keys) for requests, keys in ((1, 1), (1, 163840), (17, 900), (33, 64), (65, 9), (512, 8192))),
+    *(Batch(requests, tokens, 4096) for requests, tokens in ((1, 2), (64, 4), (1, 129), (2, 4096))),
+    *(Batch(requests, tokens, 9000, True) for requests, tokens in ((1, 1), (256, 1), (30, 3), (1, 700), (3, 5000))),
+]
 
 
 def write_config(tmp_path, config):
@@ -75,6 +80,30 @@ def test_ranks_share_the_heads_and_repeat_the_kv_heads(tmp_path):
 def test_build_refuses_with_the_reason(tmp_path, capsys, words, config, message):
     assert main(["build", *(words or [write_config(tmp_path, config)])]) == 2
     assert message in capsys.readouterr().err
+
+
+def served(model, ranks, arch="sm_100a", full=True, **options):
+    name = "-".join(map(str, (model, ranks, arch, *options.values())))
+    return pytest.param(layer_of(model, ranks, **options), arch, id=name, marks=[pytest.mark.full] * full)
+
+
+@pytest.mark.parametrize(
+    ("layer", "arch"),
+    [
+        *(served(model, 8, full=False) for model in ("deepseek-v3.2", "glm-4.5")),
+        *(served(model, ranks, arch) for model in PRESETS for ranks in (1, 4) for arch in ARCHITECTURES.values()),
+        served("deepseek-v3", 8, cache="fp8", fp8_query=True, weights="int8"),
+        served("deepseek-v3", 16, cache="auto", weights="16-bit", page_size=1),
+        served("llama-3-70b", 2, cache="int8", kv_scales="token"),
+    ],
+)
+def test_no_traffic_needs_a_kernel_that_build_leaves_out(layer, arch):
+    """It also shows that an operator's first call on a GPU compiles for all later ones."""
+    targets = [Target(arch, 148)]
+    built = build.jobs_of(layer.recipes(), targets)
+    assert not [
+        job.kernel for name, job in build.jobs_of(layer.recipes(), targets, TRAFFIC).items() if name not in built
+    ]
 
 
 def test_build_compiles_with_progress_and_says_if_it_cannot_keep_the_result(tmp_path, monkeypatch, capsys):

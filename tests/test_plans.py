@@ -164,13 +164,13 @@ def test_one_call_rehearses_for_every_batch_size(launches, monkeypatch):
     rehearsals, random = [], Random()
     monkeypatch.setattr(ptxcheck.Session, "rehearse", lambda _, variants: rehearsals.append(variants))
 
-    def probe(x):
+    def probe(x, longest):
         executor = executor_for(x.device)
         executor.rehearse(lambda dry: None)
         executor.prepare("kernel", x=x)()
 
-    call = plan.memoised(probe, (), ["x"])
+    call = plan.memoised(probe, (), ["x", "longest"])
     with ptxcheck.checking():
         for shape in ((1, 8), (5, 8), (300, 8), (5, 16)):
-            call(random.normal(*shape))
+            call(random.normal(*shape), shape[0])
     assert len(launches) == 4 and len(rehearsals) == 2

@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -105,7 +105,8 @@ class MlaLayer:
 
     def recipes(self) -> list[Recipe]:
         sparse = [self.sparse_mla] if self.topk else []
-        return [self.mla_prolog, self.append_mla, self.mla_decode, *sparse, self.mla_output]
+        merge = GqaLayer(self.heads, 1, LATENT, dtype=self.dtype).merge_states  # for a context that ranks share
+        return [self.mla_prolog, self.append_mla, self.mla_decode, *sparse, self.mla_output, merge]
 
     def mla_prolog(self, make: Tensors, batch: Batch) -> Call:
         sizes = ((self.hidden, self.rank), (self.rank, self.heads * (self.nope + ROPE)), (self.hidden, LATENT + ROPE))
@@ -191,12 +192,14 @@ class GqaLayer:
 
     def recipes(self) -> list[Recipe]:
         glm = [self.glm_qkv, self.attention_pre_quant] if self.hidden and self.weights == "int8" else []
-        return [*glm, self.append_kv, self.attention, self.merge_states]
+        # vLLM passes no scales for a cache that was not calibrated, and that is the same kernel as for numbers.
+        unscaled = [replace(self, kv_scales="number").attention] if self.kv_scales == "tensor" else []
+        return [*glm, self.append_kv, self.attention, *unscaled, self.merge_states]
 
     def attention(self, make: Tensors, batch: Batch) -> Call:
         q = make.normal((*batch.leading, self.heads, self.head_dim), self.dtype)
         (k, k_scale), (v, v_scale) = self._cache(make, batch), self._cache(make, batch)
-        sinks = make.normal((self.heads,), FP32) if self.sinks else None
+        sinks = make.normal((self.heads,), self.dtype) if self.sinks else None
         options = {"k_scale": k_scale, "v_scale": v_scale, "causal": True, "softcap": self.softcap, "sinks": sinks}
         return Call(ck.attention, {"q": q, "k": k, "v": v, **options, **batch.paging(make, self.page_size)})
 

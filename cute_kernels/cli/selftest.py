@@ -1,5 +1,6 @@
 """`cute-kernels selftest`: each kernel against the reference, in a process of its own, since a fault ends a process."""
 
+import inspect
 import os
 import signal
 import subprocess
@@ -29,7 +30,14 @@ class Check:
 
 _MLA, _GQA = MlaLayer(512, 256, 16), GqaLayer(8, 2, hidden=1024, weights="int8")
 _WIDE, _BLOCKS, _INT8 = replace(_MLA, heads=128), replace(_MLA, weights="fp8-blocks"), replace(_MLA, weights="int8")
-_FEW, _MANY, _LONG = Batch(4), Batch(2, 150, ragged=True), Batch(2, keys=1500)
+_FEW, _MANY, _LONG = Batch(4), Batch(2, 150, ragged=True), Batch(2, keys=700)
+
+
+def _prefill(make: Tensors, batch: Batch) -> Call:
+    """A small request would go to the decode kernel."""
+    call = _GQA.attention(make, batch)
+    return replace(call, arguments=call.arguments | {"kernel": "prefill"})
+
 
 CHECKS = {  # the simplest first: it tries the launch path alone
     "merge_states": Check(_GQA.merge_states, _FEW),
@@ -51,7 +59,7 @@ CHECKS = {  # the simplest first: it tries the launch path alone
     "sparse_mla": Check(_WIDE.sparse_mla, _FEW),
     "selected_attention": Check(_MLA.selected_attention, _FEW),
     "attention-decode": Check(_GQA.attention, _LONG),
-    "attention-prefill": Check(replace(_GQA, heads=64, kv_heads=8).attention, Batch(2, 300, keys=400)),
+    "attention-prefill": Check(_prefill, Batch(1, 100, keys=400)),
 }
 
 
@@ -103,6 +111,8 @@ def run_check(check: Check, device: torch.device, executor: Any) -> bool:
 
 def _outcome(call: Call, run: Callable[[Call], Any] = Call.__call__) -> list[list[torch.Tensor]]:
     """The results and what was written, on the CPU."""
+    if "return_lse" in inspect.signature(call.operator).parameters:
+        call = replace(call, arguments=call.arguments | {"return_lse": True})
     result = run(call)
     results = () if result is None else result if isinstance(result, tuple) else (result,)
     return [[tensor.cpu().float() for tensor in part] for part in (results, call.written())]

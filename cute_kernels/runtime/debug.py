@@ -77,6 +77,8 @@ def _copies_while_running(launch: Callable[[], None], table: torch.Tensor) -> It
         launch()
         return
     stream, other = torch.cuda.current_stream(table.device), torch.cuda.Stream(table.device)
+    while other == stream:  # torch hands streams out in turn from a pool
+        other = torch.cuda.Stream(table.device)
     stream.synchronize()
     launch()
     while not stream.query():

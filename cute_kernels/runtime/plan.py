@@ -159,14 +159,14 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
 
 
 def _family(key: tuple) -> tuple:
-    """The key without first sizes, strides and the floats' magnitudes. One call of a family rehearses for all."""
+    """The key without first sizes, strides, ints and the floats' magnitudes. One call of a family rehearses for all."""
 
     def blurred(part: Any) -> Any:
         if isinstance(part, tuple):
             return part[1:] if isinstance(part, torch.Size) and len(part) > 1 else len(part)
         return (part > 0, part < 0) if isinstance(part, float) else part
 
-    return ("family", *map(blurred, key))
+    return ("family", *(blurred(part) for before, part in itertools.pairwise((None, *key)) if before is not int))
 
 
 @dataclass
