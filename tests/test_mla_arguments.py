@@ -105,6 +105,7 @@ def queries_in(dtype):
             ValueError,
             "would round",
         ),
+        (given({"cache": ck.MlaCache(zeros(2, 16, 512, dtype=E4M3), torch.zeros(2, 16, 64))}), ValueError, "8 or 16"),
         (given({"cache": cache(page=48)(None)}), ValueError, "pages of 48 rows"),
         (given({"block_table": None, "cache": ck.MlaCache.allocate(1, 9, "fp8")}), ValueError, "one for each"),
         (lambda good: {"q_nope": good["out"]}, ValueError, "out may overlap q_nope"),

@@ -115,6 +115,8 @@ class MlaCall:
         """Why the kernels cannot take this call. They take the same calls."""
         from cute_kernels.kernels.paging import Keys
 
+        if self.cache.rope.dtype is torch.float32:
+            return "cache.rope is torch.float32; the kernels need a rotary part of 8 or 16 bits"
         if self.cache.rope.dtype is torch.float16 and self.q_rope.dtype is torch.bfloat16:
             return "cache.rope is torch.float16, which bf16 products would round; q_rope must be torch.float16 too"
         table = self.source.block_table if isinstance(self.source, Paged) else None

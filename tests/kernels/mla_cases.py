@@ -26,9 +26,10 @@ def filled_cache(format, pages, page, dtype, layout="PA_BSND", fill=0xFF):
         tensor.view(torch.uint8).fill_(fill)
         return tensor
 
-    def by_channel(width):
-        channels = torch.arange(width, device=DEVICE)
-        return 0.03 * 4.0 ** (channels % 2) * torch.where(channels % 3 == 0, -1, 1)
+    def by_channel(width, size):
+        """Neighbours differ about fourfold, by no power of two, and every third is negative."""
+        channels, jitter = torch.arange(width, device=DEVICE), Random(width, torch.float32, DEVICE).normal(width).tanh()
+        return size * 4.0 ** (channels % 2 + jitter / 8) * torch.where(channels % 3 == 0, -1, 1)
 
     if format.startswith("656"):
         views = ck.MlaCache.wrap(pool(656, torch.uint8), "fp8_ds_mla")
@@ -40,7 +41,7 @@ def filled_cache(format, pages, page, dtype, layout="PA_BSND", fill=0xFF):
     else:
         parts = pool(576, stored).split((512, 64), -1)
     if format == "int8_by_channel":
-        return ck.MlaCache(*parts, by_channel(512), rope_scale=by_channel(64), layout=layout)
+        return ck.MlaCache(*parts, by_channel(512, 0.03), rope_scale=by_channel(64, 0.09), layout=layout)
     return ck.MlaCache(*parts, {E4M3: 0.013, INT8: 0.035}.get(stored), layout=layout)
 
 
@@ -67,8 +68,8 @@ class Path:
     @property
     def bounds(self):
         """For the output and the LSE. A scale that is multiplied into 16-bit values is rounded with them."""
-        is_rounded = self.format in ("int8_by_channel", "int8_640")
-        is_rounded |= self.format == "656_amax" and self.kernel != "narrow"
+        is_rounded = self.format == "int8_by_channel"
+        is_rounded |= self.format in ("656_amax", "int8_640") and self.kernel != "narrow"
         return (ROUNDED_SCALE_BOUND[self.dtype],) * 2 if is_rounded else (BOUND[self.dtype], LSE_BOUND)
 
     def random(self, lengths, *, heads=None, tokens=1, fill=0xFF, cache=None, seed=0, **options):
@@ -108,11 +109,11 @@ class Call:
         operator = getattr(ck, OPERATORS[self.path.operator])
         return operator(**self.arguments, kernel=self.path.kernel, out=out, return_lse=True, **options)
 
-    def check(self, out, lse):
+    def check(self, out, lse, bound=None):
         definition = getattr(reference, OPERATORS[self.path.operator])
         expected, expected_lse = definition(**self.arguments, precision=torch.float64)
         assert out.dtype == expected.dtype
-        assert_rows_within(out, expected, self.path.bounds[0])
+        assert_rows_within(out, expected, bound or self.path.bounds[0])
         torch.testing.assert_close(lse, expected_lse, atol=self.path.bounds[1], rtol=0)
 
 
@@ -189,12 +190,13 @@ FP8 = Path(format="fp8", dtype=E4M3, page=32)
 SPARSE = SCALED.replace(operator="sparse")
 SELECTED = PLAIN.replace(operator="selected")
 NZ = PLAIN.replace(layout="PA_NZ")
+BY_CHANNEL = Path(format="int8_by_channel")
 ANY_SCALE = Path(format="656_amax", dtype=FP16)
 OTHERS = (
+    BY_CHANNEL,
     Path(format="16_apart", page=4),
     Path(format="fp8"),
     Path(format="int8", dtype=FP16, layout="PA_NZ"),
-    Path(format="int8_by_channel"),
     Path(format="int8_640", dtype=FP16, page=1),
     FP8.replace(operator="sparse"),
     PLAIN.replace(operator="sparse"),

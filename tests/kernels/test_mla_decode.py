@@ -9,8 +9,8 @@ import torch
 import cute_kernels as ck
 from cute_kernels.ops.mla_attention import KERNELS
 from tests.accuracy import Random, same_bits
-from tests.kernels.cases import BF16, DEVICE, also, indices, poisoned
-from tests.kernels.mla_cases import ANY_SCALE, FP8, NZ, OTHERS, PLAIN, SCALED, SELECTED, SPARSE, paths
+from tests.kernels.cases import BF16, DEVICE, FP16, also, indices, poisoned
+from tests.kernels.mla_cases import ANY_SCALE, BY_CHANNEL, FP8, NZ, OTHERS, PLAIN, SCALED, SELECTED, SPARSE, paths
 
 
 @pytest.fixture
@@ -41,6 +41,11 @@ def test_a_seeded_sweep(passes, path, draw):
     path = path if path.page < 16 else path.replace(page=2 ** rng.randint(4, 8))
     case = path.random([*lengths, 70], heads=heads, tokens=tokens, seed=draw, sinks=sinks)
     passes(case, sms=rng.choice((2, 6, 148)), seed=rng.randrange(100))
+
+
+@paths(BY_CHANNEL.replace(kernel="narrow"), full=[BY_CHANNEL.replace(dtype=FP16)])
+def test_an_int8_cache_with_a_scale_for_each_channel(passes, path):
+    passes(path.random([140, 3]))
 
 
 @pytest.mark.parametrize("heads, tokens", [(1, 33), (12, 3), (65, 1), *map(also, (1, 3, 17, 64, 127), (1, 2, 1, 2, 2))])

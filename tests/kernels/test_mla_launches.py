@@ -38,9 +38,10 @@ def test_launches_replayed_with_other_lengths_requests_and_scales(monkeypatch, p
             call.check(out, lse)
 
 
-@pytest.mark.parametrize("keys, short, sms", [(4096, 3, 8), also(131072, 63, 148)])
+@pytest.mark.parametrize("keys, short, sms", [(6144, 2, 8), also(131072, 63, 148)])
 @paths(FP8)
 def test_one_long_sequence_beside_short_ones_keeps_every_sm_busy(monkeypatch, path, keys, short, sms):
+    """The schedule also charges each request for its start and end, so those who take the short ones multiply less."""
     case, totals, add = path.random([100] * (short // 2) + [keys] + [100] * -(-short // 2)), [0], Tally.add
 
     def record(tally, cluster):

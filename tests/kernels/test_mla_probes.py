@@ -1,7 +1,5 @@
 """What random inputs would hide, on every way through the MLA kernels: a dropped key, a wrong scale, a stray row."""
 
-import math
-
 import pytest
 import torch
 
@@ -87,12 +85,16 @@ def test_scores_that_keep_rising_or_falling(kernels, path, direction):
 
 @pytest.mark.parametrize("place", [0, also(4095)], ids=["first", "last"])
 @paths(FP8, full=(ANY_SCALE,))
-def test_a_key_2048_times_heavier_does_not_erase_4095_others(kernels, path, place):
+def test_a_key_about_2048_times_heavier_does_not_erase_4095_others(kernels, path, place):
+    """From head to head the gap goes from 2^10.1 to 2^11.4, and the light keys hold 60% or more of the weight.
+
+    An e4m3 P is then 3 to 7 subnormal steps, and every key is rounded the same way, by up to a seventh.
+    """
     case, rope = path.random([4096], softmax_scale=1.0), torch.zeros(4096, 64, device=DEVICE)
-    rope[place, 0] = 5
+    rope[place, 0], rope[place, 1] = 5, 1
     case.write(0, Random(**RANDOM).normal(4096, 512, mean=1.0), rope)
     case.q.zero_()
-    case.q[..., 512] = 11 * math.log(2) / 5
+    case.q[..., 512], case.q[..., 513] = 1.4, torch.linspace(0, 0.9, case.q.shape[2], device=DEVICE)
     with kernels(sms=1 if path.kernel == "narrow" else 2):
         results = case.run()
-    case.check(*results)
+    case.call().check(*results, bound=1 / 7 if path.dtype is FP8.dtype else None)
