@@ -13,7 +13,8 @@ from typing import Any
 
 import torch
 
-from cute_kernels.cli.layers import Batch, Call, GqaLayer, MlaLayer, Tensors
+from cute_kernels.cli.calls import Batch, Call, Tensors
+from cute_kernels.cli.layers import GqaLayer, MlaLayer
 from cute_kernels.runtime.executor import Starter, intercepting
 from cute_kernels.runtime.launch import Kernel
 from cute_kernels.runtime.target import Target

@@ -11,7 +11,8 @@ import transformers
 
 import ptxcheck
 from cute_kernels.cli import build, selftest
-from cute_kernels.cli.layers import Batch, GqaLayer, MlaLayer, Tensors
+from cute_kernels.cli.calls import Batch, Tensors
+from cute_kernels.cli.layers import GqaLayer, MlaLayer
 from cute_kernels.cli.main import main
 from cute_kernels.cli.models import PRESETS, layer_of
 from cute_kernels.runtime import cache, compiler

@@ -8,7 +8,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import cute_kernels as ck
 import ptxcheck
-from cute_kernels.cli.layers import Batch, GqaLayer, Tensors
+from cute_kernels.cli.calls import Batch, Tensors
+from cute_kernels.cli.layers import GqaLayer
 from cute_kernels.runtime import plan
 from cute_kernels.runtime.executor import executor_for
 from cute_kernels.runtime.launch import named_leaves

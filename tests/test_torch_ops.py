@@ -11,7 +11,8 @@ from torch.utils._pytree import tree_leaves
 
 import cute_kernels as ck
 import ptxcheck
-from cute_kernels.cli.layers import Batch, Call, GqaLayer, MlaLayer, Tensors
+from cute_kernels.cli.calls import Batch, Call, Tensors
+from cute_kernels.cli.layers import GqaLayer, MlaLayer
 from cute_kernels.runtime.plan import tensors_in
 from cute_kernels.runtime.signature import to_numbers
 from scripts.workloads import WORKLOADS

@@ -4,7 +4,8 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from cute_kernels.cli.layers import Batch, Layer, Recipe, Tensors
+from cute_kernels.cli.calls import Batch, Recipe, Tensors
+from cute_kernels.cli.layers import Layer
 from cute_kernels.runtime import cache
 from cute_kernels.runtime.executor import Rehearsal, intercepting
 from cute_kernels.runtime.launch import Kernel

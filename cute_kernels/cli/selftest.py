@@ -13,7 +13,8 @@ from typing import Any
 import torch
 
 from cute_kernels.cli import info
-from cute_kernels.cli.layers import E4M3, Batch, Call, GqaLayer, MlaLayer, Recipe, Tensors
+from cute_kernels.cli.calls import Batch, Call, Recipe, Tensors
+from cute_kernels.cli.layers import E4M3, GqaLayer, MlaLayer
 from cute_kernels.reference.accuracy import BOUND, row_errors
 from cute_kernels.runtime.executor import DEBUG_SWITCH, Executor, intercepting
 from cute_kernels.runtime.launch import Kernel

@@ -52,13 +52,13 @@ def enable(model: Any, cache_dtype: torch.dtype | None = torch.float8_e4m3fn) ->
     return model
 
 
-def register(name: str = NAME) -> str:
-    """Make `name` a choice of `attn_implementation`, and return it."""
+def register() -> str:
+    """Make ours a choice of `attn_implementation`, and return its name."""
     from transformers import AttentionInterface, AttentionMaskInterface
 
-    AttentionInterface.register(name, attention_forward)
-    AttentionMaskInterface.register(name, _make_mask)  # without one, transformers drops the padding mask silently
-    return name
+    AttentionInterface.register(NAME, attention_forward)
+    AttentionMaskInterface.register(NAME, _make_mask)  # without one, transformers drops the padding mask silently
+    return NAME
 
 
 def attention_forward(

@@ -8,8 +8,8 @@ import torch
 from cute_kernels import reference
 from cute_kernels.ops import checks, fakes, kv
 from cute_kernels.ops.checks import FLOATS, INDICES, check_tensor
-from cute_kernels.ops.projection import as_token_grid
 from cute_kernels.ops.registry import operator
+from cute_kernels.ops.token_grid import as_token_grid
 from cute_kernels.reference.cache import LARGEST
 from cute_kernels.runtime.executor import Executor, executor_for
 

@@ -5,8 +5,8 @@ import torch
 from cute_kernels.ops import checks, fakes
 from cute_kernels.ops.cache import MlaCache
 from cute_kernels.ops.checks import FLOATS, INDICES, check_tensor
-from cute_kernels.ops.projection import as_token_grid
 from cute_kernels.ops.registry import operator
+from cute_kernels.ops.token_grid import as_token_grid
 from cute_kernels.reference.cache import LATENT, ROPE
 from cute_kernels.runtime.executor import executor_for
 

@@ -73,6 +73,14 @@ def check_kernel_dtype(name: str, dtype: torch.dtype) -> None:
         raise TypeError(f"{name} has dtype {dtype}; the kernels need torch.float16 or torch.bfloat16")
 
 
+def check_kernel_sizes(weight: torch.Tensor, **sizes: int) -> None:
+    """Sizes along the depth of `weight`, whose rows TMA needs aligned."""
+    step = ALIGNMENT // weight.itemsize
+    for name, size in sizes.items():
+        if size % step or size == 0:
+            raise ValueError(f"w has a {name} size of {size}; the kernels need a positive multiple of {step}")
+
+
 def check_room(keys: int) -> None:
     """Lengths are on the device, so the limit is on what a request has room for."""
     if keys > MAX_LENGTH:

@@ -8,8 +8,8 @@ import torch
 from cute_kernels import reference
 from cute_kernels.ops import checks, fakes, mla_output_launch, weights
 from cute_kernels.ops.checks import FLOATS, check_tensor
-from cute_kernels.ops.projection import PackedWeights, packed
 from cute_kernels.ops.registry import operator
+from cute_kernels.ops.weights import PackedWeights, packed
 from cute_kernels.reference.cache import LATENT
 from cute_kernels.runtime.executor import executor_for
 

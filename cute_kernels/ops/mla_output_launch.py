@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from cute_kernels.ops import checks
-from cute_kernels.ops.projection import as_token_grid, check_kernel_sizes
+from cute_kernels.ops.token_grid import as_token_grid
 from cute_kernels.runtime.executor import Executor
 
 if TYPE_CHECKING:
@@ -17,7 +17,7 @@ def run(executor: Executor, out: torch.Tensor, w: "MlaOutputWeights") -> torch.T
     from cute_kernels.ops.stream_plan import REHEARSED_TOKENS
 
     checks.check_kernel_dtype("w", w.dtype)
-    check_kernel_sizes(w.output, value=w.values.shape[1])
+    checks.check_kernel_sizes(w.output, value=w.values.shape[1])
     leading = out.shape[:-2]
     result = executor.empty((*leading, len(w.output)), w.dtype)
     if out.numel() > 0:

@@ -10,8 +10,8 @@ from cute_kernels import reference
 from cute_kernels.ops import checks, fakes, kv, mla_prolog_launch, weights
 from cute_kernels.ops.cache import MlaCache
 from cute_kernels.ops.checks import FLOATS, INDICES, check_tensor
-from cute_kernels.ops.projection import PackedWeights, packed
 from cute_kernels.ops.registry import operator
+from cute_kernels.ops.weights import PackedWeights, packed
 from cute_kernels.reference.cache import LATENT, ROPE
 from cute_kernels.runtime.executor import executor_for
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from cute_kernels.ops import checks
-from cute_kernels.ops.projection import as_token_grid, check_kernel_sizes
+from cute_kernels.ops.token_grid import as_token_grid
 from cute_kernels.reference.cache import LATENT, ROPE
 from cute_kernels.runtime.executor import Executor
 
@@ -21,8 +21,8 @@ def run(executor: Executor, call: "PrologCall") -> "Outputs":
     w, leading = call.w, call.x.shape[:-1]
     (heads, _, rank), nope = w.up.shape, w.absorb.shape[2]
     checks.check_kernel_dtype("w", w.dtype)
-    check_kernel_sizes(w.down, hidden=w.down.shape[1])
-    check_kernel_sizes(w.up, rank=rank)
+    checks.check_kernel_sizes(w.down, hidden=w.down.shape[1])
+    checks.check_kernel_sizes(w.up, rank=rank)
     if nope not in NOPE_SIZES:
         raise ValueError(f"w has {nope} non-rotary channels a head; the kernels need 64, 128, 192 or 256")
 

@@ -63,7 +63,7 @@ class _Overload:
     def __init__(
         self, function: Any, fake: Callable[..., Results], results: int, writes: Collection[str], into: bool
     ) -> None:
-        self._function, self._results, self._into = function, fake, into
+        self._results, self._into = fake, into
         parameters = inspect.signature(function).parameters
         self._fixed = {"return_lse": True} if "return_lse" in parameters else {}
         skipped = {*self._fixed, *(["out"] if "out" in writes else [])}

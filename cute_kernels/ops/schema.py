@@ -15,7 +15,7 @@ import torch
 
 from cute_kernels.ops import checks
 from cute_kernels.ops.cache import MlaCache
-from cute_kernels.ops.projection import PackedWeights
+from cute_kernels.ops.weights import PackedWeights
 
 REQUIRED = inspect.Parameter.empty
 _TYPES = {torch.Tensor: "Tensor", bool: "bool", int: "SymInt", float: "float", str: "str", torch.dtype: "ScalarType"}

@@ -8,8 +8,8 @@ from cute_kernels.ops.cache import MlaCache
 from cute_kernels.ops.checks import INDICES, check_tensor
 from cute_kernels.ops.mla_attention import Common
 from cute_kernels.ops.mla_call import MlaCall, Slots
-from cute_kernels.ops.projection import as_token_grid
 from cute_kernels.ops.registry import operator
+from cute_kernels.ops.token_grid import as_token_grid
 
 
 @operator(fakes.mla_attention, results=2, writes=("out",))

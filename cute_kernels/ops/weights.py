@@ -1,16 +1,50 @@
-"""8-bit weights at load time: making them, converting them from Ascend's layout, and checking their scales."""
+"""Weights at load time: packing them and their scales, quantising them, and converting them from Ascend's layout."""
+
+import dataclasses
+from typing import Any, Self
 
 import torch
 
 from cute_kernels.ops import checks
-from cute_kernels.ops.checks import FLOATS, check_tensor
+from cute_kernels.ops.checks import ALIGNMENT, FLOATS, check_tensor
 from cute_kernels.ops.nvtx import nvtx_range
-from cute_kernels.ops.projection import packed
 from cute_kernels.reference import linear
 from cute_kernels.reference.cache import NZ_BYTES
 from cute_kernels.reference.linear import BLOCK, SCALE_ROWS
 
 BYTES = (torch.int8, torch.float8_e4m3fn)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class PackedWeights:
+    """Weights in the layout that the kernels stream: depth innermost. They must not change while a call is running."""
+
+    def __post_init__(self) -> None:
+        # Kernels load weights before the previous kernel in the stream has finished, so packing must have finished.
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+
+    @property
+    def device(self) -> torch.device:
+        return self._first.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._first.dtype
+
+    def to(self, device: torch.device | str | int) -> Self:
+        tensors = {name: value for name, value in vars(self).items() if isinstance(value, torch.Tensor)}
+        return dataclasses.replace(self, **{name: tensor.to(device=device) for name, tensor in tensors.items()})
+
+    @property
+    def _first(self) -> Any:
+        return next(iter(vars(self).values()))
+
+
+def packed(weight: torch.Tensor) -> torch.Tensor:
+    """Contiguous and aligned, copying only if it is not."""
+    weight = weight.detach().contiguous()
+    return weight.clone() if weight.data_ptr() % ALIGNMENT else weight
 
 
 @nvtx_range
