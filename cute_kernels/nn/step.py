@@ -80,7 +80,7 @@ class Planner:
         starts = starts.cummax(0).values  # unused requests may be padded with 0 or -1
         rows, ends = torch.arange(tokens, device=starts.device), starts[1:]
         requests = torch.searchsorted(ends, rows, right=True).clamp(max=len(ends) - 1)
-        positions = (seq_lens[requests] - ends[requests] + rows).where(rows < ends[-1], -1)
+        positions = (seq_lens[requests] - ends[requests] + rows).where((starts[0] <= rows) & (rows < ends[-1]), -1)
         step = self._step(block_table, seq_lens, requests, positions)
         return dataclasses.replace(step, cu_seqlens_q=starts, max_seqlen_q=longest)
 

@@ -63,6 +63,12 @@ def test_ragged_prompts_in_chunks_beside_decoding_and_then_a_decode_step(launchi
     batch.check(*(torch.cat((*result, last)) for result, last in zip(results, y, strict=True)))
 
 
+def test_rows_before_the_first_ragged_request_get_no_slot(batch):
+    """They would otherwise overwrite its earlier tokens."""
+    step = batch.layer().plan(batch.table[:1], indices([9]), tokens=5, cu_seqlens_q=indices([2, 4]))
+    assert step.slots.tolist() == [-1, -1, 4 * 16 + 7, 4 * 16 + 8, -1]
+
+
 def test_a_batch_padded_on_the_left_on_the_right_and_within(launching, batch):
     mask = indices([[1] * 21, [0] * 17 + [1, 1, 1, 0], [1] * 17 + [0, 0, 0, 1]], torch.int64)
     layer, x = batch.layer(), batch.padded(batch.x, mask)
