@@ -117,13 +117,11 @@ def test_build_compiles_with_progress_and_says_if_it_cannot_keep_the_result(tmp_
     assert main(["build", "llama-3-8b"]) == 2 and "another user can write it" in capsys.readouterr().err
 
 
-def test_the_self_test_reaches_every_kernel(monkeypatch):
-    started = set()
-    monkeypatch.setattr(ptxcheck.Session, "prepare", lambda _, kernel, **__: lambda: started.add(type(kernel)))
+def test_the_self_test_reaches_every_kernel(launches):
     for check in selftest.CHECKS.values():
         with ptxcheck.checking():
             check.recipe(Tensors("cpu"), check.batch)()
-    assert started == kernel_classes()
+    assert {type(kernel) for kernel, _ in launches} == kernel_classes()
 
 
 @pytest.mark.parametrize(

@@ -27,14 +27,6 @@ def replays(monkeypatch):
     return seen
 
 
-@pytest.fixture
-def launches(monkeypatch):
-    """Nothing is compiled or run."""
-    seen = []
-    monkeypatch.setattr(ptxcheck.Session, "prepare", lambda _, kernel, **given: lambda: seen.append((kernel, given)))
-    return seen
-
-
 def calls_of(workload, monkeypatch):
     calls = []
     with monkeypatch.context() as patch:

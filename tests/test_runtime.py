@@ -12,12 +12,12 @@ import cute_kernels as ck
 import ptxcheck
 from cute_kernels.kernels.merge import MergeSplits, Splits
 from cute_kernels.runtime import cache, compiler, sources
-from cute_kernels.runtime.executor import Rehearsal, intercepting
 from cute_kernels.runtime.signature import signature_of, to_numbers
-from cute_kernels.runtime.target import ARCHITECTURES, Target
+from cute_kernels.runtime.target import ARCHITECTURES
 from scripts.workloads import WORKLOADS
 from tests.glm_cases import Glm
 from tests.kernels.audit import audit_binary
+from tests.kernels.launches import kernels_of
 
 
 def merge_arguments(dtype=torch.bfloat16):
@@ -50,16 +50,12 @@ def test_cache_key_covers_config_signature_target_dsl_and_source(tmp_path, monke
 
 
 @pytest.mark.parametrize("workload", WORKLOADS, ids=lambda workload: workload.name)
-def test_cached_host_function_loads_and_takes_the_numbers_and_refuses_a_cpu_device(workload, monkeypatch):
+def test_cached_host_function_loads_and_takes_the_numbers_and_refuses_a_cpu_device(workload, launches):
     """That is as far as the launch path can be followed without a GPU."""
-    calls = []
-    monkeypatch.setattr(
-        ptxcheck.Session, "prepare", lambda _, kernel, **arguments: lambda: calls.append((kernel, arguments))
-    )
     with ptxcheck.checking(sms=workload.sms):
         workload.call()
-    assert calls
-    for kernel, arguments in calls:
+    assert launches
+    for kernel, arguments in launches:
         host_function = compiler.load(cache.build(kernel, signature_of(arguments), "sm_100a").object_file)
         numbers, on_cpu = to_numbers(arguments)[0], torch.empty(1, dtype=torch.uint8)
         with pytest.raises(ValueError, match="device_type"):
@@ -67,17 +63,6 @@ def test_cached_host_function_loads_and_takes_the_numbers_and_refuses_a_cpu_devi
         for wrong in (numbers[:-1], [*numbers[:-1], "text"]):  # so the numbers above had passed their checks
             with pytest.raises((TypeError, ValueError), match="numbers"):
                 host_function(wrong, on_cpu, 0)
-
-
-def kernels_of(call, rehearses):
-    """What a GPU would compile for a first call, or only what the call launches."""
-    seen = set()
-    executor = Rehearsal(Target("sm_100a", 148), lambda kernel, signature: seen.add((kernel, repr(signature))))
-    if not rehearses:
-        executor.rehearse = lambda variants: None
-    with intercepting(executor):
-        call()
-    return seen
 
 
 def zeros(*shape, dtype=torch.bfloat16):
@@ -107,11 +92,11 @@ def test_a_warm_up_covers_other_batches_lengths_tables_pools_and_scales(down, up
         ck.mla_output(q_nope, output)
         ck.glm_qkv(zeros(batch, 1024), None, glm, zeros(batch, 32), zeros(batch, 32))
 
-    warm = kernels_of(partial(step, 8), rehearses=True)
+    warm = kernels_of(partial(step, 8))
     later = [(1, 9, 16, 500, 1), (37, 2, 256, 3, 0.3), *((n,) for n in (32, 33, 64, 65, 129, 257, 600, 1024, 5000))]
-    assert set().union(*(kernels_of(partial(step, *sizes), rehearses=False) for sizes in later)) <= warm
+    assert set().union(*(kernels_of(partial(step, *sizes), rehearses=False) for sizes in later)) <= warm.keys()
     for name in ("mla_prolog_down", "mla_prolog_up", "glm_qkv"):
-        assert len({kernel for kernel, _ in warm if kernel.name == name}) <= 3
+        assert len({kernel for kernel in warm.values() if kernel.name == name}) <= 3
 
 
 def test_more_than_65535_requests_launch_with_bounded_scratch():

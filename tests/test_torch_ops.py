@@ -109,12 +109,8 @@ def step(x, w, cos, sin, slots, pool, block_table, seq_lens, output):
     ("backend", "wraps"),
     [("aot_eager", True), *(pytest.param("inductor", wraps, marks=pytest.mark.full) for wraps in (True, False))],
 )
-def test_a_compiled_step_launches_its_kernels_on_the_callers_own_pool(backend, wraps, monkeypatch):
+def test_a_compiled_step_launches_its_kernels_on_the_callers_own_pool(backend, wraps, launches):
     """aot_eager writes to a copy and copies that back. Inductor must not, as a pool is gigabytes."""
-    launches = []
-    monkeypatch.setattr(
-        ptxcheck.Session, "prepare", lambda _, kernel, **given: lambda: launches.append((kernel, given))
-    )
     torch._dynamo.reset()
     compiled = torch.compile(step, fullgraph=True, dynamic=True, backend=backend)
     for requests in (3, 5):
@@ -134,8 +130,7 @@ def test_a_compiled_step_launches_its_kernels_on_the_callers_own_pool(backend, w
 
 
 @pytest.mark.parametrize("workload", WORKLOADS, ids=lambda workload: workload.name)
-def test_fake_results_are_shaped_as_the_kernels_are(workload, monkeypatch):
-    monkeypatch.setattr(ptxcheck.Session, "prepare", lambda *_, **__: lambda: None)
+def test_fake_results_are_shaped_as_the_kernels_are(workload, launches, monkeypatch):
     for operator, args, kwargs in calls_of(workload, monkeypatch):
         with ptxcheck.checking(sms=workload.sms):
             real = operator(*args, **kwargs)

@@ -29,18 +29,11 @@ def kernel_classes():
     return {kind for kind in classes if hasattr(kind, "describe") and not inspect.isabstract(kind)}
 
 
-def test_every_kernel_is_in_a_workload(monkeypatch):
-    prepared, prepare = set(), ptxcheck.Session.prepare
-
-    def spy(session, kernel, **arguments):
-        prepared.add(type(kernel))
-        return prepare(session, kernel, **arguments)
-
-    monkeypatch.setattr(ptxcheck.Session, "prepare", spy)
+def test_every_kernel_is_in_a_workload(launches):
     for workload in WORKLOADS:
-        with ptxcheck.checking(sms=workload.sms, execute=False):
+        with ptxcheck.checking(sms=workload.sms):
             workload.call()
-    assert prepared == kernel_classes()
+    assert {type(kernel) for kernel, _ in launches} == kernel_classes()
 
 
 def test_workloads_take_both_sides_of_95_percent_of_each_kernels_branches():

@@ -14,6 +14,9 @@ from tests.kernels.cases import BF16, DEVICE, FP16, indices, poisoned
 
 E4M3, E5M2, INT8 = torch.float8_e4m3fn, torch.float8_e5m2, torch.int8
 ROUNDED_SCALE_BOUND = {FP16: 4e-3, BF16: 3e-2}  # times max(1, σ), where a scale is multiplied into 16-bit K and V
+# For tests that run on both kernels. Each is a compilation for each kernel, so there are only two.
+BY_HEAD = {"dim": 128, "dtype": BF16, "kv": E4M3, "scales": "head"}
+BY_TOKEN = {"dim": 64, "dtype": FP16, "kv": INT8, "scales": "token"}
 
 
 @dataclass
@@ -98,6 +101,10 @@ class Attention:
         assert out.dtype == self.q.dtype
         assert_rows_within(out, expected, bound)
         torch.testing.assert_close(lse, expected_lse, atol=bound if self.rounds_scales else LSE_BOUND, rtol=0)
+
+
+def problem(lengths, tokens, format=BY_HEAD, **options):
+    return Attention.random(lengths, tokens, **{"heads": 4, "kv_heads": 1, "pow2": True, **format, **options})
 
 
 def _cumulative(counts, dtype):

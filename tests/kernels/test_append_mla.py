@@ -6,7 +6,7 @@ import torch
 import cute_kernels as ck
 from tests.accuracy import Random
 from tests.kernels.cache_formats import FORMATS, INT8, LAYOUTS, PAGE, PAGES, SLOTS, assert_same_bytes, build
-from tests.kernels.cases import BF16, DEVICE, FP16, indices, poisoned
+from tests.kernels.cases import BF16, DEVICE, FP16, also, indices, poisoned
 
 
 def rows(count, dtype):
@@ -17,7 +17,7 @@ def rows(count, dtype):
     return both[:, :512], both[:, None, 512:]
 
 
-@pytest.mark.parametrize("dtype", [BF16, pytest.param(FP16, marks=pytest.mark.full)])
+@pytest.mark.parametrize("dtype", [BF16, also(FP16)])
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("format", FORMATS)
 def test_named_slots_get_the_references_bytes_and_no_other_byte_changes(kernels, format, layout, dtype):

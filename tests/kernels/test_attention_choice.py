@@ -8,8 +8,9 @@ import torch
 import ptxcheck
 from cute_kernels.ops import attention_prefill
 from tests.accuracy import same_bits
+from tests.kernels.attention_cases import problem
 from tests.kernels.cases import also, indices, poisoned
-from tests.kernels.test_attention_faults import ONLY_IN_PTXCHECK, problem
+from tests.kernels.launches import ONLY_IN_PTXCHECK
 
 
 @ONLY_IN_PTXCHECK

@@ -11,7 +11,8 @@ import cute_kernels as ck
 import ptxcheck
 from tests.accuracy import BOUND, assert_rows_within, same_bits
 from tests.kernels.attention_cases import E4M3, E5M2, INT8, Attention
-from tests.kernels.cases import BF16, DEVICE, FP16, GPU, indices, poisoned
+from tests.kernels.cases import BF16, DEVICE, FP16, indices, poisoned
+from tests.kernels.launches import ONLY_IN_PTXCHECK
 
 # The rows of a tile, and then what else is fixed at compile time. One scale a token, a head or a tensor is one kernel.
 PLAIN, FINE = {"kv": E4M3}, {"kv": INT8, "dtype": FP16, "dim": 192, "value_dim": 128, "scales": (96, 32)}
@@ -189,15 +190,6 @@ def test_group_scales_that_allow_no_vector_load(kernels):
     check(kernels, case.replace(k_scale=k_scale, v_scale=v_scale), sms=4)
 
 
-def test_pool_beyond_4_gib(kernels):
-    small = Attention.random([30], kv_heads=1)
-    pool = torch.empty(2**32 // (16 * 256) + 8, 16, 1, 256, dtype=torch.uint8, device=DEVICE)
-    table, pages = indices([[len(pool) - 1, len(pool) // 2]]), small.options["block_table"][0].long()
-    pool[table[0].long()] = torch.cat([cache.view(torch.uint8)[pages] for cache in (small.k, small.v)], -1)
-    k, v = pool.view(E4M3).chunk(2, -1)
-    small.check(*run(kernels, small.replace(k=k, v=v, block_table=table)))
-
-
 def test_every_team_finds_its_start_among_many_requests(kernels):
     """More than 128 requests take two rounds of the search. Most have no tokens, which keeps this quick."""
     lengths, tokens = [0] * 1100, [0] * 1100
@@ -212,22 +204,21 @@ def counted(call, sms):
     return report.launches[0].counts
 
 
-@pytest.mark.skipif(GPU is not None, reason="ptxcheck does the counting")
+@ONLY_IN_PTXCHECK
 def test_tiles_outside_the_window_cost_nothing():
     near, far = (Attention.random([length], kv_heads=1, causal=True, window=100) for length in (128, 4096))
     assert counted(near.run, sms=1) == counted(far.run, sms=1)
 
 
-@pytest.mark.skipif(GPU is not None, reason="it would take a GPU minutes")
-def test_requests_left_to_prefill_do_not_count_against_the_decode_kernels_limit(monkeypatch):
-    launched, tokens = [], 400_000
-    monkeypatch.setattr(ptxcheck.Session, "prepare", lambda _, kernel, **rest: lambda: launched.append(kernel.name))
+@ONLY_IN_PTXCHECK
+def test_requests_left_to_prefill_do_not_count_against_the_decode_kernels_limit(launches, monkeypatch):
+    tokens = 400_000
     monkeypatch.setattr(ptxcheck.Session, "empty", lambda _, shape, dtype: torch.zeros((), dtype=dtype).expand(shape))
     q, k = (torch.zeros(128, dtype=BF16).expand(tokens, heads, 128) for heads in (128, 1))
     starts = indices([0, tokens // 2, tokens])
     with ptxcheck.checking():
         ck.attention(q, k, k, cu_seqlens_q=starts, cu_seqlens_k=starts)
-        assert "attention_decode" in launched
+        assert "attention_decode" in [kernel.name for kernel, _ in launches]
         with pytest.raises(ValueError, match="too many for one call of the decode kernel"):
             ck.attention(q, k, k, cu_seqlens_q=starts, cu_seqlens_k=starts, kernel="decode")
 

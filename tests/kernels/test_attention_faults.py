@@ -8,21 +8,12 @@ import torch
 
 import cute_kernels as ck
 import ptxcheck
-from cute_kernels.runtime.executor import Rehearsal, intercepting
-from cute_kernels.runtime.target import Target
 from tests.accuracy import BOUND, Random, assert_rows_within, same_bits
-from tests.kernels.attention_cases import E4M3, INT8, Attention
-from tests.kernels.cases import BF16, DEVICE, FP16, GPU, also, indices, poisoned
+from tests.kernels.attention_cases import BY_HEAD, BY_TOKEN, E4M3, INT8, problem
+from tests.kernels.cases import BF16, DEVICE, also, indices, poisoned
+from tests.kernels.launches import ONLY_IN_PTXCHECK, captured, kernels_of
 
-# Each is a compilation for each kernel, so there are only two.
-BY_HEAD = {"dim": 128, "dtype": BF16, "kv": E4M3, "scales": "head"}
-BY_TOKEN = {"dim": 64, "dtype": FP16, "kv": INT8, "scales": "token"}
 BOTH_FORMATS = pytest.mark.parametrize("format", [BY_HEAD, BY_TOKEN], ids=["e4m3 by head", "int8 by token"])
-ONLY_IN_PTXCHECK = pytest.mark.skipif(bool(GPU), reason="it looks at ptxcheck's record of the launches")
-
-
-def problem(lengths, tokens, format=BY_HEAD, **options):
-    return Attention.random(lengths, tokens, **{"heads": 4, "kv_heads": 1, "pow2": True, **format, **options})
 
 
 @pytest.fixture(params=["decode", "prefill"])
@@ -201,13 +192,8 @@ def test_other_batches_lengths_pools_and_scales_compile_nothing(first):
         problem([40] * 200, [1] * 199 + [40], causal=True),
         problem([50], 300),
     ]
-    compiled = set()
-    with intercepting(Rehearsal(Target("sm_100a", 4), lambda *key: compiled.add(repr(key)))):
-        calls[first].run()
-        warm = set(compiled)
-        for case in calls:
-            case.run()
-    assert compiled == warm
+    warm = kernels_of(calls[first].run, sms=4).keys()
+    assert all(kernels_of(case.run, sms=4).keys() <= warm for case in calls)
 
 
 @pytest.mark.parametrize("scale", [2.0**-6, 2.0**-12], ids=["in range", "saturating"])
@@ -238,19 +224,12 @@ def test_awkward_lengths_and_masks(run, lengths, tokens, window):
 @ONLY_IN_PTXCHECK
 def test_launches_replayed_with_other_lengths_and_requests(monkeypatch):
     """As a CUDA graph does it: the host's part runs once, and then only the contents of the tensors change."""
-    case, started, prepare = problem([300, 40, 200], [1, 20, 2], causal=True), [], ptxcheck.Session.prepare
-
-    def record(session, program, **arguments):
-        start = prepare(session, program, **arguments)
-        return lambda: started.append(start)
-
-    monkeypatch.setattr(ptxcheck.Session, "prepare", record)
+    case, replay = problem([300, 40, 200], [1, 20, 2], causal=True), captured(monkeypatch)
     with ptxcheck.checking(sms=4):
         out, lse = case.run()
         for lengths, starts in (([300, 40, 200], [0, 1, 21, 23]), ([130, 0, 199], [0, 18, 18, 19])):
             case.options["seq_lens"][:], case.options["cu_seqlens_q"][:] = indices(lengths), indices(starts)
-            for start in started:
-                start()
+            replay()
             case.check(out, lse)
 
 

@@ -10,6 +10,7 @@ from ptxcheck.cost.counts import Tally
 from tests.accuracy import BOUND, assert_rows_within, same_bits
 from tests.kernels.attention_cases import E4M3, E5M2, INT8, Attention
 from tests.kernels.cases import BF16, DEVICE, FP16, also, indices, poisoned
+from tests.kernels.launches import ONLY_IN_PTXCHECK
 
 # Each of these is a compilation, so the default tests keep to them. All other options are run-time values.
 FORMATS = {
@@ -240,7 +241,7 @@ def counted(case, sms=2):
     return report.launches[0]
 
 
-@pytest.mark.skipif(DEVICE.type != "cpu", reason="ptxcheck does the counting")
+@ONLY_IN_PTXCHECK
 @pytest.mark.parametrize("window, tiles", [(None, 3 + 4), (1, 1 + 1)])
 def test_fully_masked_tiles_cost_nothing(window, tiles):
     """Two Q tiles, of 128 tokens by two heads, at the end of four key tiles."""
@@ -248,7 +249,7 @@ def test_fully_masked_tiles_cost_nothing(window, tiles):
     assert launch.counts["MMA multiply-adds"] == tiles * 2 * 256 * 128 * 128
 
 
-@pytest.mark.skipif(DEVICE.type != "cpu", reason="ptxcheck does the counting")
+@ONLY_IN_PTXCHECK
 def test_pairs_get_equal_shares_of_causal_work(monkeypatch):
     """The items see 1 to 6 key tiles. Dealt in turn, they would give the pairs 9, 7 and 5."""
     tiles, add = [], Tally.add

@@ -8,11 +8,10 @@ import ptxcheck
 from cute_kernels import reference
 from tests.accuracy import Random, same_bits
 from tests.glm_cases import Glm
-from tests.kernels.cases import BF16, DEVICE, GPU, indices, poisoned
-from tests.kernels.streaming import weight_bytes_loaded
+from tests.kernels.cases import BF16, DEVICE, also, indices, poisoned
+from tests.kernels.launches import ONLY_IN_PTXCHECK, weight_bytes_loaded
 
 E4M3, E5M2, INT8, FP32 = torch.float8_e4m3fn, torch.float8_e5m2, torch.int8, torch.float32
-full = pytest.mark.full
 
 
 def random(tokens, **sizes):
@@ -33,7 +32,7 @@ ONE_LAUNCH = {
 
 
 @pytest.mark.parametrize("tokens, sms, sizes", ONE_LAUNCH.values(), ids=ONE_LAUNCH)
-@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=full)])
+@pytest.mark.parametrize("seed", [0, also(1)])
 def test_few_tokens(kernels, seed, tokens, sms, sizes):
     case = random(tokens, **sizes)
     arguments = case.arguments()
@@ -45,7 +44,7 @@ def test_few_tokens(kernels, seed, tokens, sms, sizes):
 TWO_LAUNCHES = {
     "two tiles on clusters": (33, 16, {"hidden": 1040}),
     "no split": (19, 2, {"hidden": 400, "pairs": 12, "heads": 2, "kv_heads": 2}),
-    "many tokens": pytest.param(300, 2, {"hidden": 400}, marks=full),
+    "many tokens": also(300, 2, {"hidden": 400}),
     "the largest hidden size": (1, 148, {"hidden": 8192}),
 }
 
@@ -58,7 +57,7 @@ def test_residual_updated_in_place(kernels, tokens, sms, sizes):
     case.check(results)
 
 
-@pytest.mark.parametrize("tokens", [8, *(pytest.param(tokens, marks=full) for tokens in (5, 11, 2))])
+@pytest.mark.parametrize("tokens", [8, *map(also, (5, 11, 2))])
 def test_pyptos_case_at_full_size(kernels, tokens):
     case = Glm.pypto(tokens, DEVICE)
     arguments, expected = case.arguments(), case.expected()
@@ -112,7 +111,7 @@ NARROW_SCALES = (E4M3, INT8, lambda: {"k_scale_out": scales(3, 4, 2, 2, dtype=BF
 
 @pytest.mark.parametrize(
     "k_type, v_type, options",
-    [*CACHES.values(), pytest.param(*NARROW_SCALES, marks=full)],
+    [*CACHES.values(), also(*NARROW_SCALES)],
     ids=[*CACHES, "bf16 scales"],
 )
 def test_the_cache_gets_what_append_kv_would_write_and_no_other_byte(kernels, k_type, v_type, options):
@@ -153,7 +152,7 @@ def test_decode_sizes_take_one_launch(tokens, heads, kv_heads, launches):
     assert len(report.launches) == launches
 
 
-@pytest.mark.skipif(bool(GPU), reason="the checker counts them")
+@ONLY_IN_PTXCHECK
 @pytest.mark.parametrize("launches", [1, 2])
 def test_32_tokens_read_each_weight_byte_once(launches):
     case = random(32) if launches == 1 else random(32).depth_innermost()
@@ -163,7 +162,7 @@ def test_32_tokens_read_each_weight_byte_once(launches):
     assert (len(report.launches), weight_bytes_loaded(report)) == (launches, case.w.weight.nbytes)
 
 
-@full
+@pytest.mark.full
 def test_the_whole_models_heads(kernels):
     case = random(3, heads=96, kv_heads=8).depth_innermost()
     with kernels():
@@ -171,7 +170,7 @@ def test_the_whole_models_heads(kernels):
     case.check(results)
 
 
-@full
+@pytest.mark.full
 @pytest.mark.parametrize("tokens, hidden", [(3, 5136), (19, 400)])
 def test_two_launches_on_a_weight_with_its_columns_innermost(kernels, tokens, hidden):
     case = random(tokens, hidden=hidden)
@@ -180,7 +179,7 @@ def test_two_launches_on_a_weight_with_its_columns_innermost(kernels, tokens, hi
     case.check(results)
 
 
-@full
+@pytest.mark.full
 @pytest.mark.parametrize("tokens, hidden, order", [(5, 5120, "columns"), (3, 5136, "depth"), (19, 400, "depth")])
 def test_a_b300_gives_a_b200s_bits(tokens, hidden, order):
     """No CTA adds more than 1024 products here, so its fp32 sums are exact."""

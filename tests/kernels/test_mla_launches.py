@@ -6,35 +6,27 @@ import pytest
 import torch
 
 import ptxcheck
-from cute_kernels.runtime.executor import Rehearsal, intercepting
-from cute_kernels.runtime.target import Target
 from ptxcheck.cost.counts import Tally
 from scripts.cases.mla_decode import MlaDecode
 from scripts.cases.sparse_mla import SelectedAttention, SparseMla
-from tests.kernels.cases import FP16, GPU, also, indices
+from tests.kernels.cases import FP16, also, indices
+from tests.kernels.launches import ONLY_IN_PTXCHECK, captured, kernels_of
 from tests.kernels.mla_cases import E4M3, FP8, PLAIN, SCALED, SELECTED, SPARSE, paths
 
-pytestmark = pytest.mark.skipif(bool(GPU), reason="these look at ptxcheck's record of the launches")
+pytestmark = ONLY_IN_PTXCHECK
 
 
 @paths(SCALED)
 def test_launches_replayed_with_other_lengths_requests_and_scales(monkeypatch, path):
     """As a CUDA graph does it: the host's part runs once, and then only the contents of the tensors change."""
     case = path.random([400, 40, 200], heads=8, tokens=[1, 2, 2, 0], softmax_scale=torch.tensor(0.1))
-    call, started, prepare = case.call(), [], ptxcheck.Session.prepare
-
-    def record(session, program, **arguments):
-        start = prepare(session, program, **arguments)
-        return lambda: started.append(start)
-
-    monkeypatch.setattr(ptxcheck.Session, "prepare", record)
+    call, replay = case.call(), captured(monkeypatch)
     with ptxcheck.checking(sms=6):
         out, lse = call.run()
         for lengths, starts in (([400, 40, 200], [0, 1, 3, 5]), ([9, 0, 199], [0, 3, 3, 4])):
             case.lengths[:], case.options["cu_seqlens_q"][:] = indices(lengths), indices(starts)
             case.options["softmax_scale"] += 0.02
-            for start in started:
-                start()
+            replay()
             call.check(out, lse)
 
 
@@ -95,25 +87,12 @@ def test_more_than_65535_rows_launch_with_bounded_scratch(monkeypatch, path, bat
     assert sum(tensor.nbytes for tensor in allocated) - lse.nbytes < 64 * 2**20
 
 
-def kernels_of(call, rehearses=True):
-    """Every kernel that a GPU would compile for the call, or only those that it launches."""
-    seen = {}
-    executor = Rehearsal(
-        Target("sm_100a", 148), lambda kernel, signature: seen.update({repr((kernel, signature)): kernel})
-    )
-    if not rehearses:
-        executor.rehearse = lambda variants: None
-    with intercepting(executor):
-        call.run()
-    return seen
-
-
 @pytest.mark.parametrize("heads", [16, 128])
 @pytest.mark.parametrize(
     "path", [SCALED, PLAIN, FP8, SPARSE, SELECTED, SCALED.replace(page=1, kernel="narrow")], ids=str
 )
 def test_after_one_call_other_batches_lengths_pools_and_scales_compile_nothing(path, heads):
-    warm = kernels_of(path.random([1], heads=heads).call()).keys()
+    warm = kernels_of(path.random([1], heads=heads).run).keys()
     sinks, scale = torch.zeros(heads), torch.tensor(0.3)
     later = [
         path.random([300, 3, 0], heads=heads, tokens=2, softmax_scale=scale, sinks=sinks),
@@ -122,7 +101,7 @@ def test_after_one_call_other_batches_lengths_pools_and_scales_compile_nothing(p
     ]
     if path.operator == "dense":
         later += [path.random([40, 9], heads=heads, tokens=[3, 1, 2], q_scale=scale, out_scale=scale, causal=False)]
-    assert all(kernels_of(case.call()).keys() <= warm for case in later)
+    assert all(kernels_of(case.run).keys() <= warm for case in later)
 
 
 @pytest.mark.parametrize(
@@ -131,4 +110,4 @@ def test_after_one_call_other_batches_lengths_pools_and_scales_compile_nothing(p
 )
 def test_the_wide_kernel_is_chosen_above_64_rows_a_request(heads, tokens, kernel):
     call = SCALED.random([9] * 5, heads=heads, tokens=tokens).call()
-    assert type(next(iter(kernels_of(call, rehearses=False).values()))).__name__.startswith(kernel)
+    assert type(next(iter(kernels_of(call.run, rehearses=False).values()))).__name__.startswith(kernel)

@@ -3,12 +3,13 @@ import torch
 
 import ptxcheck
 from tests.accuracy import Random, same_bits
-from tests.kernels.cases import BF16, DEVICE, GPU, Output, poisoned
-from tests.kernels.streaming import assert_weights_stream_across_launches, weight_bytes_loaded
+from tests.kernels.cases import BF16, DEVICE, Output, also, poisoned
+from tests.kernels.launches import ONLY_IN_PTXCHECK, assert_weights_stream_across_launches, weight_bytes_loaded
 
 CASES = {
     "several items a CTA": ((40,), 1, None, {"heads": 3, "hidden": 392}),
     "pairs, with an odd tile": ((2, 135), 2, None, {"heads": 2, "value": 208, "hidden": 16}),
+    "pairs, with the least hidden size": also((2, 135), 2, None, {"heads": 2, "value": 216, "hidden": 8}),
     "a split": ((2, 9), 12, None, {"heads": 6, "value": 256, "hidden": 136}),
     "int8 on a cluster": ((11,), 4, "int8", {"heads": 9, "value": 240, "hidden": 136}),
     "int8 for many tokens": ((70,), 1, "int8", {"heads": 3, "value": 80}),
@@ -76,7 +77,7 @@ def test_a_nan_spoils_only_its_own_token(kernels, tokens):
     assert result[0].isnan().all() and same_bits(result[1:], clean[1:])
 
 
-@pytest.mark.skipif(bool(GPU), reason="the checker counts them")
+@ONLY_IN_PTXCHECK
 @pytest.mark.parametrize("tokens, launches", [(32, 2), (33, 3)])
 def test_only_many_tokens_take_a_launch_to_quantise(tokens, launches):
     with ptxcheck.checking(sms=1) as report:
@@ -84,8 +85,8 @@ def test_only_many_tokens_take_a_launch_to_quantise(tokens, launches):
     assert len(report.launches) == launches
 
 
-@pytest.mark.skipif(bool(GPU), reason="the checker counts them")
-@pytest.mark.parametrize("mode", [None, pytest.param("int8", marks=pytest.mark.full)])
+@ONLY_IN_PTXCHECK
+@pytest.mark.parametrize("mode", [None, also("int8")])
 def test_32_tokens_read_each_weight_byte_once_and_do_not_wait_for_the_launch_before(mode):
     case = Output.random((32,), heads=1, value=64, hidden=64).quantised(mode, smooth=True)
     with ptxcheck.modelling(sample_sms=148) as run:

@@ -10,15 +10,15 @@ from cute_kernels import reference
 from cute_kernels.reference.linear import quantise_rows
 from tests.accuracy import BOUND, Random, assert_rows_within, same_bits
 from tests.kernels.cache_formats import FORMATS, LAYOUTS, SLOTS, assert_same_bytes, build
-from tests.kernels.cases import BF16, DEVICE, FP16, Prolog, indices, poisoned
-from tests.kernels.streaming import assert_weights_stream_across_launches, weight_bytes_loaded
+from tests.kernels.cases import BF16, DEVICE, FP16, Prolog, also, indices, poisoned
+from tests.kernels.launches import assert_weights_stream_across_launches, weight_bytes_loaded
 
 INT8 = {"down": "int8", "up": "int8", "smooth": True}
 CASES = {
     "several items a CTA": ((40,), 2, {}, {"heads": 3}),
     "pairs, with an odd head and tile": ((3, 90), 2, {}, {"rank": 144, "hidden": 72, "heads": 3, "format": "auto"}),
-    "one CTA to a tile of 128": pytest.param((2, 35), 2, {}, {"rank": 136, "hidden": 72}, marks=pytest.mark.full),
-    "pairs that share the depth": pytest.param((130,), 148, {}, {"hidden": 7168, "heads": 1}, marks=pytest.mark.full),
+    "one CTA to a tile of 128": also((2, 35), 2, {}, {"rank": 136, "hidden": 72}),
+    "pairs that share the depth": also((130,), 148, {}, {"hidden": 7168, "heads": 1}),
     "a long query": ((5,), 1, {}, {"rank": 2120, "heads": 1, "hidden": 72, "rule": "amax"}),
     "blocks on clusters": ((9,), 14, {"down": "blocks", "up": "blocks"}, {"hidden": 1040, "rank": 1088, "nope": 192}),
 }
@@ -62,7 +62,7 @@ def test_int8_products_are_exact(kernels, peak):
     [
         ((2, 9), INT8),
         *(
-            pytest.param(leading, {**INT8, **changes}, marks=pytest.mark.full)
+            also(leading, {**INT8, **changes})
             for leading, changes in [((9,), {"smooth": False}), ((33,), {}), ((9,), {"up": "e4m3", "smooth": False})]
         ),
     ],
@@ -121,7 +121,7 @@ def test_positions_pick_rows_of_the_tables(kernels, order, columns, repeats):
 
 @pytest.mark.parametrize(
     "scale, tokens",
-    [(0.05, 5), (-0.001, 5), pytest.param(-0.001, 130, marks=pytest.mark.full)],
+    [(0.05, 5), (-0.001, 5), also(-0.001, 130)],
     ids=["in range", "negative, and saturating", "on a pair"],
 )
 def test_e4m3_queries_are_the_16_bit_ones_rounded(kernels, scale, tokens):

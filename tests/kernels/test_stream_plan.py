@@ -7,6 +7,7 @@ import torch
 
 from cute_kernels.ops.stream_plan import REHEARSED_TOKENS, plan
 from cute_kernels.runtime.target import ARCHITECTURES, Target
+from tests.kernels.cases import also
 
 MODELS = {
     # hidden, rank, heads, nope, value
@@ -20,7 +21,7 @@ WEIGHTS = [(torch.bfloat16, None), (torch.int8, torch.ones(1)), (torch.float8_e4
 
 
 @pytest.mark.parametrize("hidden, rank, heads, nope, value", MODELS.values(), ids=MODELS)
-@pytest.mark.parametrize("shards", [pytest.param(1, marks=pytest.mark.full), 8])
+@pytest.mark.parametrize("shards", [also(1), 8])
 def test_every_product_has_at_most_three_kernels_which_a_rehearsal_finds(hidden, rank, heads, nope, value, shards):
     heads //= shards
     shapes = {(1, rank + 576, hidden): 0, (heads, nope + 64, rank): nope, (1, hidden, heads * value): 0}
