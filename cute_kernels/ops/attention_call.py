@@ -20,7 +20,7 @@ class Scale:
 class AttentionCall:
     """Ragged queries are a batch of one. Dense keys are one page a request, and ragged keys are a single page.
 
-    Ragged rows from the largest of cu_seqlens_q on are padding: one more request, which has no keys.
+    Ragged rows before the first of cu_seqlens_q, and from its largest on, are padding and have no keys.
     """
 
     q: torch.Tensor  # [batch, tokens, heads, head_dim]

@@ -46,7 +46,7 @@ class Selected:
 
 @dataclass(frozen=True, eq=False)
 class MlaCall:
-    """Ragged queries are a batch of one, whose rows from max(cu_seqlens_q) on are padding and have no keys."""
+    """Ragged queries are a batch of one, whose rows outside cu_seqlens_q's range are padding and have no keys."""
 
     name: str  # of the operator
     q_nope: torch.Tensor  # [batch, tokens, heads, 512]: 16-bit, or e4m3 if the cache is "fp8" with one scale
