@@ -2,9 +2,18 @@
 
 import torch
 
-from cute_kernels.reference.accuracy import BOUND, LSE_BOUND, QUANTISED_ROW_FACTOR, row_errors
+from cute_kernels.reference.accuracy import BOUND, LSE_BOUND, QUANTISED_ROW_FACTOR, ROUNDED_SCALE_BOUND, row_errors
 
-__all__ = ["BOUND", "LSE_BOUND", "QUANTISED_ROW_FACTOR", "Random", "assert_rows_within", "row_errors", "same_bits"]
+__all__ = [
+    "BOUND",
+    "LSE_BOUND",
+    "QUANTISED_ROW_FACTOR",
+    "ROUNDED_SCALE_BOUND",
+    "Random",
+    "assert_rows_within",
+    "row_errors",
+    "same_bits",
+]
 
 
 def assert_rows_within(result, expected, bound):

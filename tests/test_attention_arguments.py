@@ -8,7 +8,7 @@ import torch
 
 import cute_kernels as ck
 import ptxcheck
-from tests.test_arguments import every_other, meta, padded, shifted, zeros
+from tests.spoilers import every_other, meta, padded, shifted, zeros
 
 E4M3, F32, I32 = torch.float8_e4m3fn, torch.float32, torch.int32
 

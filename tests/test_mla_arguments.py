@@ -7,7 +7,7 @@ import torch
 
 import cute_kernels as ck
 import ptxcheck
-from tests.test_arguments import cache, every_other, meta, padded, shifted, zeros
+from tests.spoilers import cache, every_other, meta, padded, shifted, zeros
 
 DENSE, SPARSE, SELECTED = ck.mla_decode, ck.sparse_mla, ck.selected_attention
 E4M3 = torch.float8_e4m3fn

@@ -4,6 +4,7 @@ import torch
 
 BOUND = {torch.float16: 2e-3, torch.bfloat16: 1e-2}
 BOUND |= {torch.int8: 2.5e-2, torch.float8_e4m3fn: 7e-2}  # through activations or probabilities of these types
+ROUNDED_SCALE_BOUND = {torch.float16: 4e-3, torch.bfloat16: 3e-2}  # where a scale is multiplied into 16-bit values
 LSE_BOUND = 1e-4
 QUANTISED_ROW_FACTOR = 1.15
 

@@ -8,12 +8,10 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import cute_kernels as ck
 from cute_kernels import reference
-from cute_kernels.reference.accuracy import BOUND
+from cute_kernels.reference.accuracy import BOUND, ROUNDED_SCALE_BOUND
 from cute_kernels.reference.cache import LARGEST, quantise
 from scripts.cases.inputs import PAGE_SIZE, Inputs, gather_pages, tiled
 from scripts.cases.problem import Device, Outputs, Problem, check_rows, total_bytes
-
-SCALED_BOUND = 3e-2  # bf16, with scales that are not powers of two, and scores of unit variance
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,7 +82,7 @@ class Attention(Problem):
         expected, _ = reference.attention(
             self.q.to(torch.bfloat16), self.k, self.v, **self.options, precision=torch.float64
         )
-        bound = BOUND[torch.bfloat16] if self.k_scale is None else SCALED_BOUND
+        bound = (BOUND if self.k_scale is None else ROUNDED_SCALE_BOUND)[torch.bfloat16]
         return check_rows("out", out, expected, BOUND[torch.float8_e4m3fn] if self.q.itemsize == 1 else bound)
 
     @property

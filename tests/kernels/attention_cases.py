@@ -9,11 +9,10 @@ import torch
 import cute_kernels as ck
 from cute_kernels import reference
 from cute_kernels.reference.cache import LARGEST, quantise
-from tests.accuracy import BOUND, LSE_BOUND, Random, assert_rows_within
+from tests.accuracy import BOUND, LSE_BOUND, ROUNDED_SCALE_BOUND, Random, assert_rows_within
 from tests.kernels.cases import BF16, DEVICE, FP16, indices, poisoned
 
 E4M3, E5M2, INT8 = torch.float8_e4m3fn, torch.float8_e5m2, torch.int8
-ROUNDED_SCALE_BOUND = {FP16: 4e-3, BF16: 3e-2}  # times max(1, σ), where a scale is multiplied into 16-bit K and V
 # For tests that run on both kernels. Each is a compilation for each kernel, so there are only two.
 BY_HEAD = {"dim": 128, "dtype": BF16, "kv": E4M3, "scales": "head"}
 BY_TOKEN = {"dim": 64, "dtype": FP16, "kv": INT8, "scales": "token"}

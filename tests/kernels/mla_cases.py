@@ -9,8 +9,8 @@ import torch
 import cute_kernels as ck
 from cute_kernels import reference
 from cute_kernels.ops.mla_attention import KERNELS
-from tests.accuracy import BOUND, LSE_BOUND, Random, assert_rows_within
-from tests.kernels.attention_cases import E4M3, INT8, ROUNDED_SCALE_BOUND
+from tests.accuracy import BOUND, LSE_BOUND, ROUNDED_SCALE_BOUND, Random, assert_rows_within
+from tests.kernels.attention_cases import E4M3, INT8
 from tests.kernels.cases import BF16, DEVICE, FP16, indices, poisoned
 
 SOFTMAX_SCALE = 0.1352338
