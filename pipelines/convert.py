@@ -8,8 +8,8 @@ from cutlass import BFloat16, Float16, Float32, Int32, Numeric, Vector
 
 from pipelines.memory import element_type, vector
 
-_PAIRS = {Float16: "f16x2", BFloat16: "bf16x2"}
-_FLOAT8_PAIRS = {torch.float8_e4m3fn: "e4m3x2", torch.float8_e5m2: "e5m2x2"}
+# PTX's names for two values in one register.
+PAIRS = {Float16: "f16x2", BFloat16: "bf16x2", torch.float8_e4m3fn: "e4m3x2", torch.float8_e5m2: "e5m2x2"}
 
 # A byte with its sign flipped, under 0x64, is the fp16 number 1024 + 128 + value.
 _INT8_TO_FP16 = """{ .reg .b32 biased, low, high, offset; xor.b32 biased, {$r0}, 0x80808080; mov.b32 offset, 0x64806480;
@@ -35,7 +35,7 @@ def widen(words: Vector, stored: torch.dtype, dtype: type[Numeric]) -> Vector:
     if stored is torch.int8:
         code = _INT8_TO_FP16 if dtype is Float16 else _INT8_TO_BF16
     else:
-        code = _FLOAT8.replace("%s", f"{_PAIRS[dtype]}.{_FLOAT8_PAIRS[stored]}")
+        code = _FLOAT8.replace("%s", f"{PAIRS[dtype]}.{PAIRS[stored]}")
     pairs = (
         cute.arch.inline_ptx(code, write_only_types=[Int32, Int32], read_only_args=[w]) for w in words.to_elements()
     )
@@ -45,7 +45,7 @@ def widen(words: Vector, stored: torch.dtype, dtype: type[Numeric]) -> Vector:
 def scale_pairs(words: Vector, factor: Float32, dtype: type[Numeric]) -> Vector:
     """Multiply words of two `dtype` values by `factor`, which is rounded to `dtype` first: mind fp16's range."""
     (pair,) = pack([factor, factor], dtype).to_elements()
-    code = f"mul.{_PAIRS[dtype]} {{$w0}}, {{$r0}}, {{$r1}};"
+    code = f"mul.{PAIRS[dtype]} {{$w0}}, {{$r0}}, {{$r1}};"
     return vector(
         [cute.arch.inline_ptx(code, write_only_types=[Int32], read_only_args=[w, pair]) for w in words.to_elements()]
     )
@@ -62,7 +62,7 @@ def saturate_pairs(words: Vector) -> Vector:
 def pack(values: Sequence[Float32], dtype: type[Numeric], saturate: bool = True) -> Vector:
     """Round fp32 values into words of two `dtype` values."""
     # The first source goes to the upper half.
-    code = f"cvt.rn{'.satfinite' * saturate}.{_PAIRS[dtype]}.f32 {{$w0}}, {{$r1}}, {{$r0}};"
+    code = f"cvt.rn{'.satfinite' * saturate}.{PAIRS[dtype]}.f32 {{$w0}}, {{$r1}}, {{$r0}};"
     bits = [value.bitcast(Int32) for value in values]  # a float operand would cost a move
     pairs = zip(bits[::2], bits[1::2], strict=True)
     return vector([cute.arch.inline_ptx(code, write_only_types=[Int32], read_only_args=list(pair)) for pair in pairs])

@@ -8,9 +8,17 @@ import cutlass.cute as cute
 import torch
 from cutlass import Float32, Int8, Int16, Int32, Uint8, Vector, select_
 
+from pipelines.convert import PAIRS
 from pipelines.memory import vector
 
-_PAIRS = {torch.float8_e4m3fn: "e4m3x2", torch.float8_e5m2: "e5m2x2"}
+
+def larger(a: Float32, b: Float32) -> Float32:
+    """Of two magnitudes. A NaN wins, so that it reaches the result through the scale."""
+    return cutlass.max(a.bitcast(Int32), b.bitcast(Int32)).bitcast(Float32)
+
+
+def magnitude(value: Float32) -> Float32:
+    return (value.bitcast(Int32) & 0x7FFFFFFF).bitcast(Float32)
 
 
 def largest_magnitude(values: Sequence[Float32], lanes: int) -> Float32:
@@ -39,7 +47,7 @@ def to_bytes(scaled: Sequence[Float32], stored: torch.dtype) -> Vector:
     if stored is torch.int8:
         whole = (_convert("cvt.rni.s32.f32 {$w0}, {$r0};", Int32, value) for value in scaled)
         return vector([Int8(cutlass.min(cutlass.max(value, -128), 127)) for value in whole]).bitcast(Uint8)
-    code = f"cvt.rn.satfinite.{_PAIRS[stored]}.f32 {{$w0}}, {{$r1}}, {{$r0}};"  # the first source is the upper byte
+    code = f"cvt.rn.satfinite.{PAIRS[stored]}.f32 {{$w0}}, {{$r1}}, {{$r0}};"  # the first source is the upper byte
     return vector([_convert(code, Int16, *pair) for pair in zip(scaled[::2], scaled[1::2], strict=True)]).bitcast(Uint8)
 
 

@@ -200,11 +200,9 @@ class Ring:
         self.release(fence=False, loc=loc)
 
     @dsl_user_op
-    def peek(self, ahead: bool = False, *, loc: Any = None, ip: Any = None) -> Stage:
-        """As the consumer, wait for the oldest stage that is not handed back, or the one after, and keep it."""
+    def peek(self, *, loc: Any = None, ip: Any = None) -> Stage:
+        """As the consumer, wait for the oldest stage that is not handed back, and keep it."""
         index, phase = self.cursors[1].get()
-        if ahead:
-            index, phase = self._next(index, phase)
         barriers.wait(self.full + index * MBARRIER_BYTES, phase, loc=loc)
         self.consumer.enter(loc)
         return Stage(self.base + index * self.stride, self.empty + index * MBARRIER_BYTES)

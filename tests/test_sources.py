@@ -37,7 +37,7 @@ def new_process(site):
         ("pipelines/pdl.py", True),
         ("cute_kernels/runtime/compiler.py", True),
         ("cute_kernels/kernels/softmax.py", True),  # defines a class in the signature
-        ("cute_kernels/kernels/stream/prolog.py", False),
+        ("cute_kernels/kernels/stream/prolog_up.py", False),
         ("cute_kernels/runtime/executor.py", False),
         ("cute_kernels/ops/attention.py", False),
     ],

@@ -4,20 +4,18 @@ Format, scales and layout are run-time values, so one compiled kernel serves eve
 way and the stores are predicated: a few hundred instructions a token, and no branch.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import cutlass
 import cutlass.cute as cute
 import torch
-from cutlass import BFloat16, Boolean, Float16, Float32, Int16, Int32, Int64, Numeric, Uint8, Vector, select_
+from cutlass import BFloat16, Boolean, Float16, Float32, Int16, Int32, Numeric, Uint8, Vector, select_
 
-from cute_kernels.kernels.paging import OptionalTensor
-from cute_kernels.reference.cache import GROUP, LARGEST, LATENT, MIN_POW2_SCALE, NZ_BYTES, ROPE, CacheViews
+from cute_kernels.kernels.optional import OptionalTensor
+from cute_kernels.kernels.writing import in_pool
+from cute_kernels.reference.cache import GROUP, LARGEST, MIN_POW2_SCALE, NZ_BYTES, ROPE, CacheViews
 from cute_kernels.runtime.executor import Executor
-from cute_kernels.runtime.launch import Launch
-from pipelines import pdl
 from pipelines.integers import divide
 from pipelines.memory import TensorArgument, choose, vector
 from pipelines.quantise import divided, largest_magnitude, to_bytes
@@ -102,7 +100,7 @@ class MlaCacheWriter:
         static = [[self.latent.static_scale(channel + i) for i in range(4)] for channel in channels]
         rope_scales = [self.rope.static_scale(column) for column in columns]
 
-        is_kept, per_token = (slot >= 0) & (Int64(slot) < Int64(self.slots)), self.token_scales.given != 0
+        is_kept, per_token = in_pool(slot, self.slots), self.token_scales.given != 0
         row = divide(Int32(slot), self.page_size)
         for group, channel in enumerate(channels):
             values = latent[group].to(Float32).to_elements()
@@ -119,27 +117,3 @@ class MlaCacheWriter:
         bits = cute.arch.fmax(scale, MIN_POW2_SCALE).bitcast(Int32)
         pow2 = ((bits + 0x7FFFFF) & 0x7F800000).bitcast(Float32)  # any mantissa bit carries into the exponent
         return Float32(select_(self.pow2_scales != 0, pow2, scale))
-
-
-@dataclass(frozen=True)
-class AppendMla:
-    """The writer alone: one warp a token."""
-
-    WARPS = 4
-
-    name: str = "append_mla"
-
-    def describe(self, arguments: Mapping[str, Any]) -> Launch:
-        params = dict(arguments)
-        blocks = params.pop("blocks")
-        return Launch((blocks, 1, 1), self.WARPS * 32, {**params, "inner": params["slots"].shape[1]})
-
-    def run(self, params: Mapping[str, Any]) -> None:
-        pdl.let_next_kernel_start()
-        pdl.wait_for_inputs()
-        index, lane = cute.arch.block_idx()[0] * self.WARPS + cute.arch.warp_idx(), cute.arch.lane_idx()
-        token = divide(cutlass.min(index, params["tokens"] - 1), params["inner"])  # a spare warp writes nothing
-        slot = Int64(select_(index < params["tokens"], Int64(params["slots"].load(token)), Int64(-1)))
-        latent = [params["latent"].load((*token, first + lane * 4), 4) for first in range(0, LATENT, GROUP)]
-        rope = params["rope"].load((*token, 2 * lane), 2).to_elements()
-        params["cache"].write(slot, latent, rope, in_place=True)

@@ -13,7 +13,8 @@ import cutlass.cute as cute
 import torch
 from cutlass import Boolean, Float32, Int32, Vector, select_
 
-from cute_kernels.kernels.paging import MAX_LENGTH, OptionalTensor
+from cute_kernels.kernels.optional import OptionalTensor
+from cute_kernels.runtime.signature import MAX_LENGTH
 from pipelines.integers import clamp
 from pipelines.memory import element_type, vector
 from pipelines.quantise import to_bytes

@@ -18,7 +18,8 @@ import torch
 from cutlass import Boolean, Int32, Int64, select_
 
 from cute_kernels.kernels.merge import Record, Splits
-from cute_kernels.kernels.paging import Keys, Queries, Sequence, Span
+from cute_kernels.kernels.paging import Keys, Sequence
+from cute_kernels.kernels.queries import Queries, Span
 from cute_kernels.kernels.softmax import Mask
 from cute_kernels.runtime.executor import Executor
 from cute_kernels.runtime.signature import INT32_MAX

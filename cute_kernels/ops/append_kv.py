@@ -115,8 +115,8 @@ def _checked(
 
 def kernel_scales(executor: Executor, part: Part | None) -> Any:
     """A part's scales as the kernels take them. None gives some that stand in where there is no cache."""
-    from cute_kernels.kernels.append import Scales
-    from cute_kernels.kernels.paging import OptionalTensor
+    from cute_kernels.kernels.optional import OptionalTensor
+    from cute_kernels.kernels.writing import Scales
 
     table = None if part is None or part.scale is None else part.scale.expand(*part.cache.shape[:3], -1)
     largest = LARGEST[part.cache.dtype] if part and part.computes_scale else 0.0
@@ -124,7 +124,7 @@ def kernel_scales(executor: Executor, part: Part | None) -> Any:
 
 
 def _run_kernel(executor: Executor, keys: Part, values: Part, slots: torch.Tensor) -> None:
-    from cute_kernels.kernels.append import CHANNELS, THREADS, AppendKv, RowFormat, Rows
+    from cute_kernels.kernels.append_kv import CHANNELS, THREADS, AppendKv, RowFormat, Rows
 
     checks.check_kernel_dtype("k", keys.new.dtype)
     if slots.numel() == 0 or keys.cache.numel() == 0:

@@ -27,7 +27,8 @@ def prepare(executor: Executor, call: AttentionCall) -> Callable[[], None]:
     from cute_kernels.kernels.narrow.config import BOX_ROWS
     from cute_kernels.kernels.narrow.format import Format, Scales
     from cute_kernels.kernels.narrow.launcher import Decode
-    from cute_kernels.kernels.paging import Keys, Queries, Share
+    from cute_kernels.kernels.paging import Keys
+    from cute_kernels.kernels.queries import Queries, Share
     from cute_kernels.kernels.softmax import Logits, Mask
 
     k_scale, v_scale = (None if scale is None else scale.values for scale in (call.k_scale, call.v_scale))

@@ -24,12 +24,14 @@ def refusal(call: AttentionCall) -> str | None:
 
 def prepare(executor: Executor, call: AttentionCall) -> Callable[[], None]:
     from cute_kernels.kernels import loader
-    from cute_kernels.kernels.paging import Keys, OptionalTensor, Queries, Share
+    from cute_kernels.kernels.optional import OptionalTensor
+    from cute_kernels.kernels.paging import Keys
     from cute_kernels.kernels.prefill.config import BLOCK_KEYS, PrefillConfig
     from cute_kernels.kernels.prefill.feed import Source
     from cute_kernels.kernels.prefill.kernel import PrefillAttention
     from cute_kernels.kernels.prefill.results import Results
     from cute_kernels.kernels.prefill.schedule import Schedule
+    from cute_kernels.kernels.queries import Queries, Share
     from cute_kernels.kernels.softmax import Logits, Mask
 
     key_groups, value_groups = _multiplied(call.k_scale), _multiplied(call.v_scale)

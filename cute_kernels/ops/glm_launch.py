@@ -27,7 +27,7 @@ def run(executor: Executor, call: "GlmCall") -> None:
 
 
 def _prepare(executor: Executor, call: "GlmCall", tokens: int, heads: Any, source: Any) -> list[Callable[[], None]]:
-    from cute_kernels.kernels import glm_norm
+    from cute_kernels.kernels.stream import glm_norm
     from cute_kernels.kernels.stream.config import COMPUTED_SLABS, FEW_TOKENS, ROWS, SLAB, Input
     from cute_kernels.kernels.stream.glm import GlmQkv, glm_config
     from cute_kernels.kernels.stream.inputs import Activations
@@ -57,7 +57,7 @@ def _prepare(executor: Executor, call: "GlmCall", tokens: int, heads: Any, sourc
 
 
 def _check_sizes(call: "GlmCall") -> None:
-    from cute_kernels.kernels.glm_norm import Normalise
+    from cute_kernels.kernels.stream.glm_norm import Normalise
 
     checks.check_tensor("hidden_states", call.x, (torch.bfloat16,), (...,))
     if call.x.shape[1] % 16 or call.x.shape[1] > Normalise.MAX_HIDDEN:
@@ -70,8 +70,8 @@ def _check_sizes(call: "GlmCall") -> None:
 
 
 def _input_norm(executor: Executor, call: "GlmCall") -> Any:
-    from cute_kernels.kernels.glm_norm import InputNorm
-    from cute_kernels.kernels.paging import OptionalTensor
+    from cute_kernels.kernels.optional import OptionalTensor
+    from cute_kernels.kernels.stream.glm_norm import InputNorm
 
     w, residual = call.w, OptionalTensor.of(executor, call.residual, 2, call.x.dtype)
     vectors = (w.norm_weight, w.norm_bias, w.input_scale_reciprocal, w.input_offset)
@@ -79,7 +79,7 @@ def _input_norm(executor: Executor, call: "GlmCall") -> Any:
 
 
 def _heads(executor: Executor, call: "GlmCall") -> Any:
-    from cute_kernels.kernels.paging import OptionalTensor
+    from cute_kernels.kernels.optional import OptionalTensor
     from cute_kernels.kernels.stream.glm import Heads
 
     w, (q, k, v, _) = call.w, call.outputs

@@ -14,7 +14,8 @@ from cute_kernels.runtime.executor import Executor
 
 if TYPE_CHECKING:  # importing the kernels imports the DSL, which CPU users do without
     from cute_kernels.kernels.factor import Factor
-    from cute_kernels.kernels.paging import Keys, Queries
+    from cute_kernels.kernels.paging import Keys
+    from cute_kernels.kernels.queries import Queries
     from cute_kernels.kernels.softmax import Logits, Mask
 
 Scalar = torch.Tensor | float  # a tensor is fp32 and has no dimensions
@@ -133,7 +134,7 @@ class MlaCall:
         return Keys.of(executor, pool, source.block_table, source.seq_lens, None, max_box_rows)
 
     def queries(self, executor: Executor) -> "Queries":
-        from cute_kernels.kernels.paging import Queries
+        from cute_kernels.kernels.queries import Queries
 
         return Queries.of(executor, self.q_nope, self.cu_seqlens_q)
 

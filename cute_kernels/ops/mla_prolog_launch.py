@@ -53,11 +53,12 @@ def _prepare(
 ) -> list[Callable[[], None]]:
     """The kernels are chosen for a `planned` grid of tokens, which is the real one unless this is a rehearsal."""
     from cute_kernels.kernels.cache_writer import MlaCacheWriter
-    from cute_kernels.kernels.paging import OptionalTensor
+    from cute_kernels.kernels.optional import OptionalTensor
     from cute_kernels.kernels.stream.inputs import Activations
     from cute_kernels.kernels.stream.linear import Peaks
     from cute_kernels.kernels.stream.norm import Norm
-    from cute_kernels.kernels.stream.prolog import Down, Up
+    from cute_kernels.kernels.stream.prolog_down import Down
+    from cute_kernels.kernels.stream.prolog_up import Up
     from cute_kernels.ops.stream_plan import activations_for, as_bytes, plan, scratch
 
     w, grid, (q_nope, q_rope, cq), tokens = call.w, call.x.shape[:2], outputs, len(outputs[0])

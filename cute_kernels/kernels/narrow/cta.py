@@ -15,7 +15,7 @@ from cute_kernels.kernels.loader import Source
 from cute_kernels.kernels.narrow import config as budget
 from cute_kernels.kernels.narrow.config import NarrowConfig
 from cute_kernels.kernels.narrow.format import Chunk
-from cute_kernels.kernels.paging import OptionalTensor
+from cute_kernels.kernels.optional import OptionalTensor
 from cute_kernels.kernels.softmax import Logits
 from cute_kernels.kernels.split_kv import Item, Schedule
 from pipelines import mma

@@ -10,7 +10,9 @@ from cute_kernels.kernels.loader import Source, Way, rows_of
 from cute_kernels.kernels.narrow.config import NarrowConfig
 from cute_kernels.kernels.narrow.format import KEYS, Format
 from cute_kernels.kernels.narrow.kernel import NarrowAttention
-from cute_kernels.kernels.paging import Keys, OptionalTensor, Queries
+from cute_kernels.kernels.optional import OptionalTensor
+from cute_kernels.kernels.paging import Keys
+from cute_kernels.kernels.queries import Queries
 from cute_kernels.kernels.softmax import Logits, Mask
 from cute_kernels.kernels.split_kv import Schedule, Tiling
 from cute_kernels.runtime.executor import Executor

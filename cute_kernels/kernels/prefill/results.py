@@ -8,7 +8,7 @@ import torch
 from cutlass import Float32, Int32, select_
 
 from cute_kernels.kernels.prefill.config import LANES
-from cute_kernels.kernels.prefill.softmax import own_half
+from cute_kernels.kernels.prefill.schedule import own_half
 from cute_kernels.kernels.row_softmax import times
 from pipelines import tmem
 from pipelines.memory import SECTOR_BYTES, TensorArgument, vector

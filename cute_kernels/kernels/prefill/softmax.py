@@ -1,7 +1,8 @@
-"""One softmax thread's part of a tile: its scores come from TMEM, and its P goes to TMEM or to shared memory."""
+"""The softmax role. Each thread has one query row, or half of a folded one."""
 
 import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import cutlass
 import cutlass.cute as cute
@@ -10,35 +11,64 @@ from cutlass import Boolean, Float32, Int32, Vector, select_
 from cute_kernels.kernels.converter import Rows
 from cute_kernels.kernels.paging import MIN_PAGE_SIZE
 from cute_kernels.kernels.prefill.config import KEYS, PrefillConfig
-from cute_kernels.kernels.prefill.schedule import Row
-from cute_kernels.kernels.row_softmax import WORD, Partners, RowSoftmax, bits_between, times
-from cute_kernels.kernels.softmax import Logits
+from cute_kernels.kernels.prefill.cta import Cta
+from cute_kernels.kernels.prefill.schedule import Item, Row, own_half, own_row
+from cute_kernels.kernels.row_softmax import WORD, Partners, RowSoftmax, bits_between, rescale, times
+from cute_kernels.kernels.softmax import Logits, sink_logit
 from pipelines import mma, tmem
-from pipelines.memory import vector
+from pipelines.memory import GlobalTensor, vector
 from pipelines.reduce import Combine
-from pipelines.roles import thread_in_group, warp_in_group
+from pipelines.ring import Ring
 
 
-def own_row(config: PrefillConfig) -> Int32:
-    return thread_in_group() & (config.rows - 1)
+def softmax(cta: Cta) -> None:
+    cta.items.for_each(partial(_attend, cta))
 
 
-def own_half(config: PrefillConfig) -> Int32:
-    """Of a folded row."""
-    return warp_in_group() >> 1 if config.is_folded else Int32(0)
+@cute.jit
+def _attend(cta: cutlass.Constexpr, item: cutlass.Constexpr) -> None:
+    p, config, query_tile = cta.p, cta.config, cute.arch.warp_idx() >> 2
+    scores, weights = Ring.select(cta.scores, query_tile), Ring.select(cta.weights, query_tile)
+    output = cta.output + query_tile * config.own_channels
+    row, (first, end) = p.schedule.row(item, query_tile, own_row(config)), p.schedule.tiles(item, query_tile)
+    logits = replace(p.logits, scale=p.logits.scale * _of_head(p.key_scales, item))
+    own = _Softmax.start(config, row, logits, cta.partners)
+    entry = p.schedule.keys.entry(item.keys, _probed_key(config, first), MIN_PAGE_SIZE)
+    for tile in cutlass.range(first, end, unroll=1):
+        page = p.schedule.keys.place(item.keys, _probed_key(config, tile), MIN_PAGE_SIZE, entry)
+        entry = p.schedule.keys.entry(item.keys, _probed_key(config, tile + 1), MIN_PAGE_SIZE)
+        with scores.wait() as stage:
+            own.read(stage.address)
+        factor, words = own.weigh(tile, page.exists)
+        is_stale = ~cute.arch.vote_all_sync((factor == 1) | (tile == first) | ~row.exists)
+        with weights.acquire() as stage:
+            own.write(stage.address, words)
+            if is_stale:
+                rescale(output, config.own_channels, factor)
+
+    factor, lse = own.finish(sink_logit(p.sinks, row.index[2], row.exists))
+    factor = factor * p.out_scale * _of_head(p.value_scales, item)
+    weights.drain()
+    tmem.fence_after_sync()
+    p.results.store(config, row, output, factor, lse)
+    tmem.fence_before_sync()
+
+
+def _of_head(scales: GlobalTensor | None, item: Item) -> Float32:
+    return Float32(1 if scales is None else scales.load((item.kv_head,)))
 
 
 def _first_key(config: PrefillConfig, tile: Int32) -> Int32:
     return tile * KEYS + own_half(config) * config.own_keys
 
 
-def probed_key(config: PrefillConfig, tile: Int32) -> Int32:
+def _probed_key(config: PrefillConfig, tile: Int32) -> Int32:
     """The key whose page this lane looks up. A warp's first lanes between them meet every page of its keys."""
     return _first_key(config, tile) + (cute.arch.lane_idx() * MIN_PAGE_SIZE & (config.own_keys - 1))
 
 
 @dataclass(frozen=True)
-class Softmax:
+class _Softmax:
     config: PrefillConfig
     row: Row
     logits: Logits
@@ -47,7 +77,7 @@ class Softmax:
     partners: Partners
 
     @classmethod
-    def start(cls, config: PrefillConfig, row: Row, logits: Logits, partners: Partners) -> "Softmax":
+    def start(cls, config: PrefillConfig, row: Row, logits: Logits, partners: Partners) -> "_Softmax":
         is_linear = ~logits.has_cap & (logits.scale > 0)
         scale = Float32(select_(is_linear, logits.scale, 1.0))
         return cls(config, row, logits, is_linear, RowSoftmax.start(config.own_keys, config.dtype, scale), partners)

@@ -13,16 +13,16 @@ from typing import Any
 import cutlass
 import cutlass.cute as cute
 import torch
-from cutlass import BFloat16, Boolean, Float32, Int32, Int64, Vector, if_generate, select_
+from cutlass import BFloat16, Boolean, Float32, Int32, Vector, if_generate, select_
 
-from cute_kernels.kernels.append import Scales
-from cute_kernels.kernels.glm_norm import NormStage
-from cute_kernels.kernels.paging import OptionalTensor
+from cute_kernels.kernels.optional import OptionalTensor
 from cute_kernels.kernels.stream.config import Input, StreamConfig
+from cute_kernels.kernels.stream.glm_norm import NormStage
 from cute_kernels.kernels.stream.inputs import Activations
 from cute_kernels.kernels.stream.kernel import StreamKernel, weight_map
 from cute_kernels.kernels.stream.parts import Operator, Piece, Product
 from cute_kernels.kernels.stream.schedule import Item, Schedule
+from cute_kernels.kernels.writing import Scales, in_pool
 from cute_kernels.reference.glm import EPS, HEAD_DIM
 from pipelines.cluster import COLUMNS
 from pipelines.integers import divide
@@ -151,8 +151,7 @@ class Heads:
 
     def _cache(self, part: Int32, head: Int32, token: Int32, values: Vector) -> None:
         slot = self.slots.values.load((token,))
-        is_kept = (slot >= 0) & (Int64(slot) < Int64(self.pool_slots))
-        row = (*divide(Int32(slot), self.page_size), head)
+        is_kept, row = in_pool(slot, self.pool_slots), (*divide(Int32(slot), self.page_size), head)
         k, v = (partial(cache.write, is_kept, row, values) for cache in (self.k_cache, self.v_cache))
         if_generate(part == 1, k, v)
 

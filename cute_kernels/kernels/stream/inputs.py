@@ -1,4 +1,4 @@
-"""Activations that TMA loads, and their input stage: it quantises them if need be, and gives each token's factor."""
+"""The input warps, and their stage for activations that TMA loads: it quantises them, or gives each token's factor."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -11,13 +11,16 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int16, Int32, if_generate
 
+from cute_kernels.kernels.stream.codes import LANES, SPAN, Scale, scale_for, smoothed
 from cute_kernels.kernels.stream.config import FEW_TOKENS, SLAB, TABLE_BYTES, TABLES_BYTES, Input, StreamConfig
+from cute_kernels.kernels.stream.cta import Cta
 from cute_kernels.kernels.stream.norm import Norm, normalised, row_loads
 from cute_kernels.kernels.stream.parts import Feed
-from cute_kernels.kernels.stream.quantise import LANES, SPAN, Scale, Unquantised, scale_for, smoothed
+from cute_kernels.kernels.stream.quantise import Unquantised
 from cute_kernels.kernels.stream.schedule import Schedule
 from cute_kernels.runtime.launch import TensorMap
-from pipelines import mma
+from pipelines import mma, pdl
+from pipelines.barriers import NamedBarrier
 from pipelines.integers import divide
 from pipelines.loops import nonempty_range
 from pipelines.memory import (
@@ -37,6 +40,18 @@ from pipelines.tma import TmaMap
 _AT_ONCE = GROUP_THREADS // LANES  # tokens
 _ROW_BATCH = 3  # loads in flight of a row, each with its tables
 _LARGEST = "{ .reg .f32 a, b; abs.f32 a, {$r1}; abs.f32 b, {$r2}; max.NaN.f32 {$w0}, {$r0}, a, b; }"
+
+
+def stage_inputs(cta: Cta) -> None:
+    if any(share.product.stage for share in cta.first_shares(cta.side)):
+        pdl.wait_for_inputs()
+    rings, barrier = (cta.raw, cta.activations, cta.factors), NamedBarrier(2, GROUP_THREADS)
+    for share in cta.shares(cta.side):
+        if share.product.stage is not None:
+            for _ in share.passes():
+                slabs, buffers = (share.first, share.end), (cta.at["notes"], cta.at["scratch"])
+                share.product.stage(Feed(cta.config, share.item, *slabs, *rings, *buffers, barrier, cta.mailboxes))
+    cta.operator.side_job()
 
 
 @dataclass(frozen=True)

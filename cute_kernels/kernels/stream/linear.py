@@ -12,11 +12,11 @@ from cute_kernels.kernels.stream.config import StreamConfig
 from cute_kernels.kernels.stream.inputs import Activations
 from cute_kernels.kernels.stream.kernel import StreamKernel, weight_map
 from cute_kernels.kernels.stream.parts import Operator, Piece, Product, TokenRow
-from cute_kernels.kernels.stream.quantise import larger, magnitude
 from cute_kernels.kernels.stream.schedule import Item, Schedule
 from pipelines.cluster import COLUMNS
 from pipelines.integers import ceil_divide, divide
 from pipelines.memory import GlobalTensor, TensorArgument
+from pipelines.quantise import larger, magnitude
 from pipelines.roles import thread_in_group
 from pipelines.tma import TmaMap
 

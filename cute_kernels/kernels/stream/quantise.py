@@ -1,87 +1,29 @@
-"""Dynamic quantisation of activations: the arithmetic, and a kernel that does it ahead of a product of many tokens."""
+"""The kernel that quantises activations ahead of a product of many tokens."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import cutlass
 import cutlass.cute as cute
 import torch
-from cutlass import Float32, Int32, Vector, select_
+from cutlass import Float32, Int32
 
+from cute_kernels.kernels.stream.codes import LANES, SPAN, Scale, scale_for, smoothed
 from cute_kernels.kernels.stream.config import SLAB
 from cute_kernels.kernels.stream.norm import Norm
-from cute_kernels.reference.cache import LARGEST
 from cute_kernels.runtime.launch import Launch
 from pipelines import pdl
 from pipelines.barriers import NamedBarrier
 from pipelines.integers import divide
 from pipelines.loops import nonempty_range
-from pipelines.memory import GlobalTensor, Registers, SharedLayout, TensorArgument, vector
-from pipelines.quantise import largest_magnitude, to_bytes
+from pipelines.memory import GlobalTensor, Registers, SharedLayout, TensorArgument
+from pipelines.quantise import larger, largest_magnitude
 from pipelines.reduce import GroupReducer
 from pipelines.roles import GROUP_THREADS, thread_in_group
 
-LANES, SPAN = 16, 8  # half a warp takes a slab of one token, at eight channels a thread
-_TINY = 1e-37  # a smaller scale may have no finite inverse, and gives codes of zero
 _BATCH = 4  # loads in flight
 _SHARED = SharedLayout({"scratch": GroupReducer.BYTES})
-
-_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low byte, far sooner than a conversion would
-_LOW_BYTES = """{ .reg .b32 low, high; prmt.b32 low, {$r0}, {$r1}, 0x40; prmt.b32 high, {$r2}, {$r3}, 0x40;
-prmt.b32 {$w0}, low, high, 0x5410; }"""
-
-
-def larger(a: Float32, b: Float32) -> Float32:
-    """Of two magnitudes. A NaN wins, so that it reaches the result through the scale."""
-    return cutlass.max(a.bitcast(Int32), b.bitcast(Int32)).bitcast(Float32)
-
-
-def magnitude(value: Float32) -> Float32:
-    return (value.bitcast(Int32) & 0x7FFFFFFF).bitcast(Float32)
-
-
-@dataclass(frozen=True)
-class Scale:
-    value: Float32
-    inverse: Float32
-
-    @classmethod
-    def of(cls, value: Float32) -> "Scale":
-        return cls(value, Float32(select_(value > _TINY, 1 / value, 0.0)))
-
-    def codes(self, values: Sequence[Float32], stored: torch.dtype) -> Vector:
-        """The words of values / scale, which is within the type's range because no value passes the peak."""
-        pairs = list(map(self._divide, zip(values[::2], values[1::2], strict=True)))
-        if stored is not torch.int8:
-            return to_bytes([value for pair in pairs for value in pair], stored).bitcast(Int32)
-        return rounded_to_int8(pairs)
-
-    def _divide(self, pair: tuple[Float32, Float32]) -> tuple[Float32, Float32]:
-        """16-bit values often land on a tie, so the product with the inverse gets one step of Newton's method."""
-        estimate = cute.arch.mul_packed_f32x2(pair, (self.inverse,) * 2)
-        remainder = cute.arch.fma_packed_f32x2(estimate, (-self.value,) * 2, pair)
-        return cute.arch.fma_packed_f32x2(remainder, (self.inverse,) * 2, estimate)
-
-
-def rounded_to_int8(pairs: Sequence[tuple[Float32, Float32]]) -> Vector:
-    """The words of values that are already within its range."""
-    bits = [value.bitcast(Int32) for pair in pairs for value in cute.arch.add_packed_f32x2(pair, (_ROUNDER,) * 2)]
-    words = (bits[i : i + 4] for i in range(0, len(bits), 4))
-    return vector([cute.arch.inline_ptx(_LOW_BYTES, write_only_types=[Int32], read_only_args=each) for each in words])
-
-
-def scale_for(peak: Float32, stored: torch.dtype) -> Float32:
-    return peak / LARGEST[stored]
-
-
-def smoothed(values: Vector, smooth: Vector | None) -> list[Float32]:
-    floats = values.to(Float32).to_elements()
-    if smooth is None:
-        return list(floats)
-    factors = smooth.to_elements()
-    pairs = ((tuple(floats[i : i + 2]), tuple(factors[i : i + 2])) for i in range(0, len(floats), 2))
-    return [product for pair in pairs for product in cute.arch.mul_packed_f32x2(*pair)]
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import cutlass.cute as cute
 import torch
 from cutlass import Int32, Numeric
 
+from cute_kernels.kernels.converter import Rows
 from cute_kernels.kernels.stream.config import SLAB
 from cute_kernels.kernels.stream.cta import Cta, Share
 from pipelines import mma, tmem
@@ -30,8 +31,7 @@ def widen_slab(cta: Cta, share: Share) -> None:
 
 def _widen_rows(tile: Int32, target: Int32, stored: torch.dtype, dtype: type[Numeric]) -> None:
     for first in range(0, SLAB, 32):
-        chunks = (load_shared(swizzled(tile, thread_in_group(), first + i, SLAB), Int32, 4) for i in (0, 16))
-        words = widen(vector([word for chunk in chunks for word in chunk.to_elements()]), stored, dtype)
+        words = widen(Rows(tile, SLAB).load(thread_in_group(), 32, first), stored, dtype)
         tmem.store(target + first // stored.itemsize // 2, words, wait=first + 32 == SLAB)
 
 

@@ -11,9 +11,9 @@ from typing import Any
 import cutlass
 import cutlass.cute as cute
 import torch
-from cutlass import Boolean, Float32, Int32, Int64, Vector, const_expr, select_
+from cutlass import Boolean, Float32, Int32, Vector, const_expr
 
-from cute_kernels.kernels.paging import OptionalTensor
+from cute_kernels.kernels.writing import Scales, in_pool
 from cute_kernels.reference.cache import LARGEST
 from cute_kernels.runtime.launch import Launch
 from pipelines import pdl
@@ -43,23 +43,6 @@ class RowFormat:
     def loads(self) -> int:
         """To a thread."""
         return -(-self.width // (self.lanes * CHANNELS))
-
-
-@dataclass(frozen=True)
-class Scales:
-    """A cache's scales. Whether they are one number, read, or computed and written is a run-time choice."""
-
-    stored: OptionalTensor  # [pages, page, heads, groups]
-    constant: Float32  # where there is no tensor
-    largest: Float32  # code, if they are computed, or else zero
-
-    def settle(self, wanted: Boolean, index: tuple[Int32, ...], amax: Float32, writes: Boolean) -> Float32:
-        """What a group's values are divided by. One of its threads `writes` a computed scale."""
-        is_computed, table = self.largest != 0, self.stored.values
-        given = self.stored.load_if(wanted & (self.largest == 0), index).to(Float32)
-        own = (amax / self.largest).to(table.dtype)  # as it is stored, which is what a reader multiplies by
-        table.store_bits_if(wanted & is_computed & writes, index, own)
-        return Float32(select_(is_computed, own.to(Float32), self.stored.otherwise(given, self.constant)))
 
 
 @dataclass(frozen=True)
@@ -125,7 +108,7 @@ class _Append:
         parts = ((self.k, self.formats.k), (self.v, self.formats.v))
         pieces = [self._load(rows, format, index, place) for rows, format in parts]
 
-        is_kept = (thread < self.threads) & (slot >= 0) & (Int64(slot) < Int64(self.pool_slots))
+        is_kept = (thread < self.threads) & in_pool(slot, self.pool_slots)
         row = divide(Int32(slot), self.page_size)
         for (rows, format), piece in zip(parts, pieces, strict=True):
             amax = Float32(0)

@@ -13,10 +13,10 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import BFloat16, Boolean, Float32, Int32, Vector, if_generate, select_
 
-from cute_kernels.kernels.paging import OptionalTensor
+from cute_kernels.kernels.optional import OptionalTensor
+from cute_kernels.kernels.stream.codes import SPAN, rounded_to_int8
 from cute_kernels.kernels.stream.config import COMPUTED_SLABS, SLAB
 from cute_kernels.kernels.stream.parts import Feed
-from cute_kernels.kernels.stream.quantise import rounded_to_int8
 from cute_kernels.reference.glm import EPS
 from cute_kernels.runtime.launch import Launch
 from pipelines import pdl
@@ -35,7 +35,6 @@ from pipelines.memory import (
 from pipelines.reduce import inverse_rms, sum_of_squares, warp_sum
 from pipelines.roles import thread_in_group, warp_in_group
 
-SPAN = 8  # channels to a load: 16 bytes
 SPLIT = 8  # CTAs along the depth
 STAGE_TOKENS = 8  # half a warp each
 
