@@ -1,6 +1,7 @@
 """Launches the kernels of a checked `glm_qkv` or `attention_pre_quant` call."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -9,10 +10,14 @@ from cute_kernels.ops import checks
 from cute_kernels.ops.append_kv import Part, kernel_scales
 from cute_kernels.reference.glm import HEAD_DIM
 from cute_kernels.runtime.executor import Executor
-from cute_kernels.runtime.target import LARGE_CLUSTER_SHARE
+from cute_kernels.runtime.target import LARGE_CLUSTER_SHARE, Target
 
 if TYPE_CHECKING:
+    from cute_kernels.kernels.stream.config import StreamConfig
+    from cute_kernels.kernels.stream.schedule import Schedule
     from cute_kernels.ops.glm import GlmCall
+
+_CLUSTER_WAVES = 2  # beyond which a head is done sooner by one CTA than by a cluster
 
 
 def run(executor: Executor, call: "GlmCall") -> None:
@@ -27,33 +32,42 @@ def run(executor: Executor, call: "GlmCall") -> None:
 
 
 def _prepare(executor: Executor, call: "GlmCall", tokens: int, heads: Any, source: Any) -> list[Callable[[], None]]:
-    from cute_kernels.kernels.stream import glm_norm
-    from cute_kernels.kernels.stream.config import COMPUTED_SLABS, FEW_TOKENS, ROWS, SLAB, Input
-    from cute_kernels.kernels.stream.glm import GlmQkv, glm_config
+    from cute_kernels.kernels.stream.config import Input
+    from cute_kernels.kernels.stream.glm import GlmQkv
+    from cute_kernels.kernels.stream.glm_norm import Normalise
     from cute_kernels.kernels.stream.inputs import Activations
-    from cute_kernels.kernels.stream.schedule import Schedule
 
-    w, hidden, units, sms, launches = call.w, call.x.shape[1], sum(call.w.heads), executor.target.sms, []
-    slabs = -(-hidden // SLAB)
-    clusters = max(2 * round(sms * LARGE_CLUSTER_SHARE) // glm_norm.SPLIT, 1)  # an SM holds two CTAs
+    (config, schedule), hidden, launches = _plan(executor.target, call, tokens), call.x.shape[1], []
+    if config.input is Input.LOADED:
+        codes = executor.empty((tokens, hidden), torch.uint8)
+        launches.append(executor.prepare(Normalise(), norm=source, codes=codes))
+        source = Activations(codes[None, :, None])
+    weights = (call.w.weight if config.transposed else call.w.weight.T).view(torch.uint8)[None]
+    arguments = {"schedule": schedule, "weights": weights, "source": source, "heads": heads, "hidden": hidden}
+    return [*launches, executor.prepare(GlmQkv("glm_qkv", config), **arguments)]
+
+
+def _plan(target: Target, call: "GlmCall", tokens: int) -> tuple["StreamConfig", "Schedule"]:
+    from cute_kernels.kernels.stream.config import COMPUTED_SLABS, FEW_TOKENS, ROWS, SLAB, Input
+    from cute_kernels.kernels.stream.glm import glm_config
+    from cute_kernels.kernels.stream.glm_norm import SPLIT
+    from cute_kernels.kernels.stream.schedule import Schedule
+    from pipelines.cluster import COLUMNS
+
+    config = partial(glm_config, widened=target.arch == "sm_103a", transposed=call.w.weight.stride(0) != 1)
+    units, slabs = sum(call.w.heads), -(-call.x.shape[1] // SLAB)
+    clusters = max(2 * round(target.sms * LARGE_CLUSTER_SHARE) // SPLIT, 1)  # an SM holds two CTAs
+    on_clusters = Schedule.plan(1, tokens, units, clusters, FEW_TOKENS)
     # Every cluster reads the residual, so one launch cannot also write it in place.
     in_place = any(each is not None and checks.may_overlap(call.outputs[3], each) for each in (call.x, call.residual))
-    if tokens <= FEW_TOKENS and not in_place and glm_norm.SPLIT <= slabs <= glm_norm.SPLIT * COMPUTED_SLABS:
-        input, tile, split = Input.COMPUTED, FEW_TOKENS, glm_norm.SPLIT
-        schedule = Schedule.plan(1, tokens, units, clusters, tile)
-    else:
-        codes = executor.empty((tokens, hidden), torch.uint8)
-        launches.append(executor.prepare(glm_norm.Normalise(), norm=source, codes=codes))
-        input, source = Input.LOADED, Activations(codes[None, :, None])
-        splits = slabs >= glm_norm.SPLIT and (tokens <= FEW_TOKENS or units * -(-tokens // FEW_TOKENS) <= 2 * clusters)
-        tile, split = (FEW_TOKENS, glm_norm.SPLIT) if splits else (ROWS, 1)
-        schedule = Schedule.plan(1, tokens, units, clusters if splits else sms, tile)
-
-    transposed = w.weight.stride(0) != 1
-    kernel = GlmQkv("glm_qkv", glm_config(tile, split, input, executor.target.arch == "sm_103a", transposed))
-    weights = (w.weight if transposed else w.weight.T).view(torch.uint8)[None]
-    arguments = {"schedule": schedule, "weights": weights, "source": source, "heads": heads, "hidden": hidden}
-    return [*launches, executor.prepare(kernel, **arguments)]
+    if tokens <= FEW_TOKENS and not in_place and SPLIT <= slabs <= SPLIT * COMPUTED_SLABS:
+        return config(FEW_TOKENS, SPLIT, Input.COMPUTED), on_clusters
+    if slabs >= SPLIT and on_clusters.items <= _CLUSTER_WAVES * clusters:
+        return config(FEW_TOKENS, SPLIT, Input.LOADED), on_clusters
+    # The shortest tiles that make no more waves than the longest.
+    waves = -(-Schedule.plan(1, tokens, units, target.sms, ROWS).items // target.sms)
+    tile = max(-(-tokens // (waves * target.sms // units * COLUMNS)) * COLUMNS, FEW_TOKENS)
+    return config(ROWS, 1, Input.LOADED), Schedule.plan(1, tokens, units, target.sms, tile)
 
 
 def _check_sizes(call: "GlmCall") -> None:
