@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
-from cute_kernels.kernels.stream.config import FEW_TOKENS, ROWS, SLAB, Input, StreamConfig
+from cute_kernels.kernels.stream.config import BOXES_AHEAD, FEW_TOKENS, ROWS, SLAB, Input, StreamConfig
 from cute_kernels.kernels.stream.inputs import Activations
 from cute_kernels.kernels.stream.norm import Norm
 from cute_kernels.kernels.stream.quantise import Quantise, Unquantised
@@ -20,7 +20,7 @@ from pipelines.cluster import COLUMNS
 from pipelines.roles import GROUP_WARPS
 
 # For ranking plans, in clocks and in bytes a clock for one SM.
-_LINK_RATE, _L2_RATE = 64, 46
+_LINK_RATE, _L2_RATE, _HBM_RATE = 64, 46, 25
 _EXCHANGE, _QUANTISE_SLAB, _FINISH_TOKEN = 700, 250, 12
 _MIDDLE_LIMITS = (128, 256, 512, 1024)  # tokens, at one of which the middle kernel gives way
 REHEARSED_TOKENS = (1, 2 * FEW_TOKENS, _MIDDLE_LIMITS[0], _MIDDLE_LIMITS[-1] + 1)  # between them, they get every kernel
@@ -110,6 +110,12 @@ class _Problem:
         finishing = (exchanging + results * _FINISH_TOKEN * columns / config.split) / config.sides
         return -(-schedule.items // schedule.clusters) * (streaming + finishing)
 
+    def late_clocks(self, config: StreamConfig) -> float:
+        """What HBM takes for the weights that a half-SM kernel has not asked for when the previous kernel ends."""
+        plan = _cheapest(self, config, (1, 1))
+        early = plan.schedule.clusters * config.cluster * (config.weight_stages + BOXES_AHEAD) * plan.rows
+        return max(self.heads * self.features * self.slabs(config) - early, 0) * SLAB / (self.sms * _HBM_RATE)
+
 
 @functools.lru_cache(maxsize=256)
 def _variants(problem: _Problem, few: StreamConfig) -> list[tuple[float, StreamConfig]]:
@@ -122,17 +128,17 @@ def _variants(problem: _Problem, few: StreamConfig) -> list[tuple[float, StreamC
         return list(filter(problem.allows, configs))
 
     def loss(limit: int, config: StreamConfig) -> float:
-        sizes = (tokens for tokens in (2 * FEW_TOKENS, *_MIDDLE_LIMITS) if tokens <= limit)
+        sizes = (tokens for tokens in (few.tokens + FEW_TOKENS, *_MIDDLE_LIMITS) if tokens <= limit)
         return sum(math.log(clocks(config, tokens) / clocks(many, tokens)) for tokens in sizes)
 
-    alone = dataclasses.replace(few, tokens=ROWS, input=Input.LOADED)
+    tokens = FEW_TOKENS if few.chain_depth else few.tokens  # the exchange takes the room of a longer chained tile
+    fews = allowed(few, *(dataclasses.replace(few, tokens=tokens, split=n) for n in (2, 4)))
+    few = min(fews, key=lambda config: clocks(config, 1) + problem.late_clocks(config))
+    alone = dataclasses.replace(few, tokens=ROWS, split=1, input=Input.LOADED)
     kinds = allowed(alone, *([dataclasses.replace(alone, pair=True)] if alone.can_pair else []))
     many, splits = kinds[-1], [1] if few.chain_depth else [1, 2, 4]
     middles = allowed(*(dataclasses.replace(kind, split=n) for kind in kinds for n in splits))
     limit, middle = min(itertools.product(_MIDDLE_LIMITS, middles), key=lambda choice: loss(*choice))
-    tokens = FEW_TOKENS if few.chain_depth else few.tokens  # the exchange takes the room of a longer chained tile
-    fews = allowed(few, *(dataclasses.replace(few, tokens=tokens, split=n) for n in (2, 4)))
-    few = min(fews, key=lambda config: clocks(config, 1))
     return [(few.tokens, few), (limit, middle), (math.inf, many)]
 
 
