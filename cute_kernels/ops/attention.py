@@ -1,25 +1,16 @@
 """Attention with 16-bit queries on an 8-bit or 16-bit KV cache: dense, ragged or paged."""
 
-import dataclasses
-import itertools
-import math
 import numbers
-from types import ModuleType
 
 import torch
 
 from cute_kernels import reference
-from cute_kernels.ops import attention_decode, attention_prefill, checks, fakes, kv
+from cute_kernels.ops import attention_launch, checks, fakes, kv
 from cute_kernels.ops.attention_call import AttentionCall, Scale
 from cute_kernels.ops.checks import FLOATS, INDICES, check_tensor
 from cute_kernels.ops.registry import operator
-from cute_kernels.runtime.executor import Executor, executor_for
+from cute_kernels.runtime.executor import executor_for
 from cute_kernels.runtime.signature import MAX_LENGTH
-
-# Each has `refusal(call) -> str | None` and `prepare(executor, call) -> start`.
-KERNELS: dict[str, ModuleType] = {"decode": attention_decode, "prefill": attention_prefill}
-DECODE_ROWS = 64  # query rows to a KV head, tokens times group, up to which the decode kernel is chosen
-SPARE_ROWS = (64, 32)
 
 
 @operator(fakes.attention, results=2, writes=("out",))
@@ -121,7 +112,7 @@ def attention(
         cu_seqlens_q=cu_seqlens_q,
         cu_seqlens_k=cu_seqlens_k,
     )
-    _run_kernels(executor, call, kernel)
+    attention_launch.run(executor, call, kernel)
     return (out, lse) if return_lse else out
 
 
@@ -188,7 +179,7 @@ def _check_options(
     if softcap is not None and kv.finite("softcap", softcap) <= 0:
         raise ValueError(f"softcap is {softcap}; it must be positive, or None")
     if kernel is not None:
-        checks.check_choice("kernel", kernel, ("decode", "prefill"))
+        checks.check_choice("kernel", kernel, attention_launch.KERNELS)
 
 
 def _batched(tensor: torch.Tensor) -> torch.Tensor:
@@ -203,44 +194,3 @@ def _expanded(scale: torch.Tensor | None, cache: torch.Tensor) -> Scale | None:
     pages, page, heads, groups = _batched(scale).shape
     values = scale.expand(*_batched(cache).shape[:3], groups)
     return Scale(values, "group" if groups > 1 else "token" if pages * page > 1 else "head" if heads > 1 else "tensor")
-
-
-def _run_kernels(executor: Executor, call: AttentionCall, forced: str | None) -> None:
-    if call.out.numel() == 0 or call.k.numel() == 0 or call.max_seqlen_k == 0 or call.requests == 0:
-        call.out.zero_()  # a tensor map cannot describe an empty tensor
-        call.lse.fill_(-math.inf) if call.sinks is None else call.lse.copy_(call.sinks)
-        return
-    checks.check_room(call.max_seqlen_k)
-    executor.rehearse(lambda dry: _prepare_variants(dry, call, forced))
-    starts = [KERNELS[name].prepare(executor, share) for name, share in _choose(call, forced, executor.target.sms)]
-    for start in starts:
-        start()
-
-
-def _prepare_variants(executor: Executor, call: AttentionCall, forced: str | None) -> None:
-    """Every kernel and tile that other lengths could choose. They get one token, which is never too much for any."""
-    first = {name: getattr(call, name)[:1, :1] for name in ("q", "out", "lse")}
-    starts = None if call.cu_seqlens_q is None else call.cu_seqlens_q[:2]
-    for (name, kernel), hint in itertools.product(KERNELS.items(), (1, DECODE_ROWS)):
-        if forced in (None, name) and kernel.refusal(call) is None:
-            kernel.prepare(executor, dataclasses.replace(call, **first, cu_seqlens_q=starts, max_seqlen_q=hint))
-
-
-def _choose(call: AttentionCall, forced: str | None, sms: int) -> list[tuple[str, AttentionCall]]:
-    """The kernels to launch, each with its share of the requests."""
-    # Only the decode kernel splits keys, so it also takes the tokens that would leave most of the prefill kernel idle.
-    few, spare = max(DECODE_ROWS // call.group, 1), SPARE_ROWS[call.head_dim > 192] * sms // call.heads
-    is_short = call.max_seqlen_q <= few or call.q.shape[0] * call.q.shape[1] <= spare
-    is_ragged, keys_vary = call.cu_seqlens_q is not None, call.seq_lens is not None or call.cu_seqlens_k is not None
-    may_mix = call.requests > 1 and (is_ragged or (keys_vary and call.max_seqlen_q < spare))
-    if forced is None and may_mix and not is_short and not any(kernel.refusal(call) for kernel in KERNELS.values()):
-        # Only the device knows the lengths, so both kernels start and each passes over the other's requests.
-        shared = dataclasses.replace(call, share=(few, spare), max_seqlen_q=few if is_ragged else call.max_seqlen_q)
-        return [(name, shared) for name in KERNELS]
-    preferred = ("decode", "prefill") if is_short else ("prefill", "decode")
-    refusals = {}
-    for name in preferred if forced is None else (forced,):
-        if (refusal := KERNELS[name].refusal(call)) is None:
-            return [(name, call)]
-        refusals[name] = refusal
-    raise ValueError("; and ".join(f"the {name} kernel cannot take this call: {why}" for name, why in refusals.items()))

@@ -1,9 +1,15 @@
 """`attention` for a few query tokens a request, on the narrow kernel."""
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import torch
 
 from cute_kernels.ops.attention_call import AttentionCall
 from cute_kernels.runtime.executor import Executor
+
+if TYPE_CHECKING:
+    from cute_kernels.kernels.narrow.format import Format
 
 VALUE_DIMS = (64, 128, 256, 512)
 HEAD_DIMS = (64, 128, 192, 256, 512)
@@ -22,23 +28,28 @@ def refusal(call: AttentionCall) -> str | None:
     return None if call.block_table is None else Keys.refusal("k", call.page_size)
 
 
+def format_of(call: AttentionCall) -> "Format":
+    from cute_kernels.kernels.narrow.format import Format, Scales
+
+    k_scales, v_scales = (Scales.of(name, values) for name, values in _scales(call).items())
+    return Format.separate(call.k, call.v, (k_scales, v_scales))
+
+
 def prepare(executor: Executor, call: AttentionCall) -> Callable[[], None]:
     from cute_kernels.kernels.factor import Factor
     from cute_kernels.kernels.narrow.config import BOX_ROWS
-    from cute_kernels.kernels.narrow.format import Format, Scales
     from cute_kernels.kernels.narrow.launcher import Decode
     from cute_kernels.kernels.paging import Keys
     from cute_kernels.kernels.queries import Queries, Share
     from cute_kernels.kernels.softmax import Logits, Mask
 
-    k_scale, v_scale = (None if scale is None else scale.values for scale in (call.k_scale, call.v_scale))
-    format = Format.separate(call.k, call.v, (Scales.of("k", k_scale), Scales.of("v", v_scale)))
+    format = format_of(call)
     decode = Decode(
         "attention_decode",
         format,
         q={"q": call.q},
         cache={"k": call.k, "v": call.v},
-        scales={"k": k_scale, "v": v_scale} if format.scales else {},
+        scales=_scales(call) if format.scales else {},
         queries=Queries.of(executor, call.q, call.cu_seqlens_q, Share.of(True, call.share)),
         keys=Keys.of(executor, call.k, call.block_table, call.seq_lens, call.cu_seqlens_k, BOX_ROWS),
         mask=Mask.of(call.causal, call.window),
@@ -49,3 +60,7 @@ def prepare(executor: Executor, call: AttentionCall) -> Callable[[], None]:
         out_factor=Factor(call.out_scale, {}),
     )
     return decode.prepare(executor, call.out, call.lse)
+
+
+def _scales(call: AttentionCall) -> dict[str, torch.Tensor | None]:
+    return {name: scale and scale.values for name, scale in (("k", call.k_scale), ("v", call.v_scale))}

@@ -20,8 +20,8 @@ from tests.kernels.launches import ONLY_IN_PTXCHECK
         (1, 4, None, {"decode"}),
         ([32], 4, None, {"decode"}),
         ([33], 4, None, {"prefill"}),
-        (16, 4, None, {"decode"}),
-        (17, 4, None, {"decode", "prefill"}),
+        (24, 4, None, {"decode"}),
+        (25, 4, None, {"decode", "prefill"}),
         (32, 4, None, {"prefill"}),
         (1, 128, None, {"decode"}),
         ([1, 2, 1], 4, None, {"decode"}),
@@ -40,11 +40,21 @@ def test_which_kernels_start(tokens, heads, hint, expected):
     assert {name for name in ("decode", "prefill") if f"attention_{name}" in names} == expected
 
 
-@pytest.mark.parametrize("padding", [also(0), 2, 20])
+@ONLY_IN_PTXCHECK
+@pytest.mark.parametrize(("tokens", "expected"), [(16, "attention_decode"), (17, "attention_prefill")])
+def test_fine_scales_halve_the_decode_kernels_tile_and_so_its_share(monkeypatch, tokens, expected):
+    started = []
+    monkeypatch.setattr(ptxcheck.Session, "prepare", lambda _, kernel, **__: lambda: started.append(kernel.name))
+    with ptxcheck.checking(sms=2):
+        problem([120], tokens, heads=4, scales=32).run()
+    assert started[0] == expected
+
+
+@pytest.mark.parametrize("padding", [also(0), 2, 28])
 def test_in_a_mixed_batch_each_request_gets_the_kernel_that_suits_it(kernels, padding):
-    """With four heads to a KV head, 16 tokens are the decode kernel's last. The padding falls to either."""
-    tokens = [1, 17, 0, 16, 70, 1]
-    case = problem([300, 17, 9, 140, 100, 0], tokens, causal=True, sinks=True, padding=padding)
+    """With four heads to a KV head, 24 tokens are the decode kernel's last. The padding falls to either."""
+    tokens = [1, 25, 0, 24, 70, 1]
+    case = problem([300, 25, 9, 140, 100, 0], tokens, causal=True, sinks=True, padding=padding)
     with kernels(sms=4):
         out, lse = case.run()
         prefill, _ = case.run(kernel="prefill")
@@ -52,14 +62,14 @@ def test_in_a_mixed_batch_each_request_gets_the_kernel_that_suits_it(kernels, pa
     for count, ours, theirs in zip(
         tokens, out.split([*tokens, padding]), prefill.split([*tokens, padding]), strict=False
     ):
-        assert count <= 16 or same_bits(ours, theirs)
+        assert count <= 24 or same_bits(ours, theirs)
 
 
 @ONLY_IN_PTXCHECK
 @pytest.mark.parametrize(
     ("lengths", "tokens", "split"),
     [
-        ([900, 70, 9], [20, 70, 1], {0, 2}),
+        ([900, 70, 9], [28, 70, 1], {0, 2}),
         also([90, 90], [40, 40], set()),
         ([40, 900, 40], 30, {1}),
         ([0, 0], 40, set()),

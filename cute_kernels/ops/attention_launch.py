@@ -1,0 +1,60 @@
+"""Chooses and launches the kernels of a checked `attention` call."""
+
+import dataclasses
+import itertools
+import math
+from types import ModuleType
+
+from cute_kernels.ops import attention_decode, attention_prefill, checks
+from cute_kernels.ops.attention_call import AttentionCall
+from cute_kernels.runtime.executor import Executor
+
+# Each has `refusal(call) -> str | None` and `prepare(executor, call) -> start`.
+KERNELS: dict[str, ModuleType] = {"decode": attention_decode, "prefill": attention_prefill}
+# By head size: the decode kernel's row tiles that it runs as fast as the prefill kernel would. The first figure is for
+# one KV head of a request, which leaves a prefill tile part empty. The second is for each SM over a whole call, which
+# leaves most of the prefill kernel's SMs idle, since it does not split keys.
+_BREAK_EVEN = {64: (3, 2), 128: (3, 2), 192: (3, 2), 256: (3, 1), 512: (2, 1)}
+
+
+def run(executor: Executor, call: AttentionCall, forced: str | None) -> None:
+    if call.out.numel() == 0 or call.k.numel() == 0 or call.max_seqlen_k == 0 or call.requests == 0:
+        call.out.zero_()  # a tensor map cannot describe an empty tensor
+        call.lse.fill_(-math.inf) if call.sinks is None else call.lse.copy_(call.sinks)
+        return
+    checks.check_room(call.max_seqlen_k)
+    able = _able(call, forced)
+    executor.rehearse(lambda dry: _prepare_variants(dry, call, able))
+    shares = _shares(call, executor.target.sms) if len(able) > 1 else {able[0]: call}
+    starts = [KERNELS[name].prepare(executor, share) for name, share in shares.items()]
+    for start in starts:
+        start()
+
+
+def _able(call: AttentionCall, forced: str | None) -> list[str]:
+    refusals = {name: kernel.refusal(call) for name, kernel in KERNELS.items() if forced in (None, name)}
+    if able := [name for name, why in refusals.items() if why is None]:
+        return able
+    raise ValueError("; and ".join(f"the {name} kernel cannot take this call: {why}" for name, why in refusals.items()))
+
+
+def _prepare_variants(executor: Executor, call: AttentionCall, able: list[str]) -> None:
+    """Every kernel and tile that other lengths could choose. They get one token, which is never too much for any."""
+    first = {name: getattr(call, name)[:1, :1] for name in ("q", "out", "lse")}
+    starts = None if call.cu_seqlens_q is None else call.cu_seqlens_q[:2]
+    for name, hint in itertools.product(able, (1, 32)):
+        KERNELS[name].prepare(executor, dataclasses.replace(call, **first, cu_seqlens_q=starts, max_seqlen_q=hint))
+
+
+def _shares(call: AttentionCall, sms: int) -> dict[str, AttentionCall]:
+    """The kernels to launch for a call that both can take, each with its share of the requests."""
+    rows, (request_tiles, sm_tiles) = attention_decode.format_of(call).max_rows, _BREAK_EVEN[call.head_dim]
+    few, spare = max(request_tiles * (rows // call.group), 1), sm_tiles * rows * sms // call.heads  # tokens
+    if call.max_seqlen_q <= few or call.q.shape[0] * call.q.shape[1] <= spare:
+        return {"decode": call}
+    is_ragged, keys_vary = call.cu_seqlens_q is not None, call.seq_lens is not None or call.cu_seqlens_k is not None
+    if call.requests > 1 and (is_ragged or (keys_vary and call.max_seqlen_q < spare)):
+        # Only the device knows the lengths, so both kernels start and each passes over the other's requests.
+        shared = dataclasses.replace(call, share=(few, spare), max_seqlen_q=few if is_ragged else call.max_seqlen_q)
+        return dict.fromkeys(KERNELS, shared)
+    return {"prefill": call}
