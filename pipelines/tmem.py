@@ -97,6 +97,17 @@ def store(column: Int32, words: Vector, wait: bool = True, *, loc: Any = None, i
 
 
 @dsl_user_op
+def store_by_halves(first: Int32, column: Int32, words: Vector, *, loc: Any = None, ip: Any = None) -> None:
+    """The reverse of `load_by_halves`. It does not wait."""
+    primitives.tcgen05_st("16x32bx2", pointer(_own_lanes(column) + first * LANE), words, offset=words.numel(), loc=loc)
+
+
+@dsl_user_op
+def wait_for_stores(*, loc: Any = None, ip: Any = None) -> None:
+    cute.arch.fence_view_async_tmem_store(loc=loc)
+
+
+@dsl_user_op
 def store_fragments(
     column: Int32, halves: list[Vector], columns: int = 2, wait: bool = True, *, loc: Any = None, ip: Any = None
 ) -> None:

@@ -3,12 +3,16 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import reduce
 
+import cutlass.cute as cute
 import torch
 from cutlass import Float32
 
-from cute_kernels.kernels.paging import OptionalTensor
+from cute_kernels.kernels.optional import OptionalTensor
 from cute_kernels.runtime.executor import Executor
+from pipelines.memory import GlobalTensor
+from pipelines.reduce import warp_max
 
 
 @dataclass(frozen=True)
@@ -28,3 +32,9 @@ class Factor:
         """Only after the PDL wait: the kernel before may have computed a term."""
         loaded = [(tensor, tensor.load_if(True, (0,))) for tensor in self.tensors.values()]
         return math.prod((tensor.otherwise(value, 1.0) for tensor, value in loaded), start=self.number)
+
+
+def largest_scale(scales: GlobalTensor, channels: int) -> Float32:
+    """The largest magnitude among scales by channel. A whole warp calls this."""
+    own = [scales.load((first + cute.arch.lane_idx(),)) for first in range(0, channels, 32)]
+    return warp_max(reduce(cute.arch.fmax, (cute.arch.fmax(scale, -scale) for scale in own)))

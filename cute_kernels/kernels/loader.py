@@ -10,7 +10,7 @@ the block table.
 
 import enum
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import cutlass
 import torch
@@ -111,6 +111,13 @@ class Tile:
     places: list[Place]
     takes_part: cutlass.Boolean  # whether those are in this tile
 
+    def top(self, count: int) -> "Tile":
+        """The first `count` rows of the slab alone."""
+        if self.way is Way.COPY:
+            own = count * _LANES_A_KEY // 32
+            return replace(self, rows=self.rows[:own], places=self.places[:own])
+        return replace(self, takes_part=self.takes_part & (self.rows[0] < count))
+
     def load(self, source: Source, head: Int32, byte: int | Int32, width: int, slab: Int32, barrier: Int32) -> None:
         """Start `width` bytes of each key, from `byte` on. What lies past a row's end arrives as zeros."""
         address, place = slab + self.rows[0] * width, self.places[0]
@@ -122,6 +129,11 @@ class Tile:
             cutlass.if_generate(self.takes_part, lambda: source.rows.gather(rows, byte, address, barrier))
         else:
             self._copy(source, head, byte, width, slab)
+
+    def prefetch(self, source: Source, head: Int32, byte: int | Int32) -> None:
+        """Ask for a slab's boxes in L2."""
+        corner = (self.places[0].page, self.places[0].row, head, byte)
+        cutlass.if_generate(self.takes_part & self.places[0].exists, lambda: source.rows.prefetch_box(corner))
 
     def _copy(self, source: Source, head: Int32, byte: int | Int32, width: int, slab: Int32) -> None:
         half = (lane_idx() & (_LANES_A_KEY - 1)) * COPY_BYTES
@@ -138,12 +150,13 @@ class Loader:
     keys: Keys
     tile_keys: int  # 64 or 128
     stride: int = 1  # with 2, it loads every other tile, and leaves the rest to the pair's other CTA
+    swap: int | Int32 = 0  # half a tile, to put its second half first
 
     def tiles(self, sequence: Sequence, start: Int32, end: Int32) -> Iterator[Tile]:
         """A loop over the tiles from position `start` on that begin before `end`. The first lookup starts at once."""
         own, run, batch = self._share()
         step, batch = self.tile_keys * self.stride, batch * self.stride
-        offsets = [key + (key & -self.tile_keys) * (self.stride - 1) for key in own]
+        offsets = [(key ^ self.swap) + (key & -self.tile_keys) * (self.stride - 1) for key in own]
         rows = [key & (self.tile_keys - 1) for key in own]
 
         def look_up(first: Int32) -> list[Int32]:

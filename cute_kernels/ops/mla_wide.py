@@ -12,12 +12,13 @@ _SPARE_PAIRS = 0.2  # with separate values, HBM binds even without these
 
 def prepare(executor: Executor, call: MlaCall) -> Callable[[], None]:
     from cute_kernels.kernels.loader import Source, Way, rows_of
-    from cute_kernels.kernels.paging import OptionalTensor
+    from cute_kernels.kernels.optional import OptionalTensor
     from cute_kernels.kernels.split_kv import Schedule, Tiling
-    from cute_kernels.kernels.wide.config import BOX_ROWS, EPILOGUE_TILES, PAIR, ROWS, WideConfig
+    from cute_kernels.kernels.wide.config import EPILOGUE_TILES, PAIR, ROWS, WideConfig
     from cute_kernels.kernels.wide.kernel import WideAttention
 
-    queries, keys, tokens = call.queries(executor), call.keys(executor, BOX_ROWS), call.max_seqlen_q
+    queries, tokens = call.queries(executor), call.max_seqlen_q
+    keys = call.keys(executor, WideConfig.box_rows(call.q_nope.dtype))
     parts = {name: rows_of(part, call.cache.layout == "PA_NZ") for name, part in call.parts.items()}
     way = Way.choose(keys, *parts.values())
     config = WideConfig(call.q_nope.dtype, call.cache.latent.dtype, call.cache.rope.dtype, way, "value" in parts)
@@ -26,7 +27,7 @@ def prepare(executor: Executor, call: MlaCall) -> Callable[[], None]:
     schedule = Schedule.plan(executor, tiling, queries, keys, call.mask(), call.out, 1, tokens)
     attend = executor.prepare(
         WideAttention(config),
-        query={"latent": call.q_nope.view(torch.int32), "rope": call.q_rope.view(torch.int32)},
+        query={"latent": _words(call.q_nope), "rope": _words(call.q_rope)},
         cache={name: Source.of(way, part) for name, part in parts.items()},
         token_scales=call.token_scales,
         channel_scales=call.channel_scales,
@@ -39,6 +40,12 @@ def prepare(executor: Executor, call: MlaCall) -> Callable[[], None]:
         lse=call.lse,
     )
     return schedule.with_merge(executor, attend, call.out, call.lse)
+
+
+def _words(q: torch.Tensor) -> torch.Tensor:
+    """A dimension of size 1 may have any stride, which `view` would refuse."""
+    strides = [step * (size > 1) for size, step in zip(q.shape, q.stride(), strict=True)]
+    return q.as_strided(q.shape, strides).view(torch.int32)
 
 
 def _packing(heads: int, tokens: int, rows: int) -> tuple[int, int]:

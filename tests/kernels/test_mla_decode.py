@@ -10,7 +10,19 @@ import cute_kernels as ck
 from cute_kernels.ops.mla_attention import KERNELS
 from tests.accuracy import Random, same_bits
 from tests.kernels.cases import BF16, DEVICE, FP16, also, indices, poisoned
-from tests.kernels.mla_cases import ANY_SCALE, BY_CHANNEL, FP8, NZ, OTHERS, PLAIN, SCALED, SELECTED, SPARSE, paths
+from tests.kernels.mla_cases import (
+    ANY_SCALE,
+    BY_CHANNEL,
+    FP8,
+    NZ,
+    OTHERS,
+    PLAIN,
+    SCALED,
+    SELECTED,
+    SOFTMAX_SCALE,
+    SPARSE,
+    paths,
+)
 
 
 @pytest.fixture
@@ -46,6 +58,16 @@ def test_a_seeded_sweep(passes, path, draw):
 @paths(BY_CHANNEL.replace(kernel="narrow"), full=[BY_CHANNEL.replace(dtype=FP16)])
 def test_an_int8_cache_with_a_scale_for_each_channel(passes, path):
     passes(path.random([140, 3]))
+
+
+@pytest.mark.parametrize("size", [2.0**-18, 2.0**14])
+@paths(full=[BY_CHANNEL.replace(dtype=FP16)])
+def test_fp16_queries_survive_tiny_and_huge_scales_by_channel(passes, path, size):
+    """Q times these scales is outside fp16, though the logits and the output are not."""
+    case = path.random([70], softmax_scale=SOFTMAX_SCALE / size / 64, out_scale=1 / size)
+    case.q *= 64
+    case.cache.scale.mul_(size), case.cache.rope_scale.mul_(size)
+    passes(case, sms=1 if path.kernel == "narrow" else 2)
 
 
 @pytest.mark.parametrize("heads, tokens", [(1, 33), (12, 3), (65, 1), *map(also, (1, 3, 17, 64, 127), (1, 2, 1, 2, 2))])
@@ -171,6 +193,13 @@ def test_views_as_an_engine_has_them_give_the_same_bits(kernels, path):
         expected, results = clean.run(), strided.run(out=padded[:, :, 1:6, 8:520])
     assert all(map(same_bits, results, expected))
     assert padded.isnan().sum() == padded.numel() - results[0].numel()
+
+
+@paths(SCALED)
+def test_a_dimension_of_one_may_have_any_stride(passes, path):
+    call = path.random([70]).call()
+    queries = {name: call.arguments[name] for name in ("q_nope", "q_rope")}
+    passes(call.replace(**{name: q.as_strided(q.shape, (3, 1, *q.stride()[2:])) for name, q in queries.items()}))
 
 
 @paths(SCALED, SPARSE, full=(SCALED.replace(page=1),))

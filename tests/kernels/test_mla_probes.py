@@ -1,11 +1,14 @@
 """What random inputs would hide, on every way through the MLA kernels: a dropped key, a wrong scale, a stray row."""
 
+import math
+from functools import partial
+
 import pytest
 import torch
 
 from tests.accuracy import Random, assert_rows_within, same_bits
 from tests.kernels.cases import DEVICE, also, indices
-from tests.kernels.mla_cases import ANY_SCALE, FP8, NZ, OTHERS, PLAIN, SCALED, SELECTED, SPARSE, paths
+from tests.kernels.mla_cases import ANY_SCALE, FP8, NZ, OTHERS, PLAIN, Q_SCALE, SCALED, SELECTED, SPARSE, paths
 
 EVERY_PATH = paths(SCALED, PLAIN, FP8, SPARSE, SELECTED, full=(NZ, ANY_SCALE, *OTHERS))
 RANDOM = {"seed": 1, "dtype": torch.float32, "device": DEVICE}
@@ -83,18 +86,27 @@ def test_scores_that_keep_rising_or_falling(kernels, path, direction):
     case.check(*results)
 
 
+def under_a_heavy_key(kernels, path, place, gaps):
+    """One key lies `gaps` log2 units above 4,095 equal ones, which hold most of the weight. Each head has its own."""
+    case, rope = path.random([4096], softmax_scale=math.log(2)), torch.zeros(4096, 64, device=DEVICE)
+    rope[place, :2] = 448 * 0.013  # the largest e4m3 value of the cache, so it is stored exactly
+    case.write(0, Random(**RANDOM).normal(4096, 512, mean=1.0), rope)
+    case.options["softmax_scale"] *= 11 / (rope[place, 0].item() * 256 * Q_SCALE)
+    case.q.zero_()
+    case.q[..., 512], case.q[..., 513] = 256 * Q_SCALE, (gaps(case.q.shape[2]) / 11 - 1) * 256 * Q_SCALE
+    with kernels(sms=1 if path.kernel == "narrow" else 2):
+        return case, case.run()
+
+
 @pytest.mark.parametrize("place", [0, also(4095)], ids=["first", "last"])
 @paths(FP8, full=(ANY_SCALE,))
-def test_a_key_about_2048_times_heavier_does_not_erase_4095_others(kernels, path, place):
-    """From head to head the gap goes from 2^10.1 to 2^11.4, and the light keys hold 60% or more of the weight.
+def test_a_key_2048_times_heavier_does_not_erase_4095_others(kernels, path, place):
+    case, results = under_a_heavy_key(kernels, path, place, lambda heads: torch.full([heads], 11.0, device=DEVICE))
+    case.check(*results)
 
-    An e4m3 P is then 3 to 7 subnormal steps, and every key is rounded the same way, by up to a seventh.
-    """
-    case, rope = path.random([4096], softmax_scale=1.0), torch.zeros(4096, 64, device=DEVICE)
-    rope[place, 0], rope[place, 1] = 5, 1
-    case.write(0, Random(**RANDOM).normal(4096, 512, mean=1.0), rope)
-    case.q.zero_()
-    case.q[..., 512], case.q[..., 513] = 1.4, torch.linspace(0, 0.9, case.q.shape[2], device=DEVICE)
-    with kernels(sms=1 if path.kernel == "narrow" else 2):
-        results = case.run()
-    case.call().check(*results, bound=1 / 7 if path.dtype is FP8.dtype else None)
+
+@paths(full=(FP8,))
+def test_subnormal_probabilities_are_off_by_at_most_a_seventh(kernels, path):
+    """The limit in docs/operators.md. An e4m3 P is 3 to 7 subnormal steps here, and every key is rounded alike."""
+    case, results = under_a_heavy_key(kernels, path, 0, partial(torch.linspace, 10.1, 11.4, device=DEVICE))
+    case.call().check(*results, bound=1 / 7)

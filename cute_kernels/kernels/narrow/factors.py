@@ -5,19 +5,17 @@ to it multiplies the query, which then cannot overflow, and is rounded only if t
 """
 
 from dataclasses import dataclass
-from functools import reduce
 
-import cutlass.cute as cute
 from cutlass import Float32, Vector
 
 from cute_kernels.kernels.converter import Rows
+from cute_kernels.kernels.factor import largest_scale
 from cute_kernels.kernels.narrow.cta import Cta
 from pipelines import mma
 from pipelines.convert import pack
 from pipelines.integers import divide
 from pipelines.memory import GlobalTensor, load_shared, store_shared, vector
 from pipelines.quantise import divided
-from pipelines.reduce import warp_max
 from pipelines.roles import GROUP_THREADS, thread_in_group
 
 _CHANNELS_A_THREAD = 4
@@ -34,17 +32,12 @@ class Factors:
     def load(cls, cta: Cta) -> "Factors":
         format, scales = cta.config.format, cta.p.channel_scales
         score, out = cta.p.logits.scale * cta.p.score_factor.load(), cta.p.out_factor.load()
-        by_source = {name: score * _largest(scales[name], format.channels(name)) for name in scales}
+        by_source = {name: score * largest_scale(scales[name], format.channels(name)) for name in scales}
         output = [
             out * scales[chunk.source].load((chunk.first + thread_in_group(),)) if chunk.source in scales else out
             for chunk in format.values
         ]
         return cls([by_source.get(name, score) for name in format.group_sources], output)
-
-
-def _largest(scales: GlobalTensor, channels: int) -> Float32:
-    own = [scales.load((first + cute.arch.lane_idx(),)) for first in range(0, channels, 32)]
-    return warp_max(reduce(cute.arch.fmax, (cute.arch.fmax(scale, -scale) for scale in own)))
 
 
 def scale_query(cta: Cta) -> None:
@@ -63,5 +56,5 @@ def scale_query(cta: Cta) -> None:
 
 
 def _own_ratios(scales: GlobalTensor, channels: int) -> Vector:
-    first, largest = thread_in_group() * _CHANNELS_A_THREAD & (channels - 1), _largest(scales, channels)
+    first, largest = thread_in_group() * _CHANNELS_A_THREAD & (channels - 1), largest_scale(scales, channels)
     return vector([divided(scales.load((first + i,)), largest) for i in range(_CHANNELS_A_THREAD)])

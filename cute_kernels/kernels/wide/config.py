@@ -1,8 +1,10 @@
 """The wide kernel's compile-time shape, and the budgets that follow from it. Sizes are those of one CTA."""
 
+import itertools
 from dataclasses import dataclass
 
 import torch
+from cutlass import Int32
 
 from cute_kernels.kernels.items import Items
 from cute_kernels.kernels.loader import Way
@@ -13,21 +15,23 @@ from pipelines.memory import SharedLayout
 from pipelines.roles import GROUP_THREADS
 
 PAIR = 2
-ROWS = 64  # of Q. Each has two TMEM lanes, 64 apart: one for each CTA's channels
+ROWS = 64  # of Q. Each has two TMEM lanes, 64 apart: one for each CTA's stage
 CHANNELS = {"latent": LATENT // PAIR, "rope": ROPE // PAIR, "value": LATENT // PAIR}
 OUTPUT_COLUMNS = LATENT // PAIR
-BLOCK_KEYS = 64  # in one QK product, so that it runs while the softmax reads the block before
-BOX_ROWS = 64  # at most. A sequence's last box is read whole
+TRADED_KEYS = 32  # of a thread, whose scores it gets half of from the other thread of its row
 RAW_STAGES = 3
+LAG = 2  # tiles from a QK to its PV, since a softmax takes longer than one tile's products
+PREFETCHED_TILES = 2
 SOFTMAX_GROUPS = 2
 WARPS = 16
+REGISTERS = (120, 192, 80)  # of a softmax thread, of a feeder's, which holds its share of the next Q, and of the rest
 MASKS, MASK_BYTES = 8, 16  # more than the tiles that the feeder can be ahead of the softmax
 EPILOGUE_TILES = 3  # what starting and finishing an item costs
 
 
 @dataclass(frozen=True)
 class Slabs:
-    """A stage: this CTA's channels of one cache tensor for a tile's keys, in slabs of swizzled rows."""
+    """A stage: some channels of one cache tensor for a tile's first `keys` rows, in slabs of swizzled rows."""
 
     keys: int
     row_bytes: int
@@ -48,16 +52,33 @@ class Slabs:
 
 @dataclass(frozen=True)
 class Part:
-    """One tensor of the cache."""
+    """What a CTA loads of one cache tensor: its own half of the channels, the other CTA's if `crossed`, or all."""
 
     name: str
+    tensor: str
     stored: torch.dtype
     operand: Slabs
-    raw: Slabs | None  # if it must be converted
+    raw: Slabs | None = None  # if it must be converted
+    crossed: bool = False
 
     @property
     def loaded(self) -> Slabs:
         return self.raw or self.operand
+
+    def slabs(self, rank: Int32) -> list[tuple[int, Int32]]:
+        """Where each starts in a loaded stage, and in a row of the cache."""
+        size, width = self.loaded.row_bytes, self.loaded.width
+        first = (rank ^ int(self.crossed)) * (PAIR * CHANNELS[self.tensor] * self.stored.itemsize - size)
+        return [(byte * self.loaded.keys, first + byte) for byte in range(0, size, width)]
+
+
+@dataclass(frozen=True)
+class Term:
+    """One product of QK: Q by some rows of a part's stage, into as many columns of the scores."""
+
+    part: str
+    rows: range
+    column: int = 0
 
 
 @dataclass(frozen=True)
@@ -69,50 +90,72 @@ class WideConfig:
     separate_values: bool = False
 
     def __post_init__(self) -> None:
-        assert self.columns["scores"] + self.keys <= tmem.COLUMNS and self.shared.fits(1)
-        assert self.parts["latent"].operand.stages + 2 <= MASKS
-        assert self.dtype.itemsize == 2 or self.latent is self.rope is self.dtype, "the converter makes 16 bits"
+        assert self.columns["end"] <= tmem.COLUMNS and self.shared.fits(1)
+        assert self.value_part.operand.stages > LAG and self.parts["latent"].operand.stages + 2 <= MASKS
+        assert not self.is_8_bit or self.latent is self.rope is self.dtype, "the converter makes 16 bits"
+
+    @staticmethod
+    def box_rows(dtype: torch.dtype) -> int:
+        """At most: the rows of the smallest stage. A sequence's last box is read whole."""
+        return 32 * dtype.itemsize
+
+    @property
+    def is_8_bit(self) -> bool:
+        return self.dtype.itemsize == 1
 
     @property
     def keys(self) -> int:
-        """In a tile, so that a row of P is one swizzled row, and tiles have the same bytes in 8 bits as in 16."""
+        """In a tile, which has the same bytes in 8 bits as in 16."""
         return mma.SWIZZLE // self.dtype.itemsize
 
     @property
-    def blocks(self) -> int:
-        return self.keys // BLOCK_KEYS
+    def prefetches(self) -> bool:
+        """A gather's prefetch would cost TMA as much as the gather."""
+        return self.way is Way.BOXES
 
     @property
     def parts(self) -> dict[str, Part]:
-        """Up to three tiles of values lie between their QK and their PV. The other stages keep loads in flight."""
+        """LAG + 1 tiles of values lie between their QK and their PV. The other stages keep loads in flight."""
         rope, latent = ("rope", self.rope), ("latent", self.latent)
-        if self.separate_values:
-            parts = [self._part(*rope, 2), self._part(*latent, 2), self._part("value", self.dtype, 4)]
+        if self.is_8_bit:
+            far = Part("far", *latent, Slabs(self.keys // 2 - TRADED_KEYS, CHANNELS["latent"], 3), crossed=True)
+            parts = [self._half(*latent, 5), far, Part("rope", *rope, Slabs(self.keys // 2, ROPE, 3))]
+        elif self.separate_values:
+            parts = [self._half(*rope, 2), self._half(*latent, 2), self._half("value", self.dtype, 4)]
         else:
-            parts = [self._part(*rope, 5, if_converted=2), self._part(*latent, 5, if_converted=4)]
+            parts = [self._half(*rope, 5, if_converted=2), self._half(*latent, 5, if_converted=4)]
         return {part.name: part for part in parts}
 
-    def _part(self, name: str, stored: torch.dtype, stages: int, if_converted: int = 0) -> Part:
+    def _half(self, name: str, stored: torch.dtype, stages: int, if_converted: int = 0) -> Part:
         raw = None if stored is self.dtype else Slabs(self.keys, CHANNELS[name] * stored.itemsize, RAW_STAGES)
         operand = Slabs(self.keys, CHANNELS[name] * self.dtype.itemsize, if_converted if raw else stages)
-        return Part(name, stored, operand, raw)
+        return Part(name, name, stored, operand, raw)
 
     @property
     def key_parts(self) -> list[Part]:
-        return [self.parts["rope"], self.parts["latent"]]
+        return [part for part in self.parts.values() if part.name != "value"]
 
     @property
     def value_part(self) -> Part:
         return self.parts["value" if self.separate_values else "latent"]
 
     @property
+    def blocks(self) -> list[list[Term]]:
+        """The products of QK, in groups whose columns the softmax reads and frees together. See kernel.py."""
+        if not self.is_8_bit:
+            return [[Term("rope", range(64)), Term("latent", range(64))]]
+        kept = [Term("rope", range(64)), Term("far", range(32)), Term("latent", range(64))]
+        return [[Term("latent", range(96, 128), column=64)], kept]
+
+    @property
     def shared(self) -> SharedLayout:
+        own = {"rope query": ROWS * ROPE, "traded weights": ROWS * self.keys}
         return SharedLayout(
             {
                 **{name: part.operand.stages * part.operand.size for name, part in self.parts.items()},
                 **{f"raw {name}": part.raw.stages * part.raw.size for name, part in self.parts.items() if part.raw},
-                "weights": ROWS * mma.SWIZZLE,
-                "exchange": ROWS * self.keys * 4,
+                **(own if self.is_8_bit else {"weights": ROWS * mma.SWIZZLE}),
+                "traded scores": GROUP_THREADS * TRADED_KEYS * 4,
                 "tops": SOFTMAX_GROUPS * GROUP_THREADS * 4,
                 "sums": SOFTMAX_GROUPS * GROUP_THREADS * 4,
                 "masks": MASKS * MASK_BYTES,
@@ -124,12 +167,7 @@ class WideConfig:
 
     @property
     def columns(self) -> dict[str, int]:
-        """Where each TMEM buffer starts."""
-        rope, latent = (part.operand.row_bytes // 4 for part in self.key_parts)
-        query = OUTPUT_COLUMNS
-        return {"output": 0, "latent": query, "rope": query + latent, "scores": -(-(query + latent + rope) // 32) * 32}
-
-    @property
-    def registers(self) -> tuple[int, int, int]:
-        """For a softmax thread, a feeder's, which holds its share of the next Q, and the rest."""
-        return (168, 104, 72) if self.dtype.itemsize == 1 else (120, 192, 80)
+        """Where each TMEM buffer starts. Those with a part's name hold the channels of Q that meet it."""
+        own = {"latent": 64, "far": 64, "scores": 96, "weights": 32}
+        sizes = {"output": OUTPUT_COLUMNS} | (own if self.is_8_bit else {"latent": 128, "scores": 64, "rope": 16})
+        return dict(zip([*sizes, "end"], itertools.accumulate(sizes.values(), initial=0), strict=True))

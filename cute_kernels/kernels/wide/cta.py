@@ -1,25 +1,39 @@
 """What the wide kernel's roles share: its parameters, its rings and its milestones."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int32
 
-from cute_kernels.kernels.factor import Factor
+from cute_kernels.kernels.factor import Factor, largest_scale
 from cute_kernels.kernels.items import Items
 from cute_kernels.kernels.loader import Source
-from cute_kernels.kernels.paging import OptionalTensor
+from cute_kernels.kernels.optional import OptionalTensor
 from cute_kernels.kernels.split_kv import Item, Schedule
-from cute_kernels.kernels.wide.config import MASK_BYTES, MASKS, PAIR, ROWS, SOFTMAX_GROUPS, WARPS, Part, WideConfig
+from cute_kernels.kernels.wide.config import (
+    CHANNELS,
+    MASK_BYTES,
+    MASKS,
+    PAIR,
+    PREFETCHED_TILES,
+    ROWS,
+    SOFTMAX_GROUPS,
+    WARPS,
+    Part,
+    WideConfig,
+)
+from cute_kernels.kernels.wide.trade import Trade
 from pipelines.barriers import BarrierPool
 from pipelines.integers import ceil_divide
 from pipelines.memory import GlobalTensor, Registers
 from pipelines.milestones import Milestone
 from pipelines.ring import Mma, Party, Relay, Ring, Warps
 from pipelines.roles import GROUP_WARPS
+
+_EXPONENT, _LEAST_NORMAL = 0x7F800000, 0x00800000  # as bits of an fp32
 
 
 @dataclass(frozen=True)
@@ -73,27 +87,36 @@ class Cta:
     items: Items
     query: Ring
     streams: Mapping[str, Stream]
-    scored: list[Milestone]  # these two for each block of a tile
+    values: Ring  # the value part's operands, with a cursor of their own for PV
+    prefetched: Ring  # it holds nothing, and only paces the prefetcher
+    scored: list[Milestone]  # these two for each block of QK
     scores_read: list[Milestone]
-    traded: Milestone  # and the tile's largest logits are in `tops`
+    trades: Mapping[str, Trade]
+    compared: Milestone  # the tile's largest logits are in `tops`
     weighted: Milestone
     accumulated: Milestone
 
     @classmethod
     def set_up(cls, config: WideConfig, p: Params, at: Mapping[str, Int32], base: Int32) -> "Cta":
         pool, issuer, in_tmem = BarrierPool(at["barriers"]), Mma(pair=True), Warps(GROUP_WARPS, tmem=True, pair=True)
+        streams = {name: Stream.create(pool, at, part, config.way.party) for name, part in config.parts.items()}
+        values = streams[config.value_part.name].operands
+        traded = ["scores", "weights"] if config.is_8_bit else ["scores"]
         cta = cls(
             config,
             p,
             at,
             columns={name: base + column for name, column in config.columns.items()},
             items=Items.create(pool, at["items"], Item, readers=WARPS - 1, uniform=3),
-            query=Ring.create(pool, base, 0, 1, in_tmem, issuer),
-            streams={name: Stream.create(pool, at, part, config.way.party) for name, part in config.parts.items()},
-            scored=[Milestone.create(pool, issuer, SOFTMAX_GROUPS) for _ in range(config.blocks)],
-            scores_read=[Milestone.create(pool, in_tmem) for _ in range(config.blocks)],
-            traded=Milestone.create(pool, Warps(GROUP_WARPS), SOFTMAX_GROUPS),
-            weighted=Milestone.create(pool, Warps(GROUP_WARPS, shared=True, tmem=True, pair=True)),
+            query=Ring.create(pool, base, 0, 1, replace(in_tmem, shared=config.is_8_bit), issuer),
+            streams=streams,
+            values=replace(values, cursors=(values.cursors[0], Registers.holding(Int32(0), Int32(0)))),
+            prefetched=Ring.create(pool, base, 0, PREFETCHED_TILES, Warps(1), Warps(1)),
+            scored=[Milestone.create(pool, issuer, SOFTMAX_GROUPS) for _ in config.blocks],
+            scores_read=[Milestone.create(pool, in_tmem) for _ in config.blocks],
+            trades={name: Trade.create(pool, at[f"traded {name}"], 2 + 2 * i) for i, name in enumerate(traded)},
+            compared=Milestone.create(pool, Warps(GROUP_WARPS), SOFTMAX_GROUPS),
+            weighted=Milestone.create(pool, replace(in_tmem, shared=not config.is_8_bit)),
             accumulated=Milestone.create(pool, issuer, SOFTMAX_GROUPS),
         )
         for source in p.cache.values():
@@ -104,6 +127,11 @@ class Cta:
     @property
     def rank(self) -> Int32:
         return cute.arch.block_idx_in_cluster()
+
+    @property
+    def swap(self) -> int | Int32:
+        """Xor with this turns a key of a tile into its row in a stage. The keys that a CTA scores come first."""
+        return self.rank * (self.config.keys // 2) if self.config.is_8_bit else 0
 
     def for_each_item(self, work: Callable[["Cta", Item, Tiles], Any]) -> None:
         done = Registers.holding(Int32(0))
@@ -125,4 +153,14 @@ class Cta:
         return self.at["masks"] + (tile & (MASKS - 1)) * MASK_BYTES
 
     def logit_scale(self) -> Float32:
-        return self.p.logit_scale * self.p.score_factor.load()
+        return self.p.logit_scale * self.p.score_factor.load() * self.query_unit()
+
+    def query_unit(self) -> Float32:
+        """A power of two that the logits take over from the scales by channel, so that Q times those stays in fp16.
+
+        Both parts add up in one accumulator, so it is 1 if either has no scales.
+        """
+        if len(self.p.channel_scales) < 2:
+            return Float32(1)
+        tops = (largest_scale(scales, PAIR * CHANNELS[name]) for name, scales in self.p.channel_scales.items())
+        return cutlass.max(cute.arch.fmax(*tops).bitcast(Int32) & _EXPONENT, _LEAST_NORMAL).bitcast(Float32)

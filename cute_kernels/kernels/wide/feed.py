@@ -1,7 +1,6 @@
-"""The way of the keys from the cache to the products: one warp loads this CTA's channels, and four pass them on.
+"""The feeder: four warps that pass loaded keys on to the products, with a thread for each key, or two.
 
-Those are the feeder, which has a thread for each key, or two. It says which keys exist, puts zeros over the values of
-the rest, and converts an 8-bit cache for a 16-bit Q.
+It says which keys exist, puts zeros over the values of the rest, and converts an 8-bit cache for a 16-bit Q.
 """
 
 from functools import partial
@@ -12,43 +11,31 @@ import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int16, Int32
 
 from cute_kernels.kernels.converter import Converter, Rows
-from cute_kernels.kernels.loader import Loader
 from cute_kernels.kernels.split_kv import Item
 from cute_kernels.kernels.wide.config import CHANNELS, Part, Slabs
-from cute_kernels.kernels.wide.cta import Cta, Tiles
-from cute_kernels.kernels.wide.query import load_query, store_query
+from cute_kernels.kernels.wide.cta import Cta
+from cute_kernels.kernels.wide.query import QueryLoader
 from cute_kernels.reference.cache import GROUP
 from pipelines.integers import divide
 from pipelines.memory import element_type, store_shared
 from pipelines.roles import GROUP_THREADS, GROUP_WARPS, warp_in_group
 
 
-def load(cta: Cta, item: Item, tiles: Tiles) -> None:
-    config = cta.config
-    for tile in Loader(config.way, cta.p.schedule.keys, config.keys).tiles(item.sequence, item.start, item.end):
-        for name, part in config.parts.items():
-            slabs = part.loaded
-            with cta.streams[name].to_load.acquire(slabs.size) as stage:
-                for byte in range(0, slabs.row_bytes, slabs.width):
-                    first, slab = cta.rank * slabs.row_bytes + byte, stage.address + byte * slabs.keys
-                    tile.load(cta.p.cache[name], Int32(0), first, slabs.width, slab, stage.barrier)
-
-
 def feed(cta: Cta) -> None:
-    cta.for_each_item(partial(_feed, negated=cta.logit_scale() < 0))
-    cta.query.drain()  # the QK issuer's last commit must land before the CTA exits
+    cta.for_each_item(partial(_feed, query=QueryLoader.of(cta)))
+    cta.query.drain()  # the issuer's last commit must land before the CTA exits
 
 
 @cute.jit
-def _feed(cta: cutlass.Constexpr, item: cutlass.Constexpr, tiles: cutlass.Constexpr, negated: Boolean) -> None:
+def _feed(cta: cutlass.Constexpr, item: cutlass.Constexpr, tiles: cutlass.Constexpr, query: cutlass.Constexpr) -> None:
     """A scale is two dependent loads away, so the table is read two tiles ahead, and the scales one."""
     if tiles.first < tiles.end:
         keys, step = cta.p.schedule.keys, cta.config.keys
         key = item.start + _own(cta)[0]
         first_entry, entry = keys.entry(item.sequence, key), keys.entry(item.sequence, key + step)
-        query = load_query(cta, item)
+        store_query = query.start(item)
         coming = _look_up(cta, item, key, first_entry)
-        store_query(cta, item, query, negated)
+        store_query()
         for tile in cutlass.range(tiles.first, tiles.end, unroll=1):
             exists, scale = coming
             key += step
@@ -73,14 +60,14 @@ def _look_up(cta: Cta, item: Item, key: Int32, entry: Any) -> tuple[Boolean, Flo
 
 def _pass_on(cta: Cta, part: Part, tile: Int32, exists: Boolean, scale: Float32) -> None:
     stream, (key, share) = cta.streams[part.name], _own(cta)
-    channels = CHANNELS[part.name] * cta.config.keys // GROUP_THREADS  # of this thread
+    channels = CHANNELS[part.tensor] * cta.config.keys // GROUP_THREADS  # of this thread
 
     def finish(stage: Int32) -> None:
         if part.name == "latent":
             _write_mask(cta, tile, exists)
         if part == cta.config.value_part and not cta.config.way.zeroes_absent:
             size = channels * cta.config.dtype.itemsize
-            cutlass.if_generate(~exists, lambda: _rows(part.operand, stage).clear(key, size, share * size))
+            cutlass.if_generate(~exists, lambda: _rows(part.operand, stage).clear(key ^ cta.swap, size, share * size))
 
     if part.raw:
         converter = Converter(part.stored, element_type(cta.config.dtype))
@@ -90,7 +77,7 @@ def _pass_on(cta: Cta, part: Part, tile: Int32, exists: Boolean, scale: Float32)
             converter.write(words, _rows(part.operand, stage.address), key, scale_of, share * channels)
             finish(stage.address)
         stream.to_feed.release(fence=False)  # the stage's fence covers the reads too
-    elif part.name == "rope":
+    elif part.name not in ("latent", "value"):
         stream.to_feed.skip()
     else:
         with stream.to_feed.wait() as stage:

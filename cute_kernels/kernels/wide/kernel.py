@@ -1,32 +1,42 @@
 """MLA attention on a CTA pair: S = Q·Kᵀ and O += P·V, for 128 query rows and 64 keys at a time, or 128 in 8 bits.
 
-Each CTA has 64 of the rows, and half the channels of every key, which serve as K and as V. So no cache byte is loaded
-or converted twice. In TMEM, lanes 0 to 63 meet the leader's channels and lanes 64 to 127 the other CTA's. For V that
-is the two halves of a row's output. For K it is two halves of each score, which the softmax adds.
+Each CTA has 64 of the rows, and half the channels of every key, which serve as K and as V. In TMEM, lanes 0 to 63 meet
+the leader's stage and lanes 64 to 127 the other CTA's. For V that is the two halves of a row's output. For K it is two
+halves of each score, which the row's two threads trade and add, so that each has half of the keys.
 
-    warps  role       in           takes from           gives to
-    0-7    softmax    softmax.py   scores, masks        weights; the output. The two warpgroups take alternate tiles
-    8-11   feeder     feed.py      what the loader has  query, masks, rope, latent, value
-    12     planner    split_kv.py                       items, which every other role takes
-    13     loader     feed.py                           rope, latent, value, or their raw rings
-    14     QK issuer  products.py  query, rope, latent  scores
-    15     PV issuer  products.py  weights, latent      the accumulator. It takes value for latent, if there is one
+In 8 bits a tile has twice the scores, and the shared-memory port has no time to trade them all. So a CTA also loads the
+`far` channels of 32 keys, and the whole rotary part of 64. Its stage starts with the keys of its own lanes:
 
-    ring       stages             one stage, in one CTA     lives in
-    items      4                  an `Item`                 shared memory
-    rope       5, 2 if converted  keys × 32 channels        shared memory
-    latent     5, 4 if converted  keys × 256 channels       shared memory
-    value      4, and 2 of those  the same, if V is apart   shared memory
-    raw rings  3                  the same, as stored       shared memory
-    query      1                  128 lanes × 288 channels  TMEM, 144 columns from 256, or 72 in 8 bits
+    rows of the stage  0-31        32-63                    64-95    96-127
+    score columns      0-31        32-63                             64-95
+    QK adds            far, rope   rope                     no QK
+    the thread         keeps them  adds what it is traded            trades them away
+
+The two stages then have their keys in different orders, so P goes to TMEM, where each half of the lanes has its own.
+
+    warps  role        in           takes from           gives to
+    0-7    softmax     softmax.py   scores, masks        weights; the output. The two warpgroups take alternate tiles
+    8-11   feeder      feed.py      what the loader has  query, masks, and each part's operands
+    12     planner     split_kv.py                       items, which every other role takes
+    13     loader      loaders.py   prefetched           each part's ring, or its raw ring
+    14     prefetcher  loaders.py                        prefetched
+    15     issuer      products.py  query, operands      scores; then from the weights, the accumulator
+
+    ring        stages: 16-bit  converted  V apart  8-bit  one stage, in one CTA
+    latent              5       4          2        5      keys × 256 channels
+    rope                5       2 or 5     2        3      keys × 32 channels, or half of the keys × 64
+    value, far                             4        3      keys × 256 channels; 32 keys × 256
+    raw rings                   3                          a converted part, as stored
+    query               1       1          1        1      TMEM: the channels that each lane meets
+    items, prefetched   4, 2                               an `Item`; nothing
 
 The rest are single buffers, which tiles hold in turn between two milestones.
 
-    buffer       holds                     is full at   is free at   lives in
-    scores       128 lanes × keys          scored       scores_read  TMEM, after the query
-    exchange     half of those                          traded       shared memory
-    weights      P: 64 rows × keys         weighted     accumulated  shared memory
-    accumulator  128 lanes × 256 channels  accumulated               TMEM, columns 0 to 255
+    buffer       is full at   is free at   lives in
+    scores       scored       scores_read  TMEM: 64 columns, or 64 and 32 that are freed apart
+    weights      weighted     accumulated  shared memory, or 32 TMEM columns in 8 bits
+    accumulator  accumulated               TMEM, columns 0 to 255
+    trades                    done         shared memory: one for scores, and in 8 bits one for P
 """
 
 from collections.abc import Mapping
@@ -34,8 +44,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from cute_kernels.kernels.wide import feed, products
-from cute_kernels.kernels.wide.config import PAIR, SOFTMAX_GROUPS, WARPS, WideConfig
+from cute_kernels.kernels.wide import feed, loaders, products
+from cute_kernels.kernels.wide.config import PAIR, REGISTERS, SOFTMAX_GROUPS, WARPS, WideConfig
 from cute_kernels.kernels.wide.cta import Cta, Params
 from cute_kernels.kernels.wide.softmax import softmax
 from cute_kernels.runtime.launch import Launch
@@ -63,13 +73,13 @@ class WideAttention:
             cta = Cta.set_up(self.config, Params(**params), at, base)
             pdl.let_next_kernel_start()
             pdl.wait_for_inputs()
-            single_warps = [feed.load, products.multiply_keys, products.multiply_values]
+            single_warps = [loaders.load, loaders.prefetch, products.multiply]
             roles = (
                 [partial(softmax, cta)],
                 [partial(feed.feed, cta)],
                 [partial(_plan, cta), *(partial(cta.for_each_item, role) for role in single_warps)],
             )
-            groups = map(Warpgroup, self.config.registers, roles, (SOFTMAX_GROUPS, 1, 1))
+            groups = map(Warpgroup, REGISTERS, roles, (SOFTMAX_GROUPS, 1, 1))
             dispatch(list(groups), blocks_per_sm=1)
 
 

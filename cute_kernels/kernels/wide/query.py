@@ -1,71 +1,112 @@
 """Brings an item's Q from global memory into TMEM, through the feeder's registers.
 
-Four neighbouring threads read a 32-byte sector of a row, which is how `tmem.store_fragments` wants it. Nothing passes
-through shared memory, and the loads are under way while the item before still uses the old Q.
+Four neighbouring threads read a 32-byte sector of a row, which is how `tmem.store_fragments` wants it. The loads are
+under way while the item before still uses the old Q. In 8 bits the rotary part goes to shared memory, as TMEM is full.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
 import cutlass.cute as cute
-from cutlass import Boolean, Float32, Int32, Int64, Vector, select_
+from cutlass import Float32, Int32, Int64, Vector, select_
 
+from cute_kernels.kernels.converter import Rows
 from cute_kernels.kernels.split_kv import Item
-from cute_kernels.kernels.wide.config import Part
+from cute_kernels.kernels.wide.config import CHANNELS, ROWS, Part
 from cute_kernels.kernels.wide.cta import Cta
+from cute_kernels.reference.cache import ROPE
 from pipelines import tmem
 from pipelines.convert import pack
-from pipelines.loops import lane_after
-from pipelines.memory import GlobalTensor, element_type, vector
+from pipelines.loops import lane_after, nonempty_range
+from pipelines.memory import GlobalTensor, element_type, store_shared, vector
 from pipelines.roles import warp_in_group
 
 _BLOCK = 8  # words of a row that four threads have
-_BLOCKS_A_STORE = 8
+_WORDS_A_STORE = 8 * _BLOCK
 _SIGNS = {1: 0x80808080, 2: 0x80008000}
-Loaded = dict[Part, Iterator[list[Vector]]]  # two words for each block and row
+_Block = list[Vector]  # two words for each of a thread's four rows
 
 
-def load_query(cta: Cta, item: Item) -> Loaded:
-    rows = [_row(cta, item, 32 * warp_in_group() + (cute.arch.lane_idx() >> 2) + i) for i in range(0, 32, 8)]
-    loads = {part: _load(cta, part, rows) for part in cta.config.key_parts}
-    if cta.p.channel_scales:  # which leave too few registers for all of Q, so each block is loaded as it is stored
-        return loads
-    return {part: iter(list(blocks)) for part, blocks in loads.items()}
-
-
-def store_query(cta: Cta, item: Item, loaded: Loaded, negated: Boolean) -> None:
+@dataclass(frozen=True)
+class QueryLoader:
     """The softmax needs a positive scale, so a negative one's sign goes into Q. So do scales for each channel."""
-    signs = Int32(select_(negated, _SIGNS[cta.config.dtype.itemsize] - 2**32, 0))
-    with cta.query.acquire():
-        for part, blocks in loaded.items():
-            own, count = _first_word(part, lane_after(item.tokens)), part.operand.row_bytes // 4 // _BLOCK
-            for first in range(0, count, _BLOCKS_A_STORE):
-                halves: list[list[Int32]] = [[], []]
-                for block in range(first, min(first + _BLOCKS_A_STORE, count)):
-                    for i, row in enumerate(_scaled(cta, part, own + block * _BLOCK, next(blocks))):
-                        halves[i // 2] += (word ^ signs for word in row.to_elements())
-                is_last = part == cta.config.key_parts[-1] and first + _BLOCKS_A_STORE >= count
-                tmem.store_fragments(cta.columns[part.name] + first * _BLOCK, list(map(vector, halves)), wait=is_last)
+
+    cta: Cta
+    signs: Int32
+    per_unit: Float32
+
+    @classmethod
+    def of(cls, cta: Cta) -> "QueryLoader":
+        signs = select_(cta.logit_scale() < 0, _SIGNS[cta.config.dtype.itemsize] - 2**32, 0)
+        return cls(cta, Int32(signs), 1 / cta.query_unit())
+
+    def start(self, item: Item) -> Callable[[], None]:
+        """Starts the loads, and returns the step that waits for the old Q's last use and stores the new."""
+        cta, lane = self.cta, lane_after(item.tokens)
+        indices = [self._index(item, own) for own in _lanes()]
+        rows = {part: self._rows(part, indices, lane) for part in cta.config.key_parts}
+        # Scales by channel leave too few registers for all of Q, so it is then loaded as it is stored.
+        early = {} if cta.p.channel_scales else rows
+        loaded = {part: _load(own, 0, self._words(part)) for part, own in early.items()}
+
+        def finish() -> None:
+            with cta.query.acquire():
+                for part in rows:
+                    if loaded:
+                        self._store(part, 0, loaded[part], lane)
+                    else:
+                        self._stream(part, rows, lane)
+                tmem.wait_for_stores()
+
+        return finish
+
+    def _stream(self, part: Part, rows: Mapping[Part, list[GlobalTensor]], lane: Int32) -> None:
+        step, scales = min(self._words(part), _WORDS_A_STORE), self.cta.p.channel_scales.get(part.tensor)
+        for first in nonempty_range(0, self._words(part), step):
+            blocks = _load(rows[part], first, step)
+            if scales is not None:
+                word = self._first_word(part, lane) + first
+                blocks = [self._scaled(block, scales, word + i * _BLOCK) for i, block in enumerate(blocks)]
+            self._store(part, first, blocks, lane)
+
+    def _scaled(self, block: _Block, scales: GlobalTensor, word: Int32) -> _Block:
+        dtype = element_type(self.cta.config.dtype)
+        factors = vector([scales.load((2 * word + i,)) * self.per_unit for i in range(4)])
+        return [pack((row.bitcast(dtype).to(Float32) * factors).to_elements(), dtype) for row in block]
+
+    def _store(self, part: Part, first: int | Int32, blocks: list[_Block], lane: Int32) -> None:
+        signed = [[[word ^ self.signs for word in row.to_elements()] for row in block] for block in blocks]
+        if part.name not in self.cta.columns:
+            tile, byte = Rows(self.cta.at["rope query"], ROPE), 4 * self._first_word(part, lane)
+            for own, words in zip(_lanes(), *signed, strict=True):
+                store_shared(tile.at(own & (ROWS - 1), byte), vector(words))
+            return
+        for word in range(0, len(signed) * _BLOCK, _WORDS_A_STORE):
+            some = signed[word // _BLOCK : (word + _WORDS_A_STORE) // _BLOCK]
+            halves = [vector([x for block in some for x in block[row] + block[row + 1]]) for row in (0, 2)]
+            tmem.store_fragments(self.cta.columns[part.name] + first + word, halves, wait=False)
+
+    def _index(self, item: Item, lane: Int32) -> list[Int32]:
+        """A row that the item does not have repeats its first."""
+        (index, exists), first = self.cta.p.schedule.row(item, self.cta.row(lane)), (item.batch, item.token, item.head)
+        return [Int32(select_(exists, *choices)) for choices in zip(index, first, strict=True)]
+
+    def _rows(self, part: Part, indices: list[list[Int32]], lane: Int32) -> list[GlobalTensor]:
+        query, first = self.cta.p.query[part.tensor], self._first_word(part, lane)
+        return [GlobalTensor(Int32, query.part(index).moved(4 * first).address, (Int64(1),)) for index in indices]
+
+    def _words(self, part: Part) -> int:
+        """Of a row, for one half of the lanes."""
+        return CHANNELS[part.tensor] * self.cta.config.dtype.itemsize // 4
+
+    def _first_word(self, part: Part, lane: Int32) -> Int32:
+        return ((warp_in_group() >> 1) ^ int(part.crossed)) * self._words(part) + (lane & 3) * 2
 
 
-def _row(cta: Cta, item: Item, lane: Int32) -> list[Int32]:
-    """A row that the item does not have repeats its first."""
-    (index, exists), first = cta.p.schedule.row(item, cta.row(lane)), (item.batch, item.token, item.head)
-    return [Int32(select_(exists, *choices)) for choices in zip(index, first, strict=True)]
+def _lanes() -> list[Int32]:
+    """The TMEM lanes of a thread's four rows."""
+    return [32 * warp_in_group() + (cute.arch.lane_idx() >> 2) + i for i in range(0, 32, 8)]
 
 
-def _first_word(part: Part, lane: Int32) -> Int32:
-    return (warp_in_group() >> 1) * (part.operand.row_bytes // 4) + (lane & 3) * 2
-
-
-def _load(cta: Cta, part: Part, rows: list[list[Int32]]) -> Iterator[list[Vector]]:
-    query, first = cta.p.query[part.name], _first_word(part, cute.arch.lane_idx())
-    own = [GlobalTensor(Int32, query.part(row).moved(4 * first).address, (Int64(1),)) for row in rows]
-    return ([row.load((word,), 2) for row in own] for word in range(0, part.operand.row_bytes // 4, _BLOCK))
-
-
-def _scaled(cta: Cta, part: Part, word: Int32, rows: list[Vector]) -> list[Vector]:
-    if (scales := cta.p.channel_scales.get(part.name)) is None:
-        return rows
-    dtype = element_type(cta.config.dtype)
-    factors = vector([scales.load((2 * word + i,)) for i in range(4)])
-    return [pack((row.bitcast(dtype).to(Float32) * factors).to_elements(), dtype) for row in rows]
+def _load(rows: list[GlobalTensor], first: int | Int32, words: int) -> list[_Block]:
+    return [[row.load((first + word,), 2) for row in rows] for word in range(0, words, _BLOCK)]

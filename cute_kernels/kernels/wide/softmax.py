@@ -1,6 +1,6 @@
 """Online softmax for two warpgroups that take alternate tiles. Four threads share a row: two in each.
 
-Threads t and t + 64 of a group each get half of every score. They trade, so that each has half of the keys, whole.
+Threads t and t + 64 of a group trade halves of scores, so that each has half of the keys, whole.
 All four must use one reference, so each follows every tile's largest logit, the other group's too.
 """
 
@@ -12,19 +12,18 @@ import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Vector, select_
 
 from cute_kernels.kernels.converter import Rows
-from cute_kernels.kernels.row_softmax import WORD, RowSoftmax, bits_between, rescale
+from cute_kernels.kernels.row_softmax import WORD, RowSoftmax, bits_between, times
 from cute_kernels.kernels.softmax import sink_logit
 from cute_kernels.kernels.split_kv import Item
-from cute_kernels.kernels.wide.config import BLOCK_KEYS, OUTPUT_COLUMNS, ROWS, SOFTMAX_GROUPS
+from cute_kernels.kernels.wide.config import OUTPUT_COLUMNS, ROWS, SOFTMAX_GROUPS, TRADED_KEYS
 from cute_kernels.kernels.wide.cta import Cta, Tiles
 from cute_kernels.kernels.wide.results import store_rows
 from pipelines import mma, tmem
 from pipelines.barriers import NamedBarrier
-from pipelines.loops import plain_range
+from pipelines.loops import nonempty_range, plain_range
 from pipelines.memory import load_shared, store_shared, vector
 from pipelines.roles import GROUP_THREADS, thread_in_group, warp_in_group
 
-_Pair = tuple[Float32, Float32]
 _BOTH_GROUPS = NamedBarrier(1, SOFTMAX_GROUPS * GROUP_THREADS)
 _TINY_SCALE = 1e-30  # in place of zero, which would turn a masked score into NaN
 
@@ -62,40 +61,36 @@ def _attend(cta: Cta, item: Item, tiles: Tiles, scale: Float32, out_scale: Float
 
 
 def _read_scores(cta: Cta, softmax: RowSoftmax, tile: Int32) -> list[Int32]:
-    """A thread ends up with one word of each block's keys. Returns the bits that say which of them exist."""
-    words, halves = [], list[tuple[_Pair, _Pair]]()
-    for block in range(cta.config.blocks):
-        cta.scored[block].wait(tile)
-        tmem.fence_after_sync()
-        first = cta.columns["scores"] + block * BLOCK_KEYS
-        kept, sent = tmem.load([first + half * WORD for half in (_half(), 1 - _half())], WORD)
-        words.append(load_shared(cta.mask(tile) + (2 * block + _half()) * 4, Int32))
-        cta.scores_read[block].reach(tile)
-        if block == 0:
-            cta.traded.wait(tile - 1)
-        halves += zip(_pairs(kept), _pairs(_trade(cta, block, sent)), strict=True)
-    softmax.scores.set(*(x for own, other in halves for x in cute.arch.add_packed_f32x2(own, other)))
+    """A thread ends up with half of the tile's keys. Returns the bits that say which of them exist."""
+    count, trade = softmax.scores.count, cta.trades["scores"]
+    if cta.config.is_8_bit:
+        trade.send(tile, *_read_block(cta, 0, tile, [count], TRADED_KEYS))
+        (kept,) = _read_block(cta, 1, tile, [0], count)
+    else:
+        kept, sent = _read_block(cta, 0, tile, [_half() * count, (1 - _half()) * count], count)
+        trade.send(tile, sent)
+    words = [load_shared(cta.mask(tile) + (_half() * count + key) // 8, Int32) for key in range(0, count, WORD)]
+    own, other = kept.to_elements(), trade.receive(tile, Float32, TRADED_KEYS)
+    sums = map(cute.arch.add_packed_f32x2, _pairs(own[-TRADED_KEYS:]), _pairs(other))
+    softmax.scores.set(*own[:-TRADED_KEYS], *(x for pair in sums for x in pair))
     return words
 
 
-def _pairs(values: Vector) -> list[_Pair]:
-    elements = values.to_elements()
-    return list(zip(elements[::2], elements[1::2], strict=True))
+def _read_block(cta: Cta, block: int, tile: Int32, columns: list[int | Int32], count: int) -> list[Vector]:
+    cta.scored[block].wait(tile)
+    tmem.fence_after_sync()
+    scores = tmem.load([cta.columns["scores"] + column for column in columns], count)
+    cta.scores_read[block].reach(tile)
+    return scores
 
 
-def _trade(cta: Cta, block: int, sent: Vector) -> Vector:
-    boxes = cta.at["exchange"] + block * WORD * 4 * GROUP_THREADS
-    elements, inbox = sent.to_elements(), boxes + thread_in_group() * 16
-    outbox, quads = boxes + (thread_in_group() ^ ROWS) * 16, range(0, len(elements), 4)
-    for i in quads:
-        store_shared(outbox + i * 4 * GROUP_THREADS, vector(elements[i : i + 4]))
-    NamedBarrier(2 + (warp_in_group() & 1), 64).sync()  # the groups never trade at once, so they share these
-    return vector([x for i in quads for x in load_shared(inbox + i * 4 * GROUP_THREADS, Float32, 4).to_elements()])
+def _pairs(values: list[Float32]) -> list[tuple[Float32, Float32]]:
+    return list(zip(values[::2], values[1::2], strict=True))
 
 
 def _mask(softmax: RowSoftmax, words: list[Int32], seen: Int32) -> None:
     """The row sees the tile's first `seen` keys."""
-    limits = [seen - block * BLOCK_KEYS - _half() * WORD for block in range(len(words))]
+    limits = [seen - _half() * softmax.scores.count - i * WORD for i in range(len(words))]
     is_whole = cute.arch.vote_all_sync((reduce(operator.and_, words) == -1) & (limits[-1] >= WORD))
     masks = (word & bits_between(Int32(0), limit) for word, limit in zip(words, limits, strict=True))
     cutlass.if_generate(~is_whole, lambda: softmax.mask(list(masks)))
@@ -103,11 +98,12 @@ def _mask(softmax: RowSoftmax, words: list[Int32], seen: Int32) -> None:
 
 def _follow(cta: Cta, softmax: RowSoftmax, tile: Int32, continues: Boolean) -> Float32:
     """Take the reference past the other group's tile and then this one. Returns the factor for the output so far."""
+    cta.compared.wait(tile - 1)
     earlier = _top(cta, tile - 1)
     store_shared(_tops(cta, tile) + thread_in_group() * 4, softmax.top())
-    cta.traded.reach(tile)
+    cta.compared.reach(tile)
     softmax.follow(Float32(select_(continues, earlier, -Float32.inf)))
-    cta.traded.wait(tile)
+    cta.compared.wait(tile)
     return Float32(select_(continues, softmax.follow(_top(cta, tile)), 1.0))
 
 
@@ -116,29 +112,46 @@ def _tops(cta: Cta, tile: Int32) -> Int32:
 
 
 def _top(cta: Cta, tile: Int32) -> Float32:
-    """This row's largest logit in a tile that has been traded."""
+    """This row's largest logit in a tile that has been compared."""
     own = _tops(cta, tile) + (thread_in_group() & (ROWS - 1)) * 4
     return cute.arch.fmax(load_shared(own, Float32), load_shared(own + ROWS * 4, Float32))
 
 
 def _write_weights(cta: Cta, softmax: RowSoftmax, tile: Int32, factor: Float32) -> None:
-    pieces = [words for _, words in softmax.weights()]
-    cta.accumulated.wait(tile - 1)
-    for block, words in enumerate(pieces):
-        first = (block * BLOCK_KEYS + _half() * WORD) * cta.config.dtype.itemsize
-        Rows(cta.at["weights"], mma.SWIZZLE).store(thread_in_group() & (ROWS - 1), words, first)
-
-    def catch_up() -> None:
+    own = vector([word for _, words in softmax.weights() for word in words.to_elements()])
+    if cta.config.is_8_bit:  # in the order of the stage that these lanes meet
+        cta.trades["weights"].send(tile, own)
+        both = vector([*own.to_elements(), *cta.trades["weights"].receive(tile, Int32, own.numel())])
+        cta.accumulated.wait(tile - 1)
         tmem.fence_after_sync()
-        rescale(cta.columns["output"], OUTPUT_COLUMNS, factor)
+        tmem.store(cta.columns["weights"], both, wait=False)
+    else:
+        cta.accumulated.wait(tile - 1)
+        Rows(cta.at["weights"], mma.SWIZZLE).store(thread_in_group() & (ROWS - 1), own, _half() * (mma.SWIZZLE // 2))
 
-    cutlass.if_generate(~cute.arch.vote_all_sync(factor == 1), catch_up)
+    cutlass.if_generate(~cute.arch.vote_all_sync(factor == 1), partial(_rescale, cta, factor))
+    tmem.wait_for_stores()
     cta.weighted.reach(tile)
+
+
+def _rescale(cta: Cta, factor: Float32) -> None:
+    """The tensor cores wait for this, and it is mostly for one row. So a warp leaves out 16 lanes that have none."""
+
+    def rescale_half(first: Int32, factor: Float32) -> None:
+        for column in nonempty_range(0, OUTPUT_COLUMNS, 4 * WORD):
+            columns = [cta.columns["output"] + column + i for i in (0, 2 * WORD)]
+            for own, values in zip(columns, tmem.load_by_halves(first, columns, WORD), strict=True):
+                tmem.store_by_halves(first, own, times(values, factor))
+
+    tmem.fence_after_sync()
+    for first in nonempty_range(0, 32, 16):
+        own = cute.arch.shuffle_sync(factor, first + (cute.arch.lane_idx() & 15))
+        cutlass.if_generate(~cute.arch.vote_all_sync(own == 1), partial(rescale_half, first, own))
 
 
 def _total(cta: Cta, softmax: RowSoftmax, tiles: Tiles) -> Float32:
     """The sum over the row's four threads. The group that did not have the last tile has yet to follow it."""
-    cta.traded.wait(tiles.end - 1)
+    cta.compared.wait(tiles.end - 1)
     softmax.follow(Float32(select_(tiles.first < tiles.end, _top(cta, tiles.end - 1), -Float32.inf)))
     store_shared(cta.at["sums"] + cute.arch.thread_idx()[0] * 4, softmax.total)
     _BOTH_GROUPS.sync()

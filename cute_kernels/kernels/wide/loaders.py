@@ -1,0 +1,39 @@
+"""The two warps that ask for this CTA's keys. One has them brought to L2, a little ahead of the other's loads.
+
+The stages alone would keep too few bytes in flight, since most of them lie between a QK and its PV.
+"""
+
+from collections.abc import Iterator
+
+from cutlass import Int32
+
+from cute_kernels.kernels.loader import Loader, Tile
+from cute_kernels.kernels.split_kv import Item
+from cute_kernels.kernels.wide.cta import Cta, Tiles
+
+
+def load(cta: Cta, item: Item, tiles: Tiles) -> None:
+    for tile in _tiles(cta, item):
+        if cta.config.prefetches:
+            cta.prefetched.skip()
+        for name, part in cta.config.parts.items():
+            rows, source = tile.top(part.loaded.keys), cta.p.cache[part.tensor]
+            with cta.streams[name].to_load.acquire(part.loaded.size) as stage:
+                for offset, byte in part.slabs(cta.rank):
+                    rows.load(source, Int32(0), byte, part.loaded.width, stage.address + offset, stage.barrier)
+
+
+def prefetch(cta: Cta, item: Item, tiles: Tiles) -> None:
+    """The other CTA's prefetcher covers a crossed part."""
+    if not cta.config.prefetches:
+        return
+    for tile in _tiles(cta, item):
+        with cta.prefetched.acquire():
+            for part in (part for part in cta.config.parts.values() if not part.crossed):
+                for _, byte in part.slabs(cta.rank):
+                    tile.top(part.loaded.keys).prefetch(cta.p.cache[part.tensor], Int32(0), byte)
+
+
+def _tiles(cta: Cta, item: Item) -> Iterator[Tile]:
+    loader = Loader(cta.config.way, cta.p.schedule.keys, cta.config.keys, swap=cta.swap)
+    return loader.tiles(item.sequence, item.start, item.end)
