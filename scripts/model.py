@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 import ptxcheck
 from ptxcheck import cubin
-from ptxcheck.cost.hardware import EXPECTED, HOPEFUL, WARY, Hardware
+from ptxcheck.cost.hardware import EXPECTED, HOPEFUL, SMS, WARY, Hardware
 from ptxcheck.cost.model import POWER
 from scripts.calibration import Workload
 from scripts.calibration.flash_attention import FlashAttentionPrefill
@@ -58,7 +58,7 @@ def model(case: Case, sample_sms: int | None = None, timeline: Path | None = Non
         "modelled_ends_us": [case.parts * time for time in others],  # hopeful, then wary
         "floor_us": case.floor_us,
         "target_us": case.target_us,
-        "peer_modelled_us": _peers(case, sample_sms, ends),
+        "peer_modelled_us": _peers(case, sample_sms if sample_sms == SMS else min(sample_sms, 4), ends),
         "binds": expected.binds,
         "modelled_unthrottled_us": case.parts * expected.unthrottled_microseconds,
         "modelled_ghz": expected.ghz,
@@ -88,7 +88,7 @@ def _time(hardware: Hardware) -> float:
 
 
 def _peers(case: Case, sample_sms: int, ends: bool) -> dict[str, list[float]]:
-    """Each peer's expected time, and then those at the two ends."""
+    """Each peer's expected time, and then those at the two ends. Its clusters are all alike, so few are needed."""
     times = {}
     for name, workload in PEERS.get(case.name, {}).items():
         with ptxcheck.modelling(sample_sms=sample_sms) as run:

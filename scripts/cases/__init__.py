@@ -49,11 +49,13 @@ _fp8 = partial(MlaDecode.random, heads=128, keys=8192, format="fp8", dtype=torch
 _add("decode-fp8", "e4m3 Q, batch 128, 128 heads, 8192 keys", 97, 112, _fp8, batch=128)
 _add("decode-fp8-mtp", "e4m3 Q, batch 128, 4 tokens, 128 heads, 8192 keys", 389, 440, _fp8, batch=128, tokens=4)
 _add("decode-fp8-b1", "e4m3 Q, batch 1, 128 heads, 8192 keys", 0.76, 11, _fp8, batch=1)
-# A sample would miss the merge's few busy CTAs.
-CASES["decode-fp8-b1"] = replace(CASES["decode-fp8-b1"], sample_sms=148)
 _add("sparse-656", "128 tokens, 128 heads, topk 2048", 48.7, 56, SparseMla.random, tokens=128, heads=128, topk=2048)
 _selected = partial(SelectedAttention.random, batch=32, tokens=4)
 _add("selected", "fp16, 128 tokens, 128 heads, topk 2048", 84, 92, _selected, heads=128, topk=2048)
+# The first pair has no part to merge and the fewest items, so a small sample would flatter these.
+for _name in ("decode-fp16", "decode-656", "decode-fp8", "sparse-656"):
+    CASES[_name] = replace(CASES[_name], sample_sms=12)
+CASES["decode-fp8-b1"] = replace(CASES["decode-fp8-b1"], sample_sms=148)  # few of its merge's CTAs are busy
 
 _gqa = partial(Attention.random, batch=64, heads=64, group=128)  # a scale for each token and head
 _add("gqa-decode", "e4m3, batch 64, 8192 keys, 64 heads on 8, D 128", 151, 160, _gqa)
