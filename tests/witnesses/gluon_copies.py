@@ -161,7 +161,7 @@ def pair_product(a, b, c, last_b, D: gl.constexpr, LAYOUT: gl.constexpr, MULTICA
     b_tile = gl.allocate_shared_memory(b.dtype, b.block_shape, b.layout)
     full, done = mbarrier.allocate_mbarrier(two_ctas=True), mbarrier.allocate_mbarrier()
     mbarrier.init(full, 1)
-    mbarrier.init(done, blackwell.tcgen05_mma_barrier_count([a_tile, b_tile], MULTICAST, True))
+    mbarrier.init(done, blackwell.tcgen05_mma_barrier_count([a_box, b_tile], MULTICAST, True))
     total = blackwell.allocate_tensor_memory(gl.float32, [a_tile.shape[0], b_tile.shape[0]], D)
     for step in range(2):
         mbarrier.expect(full, a.nbytes_per_cta + b.nbytes_per_cta)
