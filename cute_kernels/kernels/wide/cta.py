@@ -61,7 +61,7 @@ class Tiles:
 
 @dataclass(frozen=True)
 class Stream:
-    """The rings of one cache tensor. Unless it is converted, the same stages go from the loader to the issuers."""
+    """The rings of one cache tensor. Unless it is converted, the same stages go from the loader to the issuer."""
 
     to_load: Ring
     to_feed: Ring

@@ -23,7 +23,6 @@ from pipelines.roles import GROUP_THREADS, GROUP_WARPS, warp_in_group
 
 def feed(cta: Cta) -> None:
     cta.for_each_item(partial(_feed, query=QueryLoader.of(cta)))
-    cta.query.drain()  # the issuer's last commit must land before the CTA exits
 
 
 @cute.jit

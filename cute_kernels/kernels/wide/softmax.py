@@ -121,12 +121,12 @@ def _write_weights(cta: Cta, softmax: RowSoftmax, tile: Int32, factor: Float32) 
     own = vector([word for _, words in softmax.weights() for word in words.to_elements()])
     if cta.config.is_8_bit:  # in the order of the stage that these lanes meet
         cta.trades["weights"].send(tile, own)
-        both = vector([*own.to_elements(), *cta.trades["weights"].receive(tile, Int32, own.numel())])
-        cta.accumulated.wait(tile - 1)
-        tmem.fence_after_sync()
-        tmem.store(cta.columns["weights"], both, wait=False)
+        own = vector([*own.to_elements(), *cta.trades["weights"].receive(tile, Int32, own.numel())])
+    cta.accumulated.wait(tile - 1)
+    tmem.fence_after_sync()
+    if cta.config.is_8_bit:
+        tmem.store(cta.columns["weights"], own, wait=False)
     else:
-        cta.accumulated.wait(tile - 1)
         Rows(cta.at["weights"], mma.SWIZZLE).store(thread_in_group() & (ROWS - 1), own, _half() * (mma.SWIZZLE // 2))
 
     cutlass.if_generate(~cute.arch.vote_all_sync(factor == 1), partial(_rescale, cta, factor))
@@ -143,7 +143,6 @@ def _rescale(cta: Cta, factor: Float32) -> None:
             for own, values in zip(columns, tmem.load_by_halves(first, columns, WORD), strict=True):
                 tmem.store_by_halves(first, own, times(values, factor))
 
-    tmem.fence_after_sync()
     for first in nonempty_range(0, 32, 16):
         own = cute.arch.shuffle_sync(factor, first + (cute.arch.lane_idx() & 15))
         cutlass.if_generate(~cute.arch.vote_all_sync(own == 1), partial(rescale_half, first, own))
