@@ -63,4 +63,5 @@ def prepare(executor: Executor, call: AttentionCall) -> Callable[[], None]:
 
 
 def _scales(call: AttentionCall) -> dict[str, torch.Tensor | None]:
-    return {name: scale and scale.values for name, scale in (("k", call.k_scale), ("v", call.v_scale))}
+    scales = {"k": call.k_scale, "v": call.v_scale}
+    return {name: None if scale is None else scale.values for name, scale in scales.items()}

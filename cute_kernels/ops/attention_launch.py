@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+from fractions import Fraction
 from types import ModuleType
 
 from cute_kernels.ops import attention_decode, attention_prefill, checks
@@ -11,9 +12,8 @@ from cute_kernels.runtime.executor import Executor
 
 # Each has `refusal(call) -> str | None` and `prepare(executor, call) -> start`.
 KERNELS: dict[str, ModuleType] = {"decode": attention_decode, "prefill": attention_prefill}
-# By head size: the decode kernel's row tiles that it runs as fast as the prefill kernel would. The first figure is for
-# one KV head of a request, which leaves a prefill tile part empty. The second is for each SM over a whole call, which
-# leaves most of the prefill kernel's SMs idle, since it does not split keys.
+# By head size, how many of the decode kernel's row tiles take as long as the prefill kernel. First for each item of a
+# short request, which leaves a prefill tile part empty. Then for each SM, in a call that leaves most pairs idle.
 _BREAK_EVEN = {64: (3, 2), 128: (3, 2), 192: (3, 2), 256: (3, 1), 512: (2, 1)}
 
 
@@ -25,7 +25,7 @@ def run(executor: Executor, call: AttentionCall, forced: str | None) -> None:
     checks.check_room(call.max_seqlen_k)
     able = _able(call, forced)
     executor.rehearse(lambda dry: _prepare_variants(dry, call, able))
-    shares = _shares(call, executor.target.sms) if len(able) > 1 else {able[0]: call}
+    shares = _shares(executor, call) if len(able) > 1 else {able[0]: call}
     starts = [KERNELS[name].prepare(executor, share) for name, share in shares.items()]
     for start in starts:
         start()
@@ -42,14 +42,13 @@ def _prepare_variants(executor: Executor, call: AttentionCall, able: list[str]) 
     """Every kernel and tile that other lengths could choose. They get one token, which is never too much for any."""
     first = {name: getattr(call, name)[:1, :1] for name in ("q", "out", "lse")}
     starts = None if call.cu_seqlens_q is None else call.cu_seqlens_q[:2]
-    for name, hint in itertools.product(able, (1, 32)):
+    for name, hint in itertools.product(able, (1, 32)):  # tokens enough for the smaller tile, and for the larger
         KERNELS[name].prepare(executor, dataclasses.replace(call, **first, cu_seqlens_q=starts, max_seqlen_q=hint))
 
 
-def _shares(call: AttentionCall, sms: int) -> dict[str, AttentionCall]:
+def _shares(executor: Executor, call: AttentionCall) -> dict[str, AttentionCall]:
     """The kernels to launch for a call that both can take, each with its share of the requests."""
-    rows, (request_tiles, sm_tiles) = attention_decode.format_of(call).max_rows, _BREAK_EVEN[call.head_dim]
-    few, spare = max(request_tiles * (rows // call.group), 1), sm_tiles * rows * sms // call.heads  # tokens
+    few, spare = _token_limits(executor, call)
     if call.max_seqlen_q <= few or call.q.shape[0] * call.q.shape[1] <= spare:
         return {"decode": call}
     is_ragged, keys_vary = call.cu_seqlens_q is not None, call.seq_lens is not None or call.cu_seqlens_k is not None
@@ -58,3 +57,12 @@ def _shares(call: AttentionCall, sms: int) -> dict[str, AttentionCall]:
         shared = dataclasses.replace(call, share=(few, spare), max_seqlen_q=few if is_ragged else call.max_seqlen_q)
         return dict.fromkeys(KERNELS, shared)
     return {"prefill": call}
+
+
+def _token_limits(executor: Executor, call: AttentionCall) -> tuple[int, int]:
+    """The most tokens that the decode kernel takes, of one request and of a whole call."""
+    rows, (item_tiles, sm_tiles) = attention_decode.format_of(call).max_rows, _BREAK_EVEN[call.head_dim]
+    tokens_a_tile = Fraction(max(rows // call.group, 1), call.kv_heads * -(-call.group // rows))  # of all heads
+    _, prefill = attention_prefill.plan(executor, call)
+    few = item_tiles * prefill.head_tiles * tokens_a_tile
+    return max(int(few), 1), int(sm_tiles * executor.target.sms * tokens_a_tile)

@@ -1,11 +1,16 @@
-"""Launches the CTA-pair kernel, which suits requests with many query rows."""
+"""`attention` for many query rows a request, on the prefill kernel."""
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import torch
 
 from cute_kernels.ops.attention_call import AttentionCall, Scale
 from cute_kernels.runtime.executor import Executor
+
+if TYPE_CHECKING:
+    from cute_kernels.kernels.prefill.config import PrefillConfig
+    from cute_kernels.kernels.prefill.schedule import Schedule
 
 
 def refusal(call: AttentionCall) -> str | None:
@@ -22,17 +27,12 @@ def refusal(call: AttentionCall) -> str | None:
     return None if call.block_table is None else Keys.refusal("k", call.page_size)
 
 
-def prepare(executor: Executor, call: AttentionCall) -> Callable[[], None]:
-    from cute_kernels.kernels import loader
-    from cute_kernels.kernels.optional import OptionalTensor
+def plan(executor: Executor, call: AttentionCall) -> tuple["PrefillConfig", "Schedule"]:
     from cute_kernels.kernels.paging import Keys
     from cute_kernels.kernels.prefill.config import BLOCK_KEYS, PrefillConfig
-    from cute_kernels.kernels.prefill.feed import Source
-    from cute_kernels.kernels.prefill.kernel import PrefillAttention
-    from cute_kernels.kernels.prefill.results import Results
     from cute_kernels.kernels.prefill.schedule import Schedule
     from cute_kernels.kernels.queries import Queries, Share
-    from cute_kernels.kernels.softmax import Logits, Mask
+    from cute_kernels.kernels.softmax import Mask
 
     key_groups, value_groups = _multiplied(call.k_scale), _multiplied(call.v_scale)
     config = PrefillConfig(
@@ -43,21 +43,33 @@ def prepare(executor: Executor, call: AttentionCall) -> Callable[[], None]:
         key_group=None if key_groups is None else call.head_dim // key_groups.shape[3],
         value_group=None if value_groups is None else call.value_dim // value_groups.shape[3],
     )
-    k, v = (loader.Source.of(loader.Way.BOXES, loader.rows_of(cache)) for cache in (call.k, call.v))
     queries = Queries.of(executor, call.q, call.cu_seqlens_q, Share.of(False, call.share))
     keys = Keys.of(executor, call.k, call.block_table, call.seq_lens, call.cu_seqlens_k, BLOCK_KEYS)
     mask = Mask.of(call.causal, call.window)
+    return config, Schedule.plan(config, queries, keys, mask, call.heads, call.group, executor.target.sms)
+
+
+def prepare(executor: Executor, call: AttentionCall) -> Callable[[], None]:
+    from cute_kernels.kernels import loader
+    from cute_kernels.kernels.optional import OptionalTensor
+    from cute_kernels.kernels.prefill.feed import Source
+    from cute_kernels.kernels.prefill.kernel import PrefillAttention
+    from cute_kernels.kernels.prefill.results import Results
+    from cute_kernels.kernels.softmax import Logits
+
+    config, schedule = plan(executor, call)
+    k, v = (loader.Source.of(loader.Way.BOXES, loader.rows_of(cache)) for cache in (call.k, call.v))
     return executor.prepare(
         PrefillAttention(config),
         query=call.q,
-        keys=Source(k, key_groups),
-        values=Source(v, value_groups),
+        keys=Source(k, _multiplied(call.k_scale)),
+        values=Source(v, _multiplied(call.v_scale)),
         key_scales=_folded(call.k_scale),
         value_scales=_folded(call.v_scale),
         out_scale=call.out_scale,
         logits=Logits.of(call.softmax_scale, call.softcap),
         sinks=OptionalTensor.of(executor, call.sinks, 1, torch.float32),
-        schedule=Schedule.plan(config, queries, keys, mask, call.heads, call.group, executor.target.sms),
+        schedule=schedule,
         results=Results.of(call.out, call.lse),
     )
 
