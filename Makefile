@@ -5,7 +5,7 @@ INSTALLED := .venv/installed
 ONE_CORE := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1
 PYTEST := $(ONE_CORE) $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: benchmark calibrate model demo test test-full mutate verify lint
+.PHONY: benchmark calibrate model sweep demo test test-full mutate verify lint
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/deepseek_decode.py
@@ -22,6 +22,9 @@ benchmark: $(INSTALLED)
 
 model: $(INSTALLED)
 	$(ONE_CORE) $(BIN)/python -m scripts.model --chart docs/modelled.svg
+
+sweep: $(INSTALLED)
+	$(ONE_CORE) $(BIN)/python -m scripts.sweep
 
 calibrate: $(INSTALLED)
 	$(ONE_CORE) $(BIN)/python -m scripts.calibrate
