@@ -29,8 +29,12 @@ Counts = dict[str, dict[str, int]]  # by kernel
 def count(workload: Workload) -> Counts:
     with ptxcheck.checking(sms=workload.sms) as report:
         workload.call()
+    return counts_of(report.launches)
+
+
+def counts_of(launches: Iterable[ptxcheck.LaunchRecord]) -> Counts:
     kernels: dict[str, Counter[str]] = defaultdict(Counter)
-    for launch in report.launches:
+    for launch in launches:
         kernels[launch.kernel] += launch.counts + Counter(launches=1)
     return {kernel: {name: counts[name] for name in ("launches", *COUNTS)} for kernel, counts in kernels.items()}
 

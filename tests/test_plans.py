@@ -85,7 +85,7 @@ def test_a_call_that_launches_does_nothing_else_but_allocate_and_take_views(work
     assert launches and not others
 
 
-@pytest.mark.parametrize("name", ["prolog on one SM", "decode in splits"])
+@pytest.mark.parametrize("name", ["prolog on one SM", "e4m3 decode"])
 def test_a_replayed_kernel_gives_the_same_bits(name, replays):
     (workload,) = (workload for workload in WORKLOADS if workload.name == name)
     with ptxcheck.checking(sms=workload.sms):

@@ -114,8 +114,15 @@ def test_sizes_beyond_32_bits_are_refused():
         signature_of({"table": torch.zeros(1).expand(2**31)})
 
 
-@pytest.mark.parametrize("workload", WORKLOADS, ids=lambda workload: workload.name)
-@pytest.mark.parametrize("arch", ARCHITECTURES.values())
+def on_target(arch, workload):
+    """By default the second target gets one kernel whose code differs there, since a B300 has no int8 MMA."""
+    is_default = arch == "sm_100a" or workload.name == "int8 output on one SM"
+    return pytest.param(arch, workload, id=f"{arch}-{workload.name}", marks=[pytest.mark.full] * (not is_default))
+
+
+@pytest.mark.parametrize(
+    "arch, workload", [on_target(arch, each) for arch in ARCHITECTURES.values() for each in WORKLOADS]
+)
 def test_kernels_assemble_for_both_targets_without_spills_and_keep_their_budgets(arch, workload):
     with ptxcheck.checking(sms=workload.sms, arch=arch, execute=False) as report:
         workload.call()

@@ -19,6 +19,7 @@ from scripts.mutants import mutants, source_text
 from scripts.replay import record
 from scripts.workloads import WORKLOADS
 from tests.kernels.audit import audit
+from tests.kernels.cases import also
 
 BY_NAME = {workload.name: workload for workload in WORKLOADS}
 
@@ -36,6 +37,7 @@ def test_every_kernel_is_in_a_workload(launches):
     assert {type(kernel) for kernel, _ in launches} == kernel_classes()
 
 
+@pytest.mark.full
 def test_workloads_take_both_sides_of_95_percent_of_each_kernels_branches():
     launches = defaultdict(list)
     for seed, workload in itertools.product(range(3), WORKLOADS):
@@ -65,7 +67,7 @@ def removed_waits(replay):
 
 
 @pytest.mark.parametrize(
-    "name", ["prolog on a cluster", "prolog on one SM", "decode on one SM", "int8 prefill on one pair"]
+    "name", [also("prolog on a cluster"), "prolog on one SM", "decode on one SM", also("int8 prefill on one pair")]
 )
 def test_removing_any_barrier_wait_is_caught(name):
     replay = last_launch(name)

@@ -1,14 +1,20 @@
-"""No kernel's counts grow unnoticed. Spills are refused by the audit that every kernel test makes."""
+"""No kernel's counts grow unnoticed."""
 
 import pytest
 
+import ptxcheck
 from scripts import bounds
 from scripts.workloads import WORKLOADS
+from tests.kernels.audit import audit
 
 
 @pytest.mark.parametrize("workload", WORKLOADS, ids=lambda workload: workload.name)
 def test_counts_are_within_their_bounds(workload):
-    excesses = bounds.excesses(bounds.count(workload), bounds.recorded().get(workload.name, {}))
+    with ptxcheck.checking(sms=workload.sms) as report:
+        workload.call()
+    for launch in report.launches:
+        audit(launch)
+    excesses = bounds.excesses(bounds.counts_of(report.launches), bounds.recorded().get(workload.name, {}))
     assert not excesses, "if this is meant, run `python -m scripts.bounds`"
 
 

@@ -24,9 +24,8 @@ def test_microbenchmarks(group):
     assert {(group, row.name, row.column) for row in rows if not within_tolerance(row)} <= KNOWN_MISSES
 
 
-@pytest.mark.parametrize(
-    "name", ["B 32, q 1", *(pytest.param(name, marks=pytest.mark.full) for name in ("B 128, q 1", "B 128, q 4"))]
-)
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["B 32, q 1", "B 128, q 1", "B 128, q 4"])
 def test_flashinfer_mla_decode(name):
     rows = [row for row in ROWS if row.name == name]
     assert len(rows) == 2  # two pull requests timed it

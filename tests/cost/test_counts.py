@@ -85,6 +85,7 @@ def test_tensor_and_mufu_cycles():
     assert counts["MUFU cycles"] == 2 * 2 * 32 // 4  # each scheduler does four lanes a clock
 
 
+@pytest.mark.full
 def test_issue_slots_stay_near_the_assembled_code():
     """The assembled code is the longer, since it also has its slow paths and each wait's retry loop."""
     binaries = set()

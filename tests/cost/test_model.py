@@ -14,6 +14,7 @@ from ptxcheck.cost.model import POWER
 from scripts.calibration import mma_cycles
 from tests.checker import handwritten
 from tests.cost import probe
+from tests.kernels.cases import also
 
 CONSUMER, LOADER = "warps 0-3 add_up", "warp 4 load"
 
@@ -72,7 +73,7 @@ def test_a_dependent_launch_sets_up_beside_the_previous_one():
     assert early.ends_us[0] == pytest.approx(alone, rel=0.02)
 
 
-@pytest.mark.parametrize("ctas, stages", [(148, 6), (148, 1), (100, 2), pytest.param(400, 3, marks=pytest.mark.full)])
+@pytest.mark.parametrize("ctas, stages", [(100, 2), also(148, 6), also(148, 1), also(400, 3)])
 def test_a_sample_of_four_sms_agrees_with_all_148(ctas, stages):
     sample, whole = (run(sample_sms=sms, ctas=ctas, tiles=5, stages=stages) for sms in (4, 148))
     assert sample.estimate().microseconds == pytest.approx(whole.estimate().microseconds, rel=0.08)

@@ -50,8 +50,3 @@ def launching(kernels):
             assert [launch.kernel for launch in report.launches if launch.kernel != "merge_splits"] == list(names)
 
     return run
-
-
-@pytest.fixture(params=[0, 1, 2], ids=lambda seed: f"schedule{seed}")
-def seed(request):
-    return request.param

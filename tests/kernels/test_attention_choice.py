@@ -33,23 +33,21 @@ from tests.kernels.launches import ONLY_IN_PTXCHECK
         ([100, 1], 4, 100, {"decode", "prefill"}),
     ],
 )
-def test_which_kernels_start(tokens, heads, hint, expected):
+def test_which_kernels_start(launches, tokens, heads, hint, expected):
     """On two SMs, where a lone request can have both."""
     case = problem([120] * (2 if isinstance(tokens, int) else len(tokens)), tokens, heads=heads)
-    with ptxcheck.checking(sms=2, execute=False) as report:
+    with ptxcheck.checking(sms=2):
         case.run(max_seqlen_q=hint)
-    names = {launch.kernel for launch in report.launches}
+    names = {kernel.name for kernel, _ in launches}
     assert {name for name in ("decode", "prefill") if f"attention_{name}" in names} == expected
 
 
 @ONLY_IN_PTXCHECK
 @pytest.mark.parametrize(("tokens", "expected"), [(16, "attention_decode"), (17, "attention_prefill")])
-def test_fine_scales_halve_the_decode_kernels_tile_and_so_its_share(monkeypatch, tokens, expected):
-    started = []
-    monkeypatch.setattr(ptxcheck.Session, "prepare", lambda _, kernel, **__: lambda: started.append(kernel.name))
+def test_fine_scales_halve_the_decode_kernels_tile_and_so_its_share(launches, tokens, expected):
     with ptxcheck.checking(sms=2):
         problem([120], tokens, heads=4, scales=32).run()
-    assert started[0] == expected
+    assert launches[0][0].name == expected
 
 
 @pytest.mark.parametrize("padding", [also(0), 2, 28])

@@ -131,7 +131,7 @@ def test_a_table_of_any_width_is_not_read_past_its_end(run, width):
     case.check(*run(case))
 
 
-@pytest.mark.parametrize(("heads", "kv_heads"), [(1, 1), (9, 3), also(12, 1), (17, 1), also(128, 1)])
+@pytest.mark.parametrize(("heads", "kv_heads"), [(1, 1), (9, 3), also(12, 1), also(17, 1), also(128, 1)])
 def test_any_head_count_with_splits_and_several_tokens(run, heads, kv_heads):
     case = problem([270], 3, heads=heads, kv_heads=kv_heads, causal=True)
     case.check(*run(case, sms=12))

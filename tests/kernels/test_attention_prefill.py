@@ -83,7 +83,7 @@ MASKS = {
 }
 
 
-@pytest.mark.parametrize("format", ["128", also("256"), "512"])
+@pytest.mark.parametrize("format", ["128", also("256"), also("512")])
 @pytest.mark.parametrize("lengths, tokens, options", MASKS.values(), ids=MASKS)
 def test_masks_and_logits(run, format, lengths, tokens, options):
     case = problem(format, lengths, tokens, pow2=True, **options)

@@ -57,7 +57,8 @@ def test_residual_updated_in_place(kernels, tokens, sms, sizes):
     case.check(results)
 
 
-@pytest.mark.parametrize("tokens", [8, *map(also, (5, 11, 2))])
+@pytest.mark.full
+@pytest.mark.parametrize("tokens", [8, 5, 11, 2])
 def test_pyptos_case_at_full_size(kernels, tokens):
     case = Glm.pypto(tokens, DEVICE)
     arguments, expected = case.arguments(), case.expected()

@@ -14,18 +14,19 @@ from examples import deepseek_decode as demo
 from scripts.cases.sparse_mla import SelectedAttention
 from tests.accuracy import BOUND, Random, assert_rows_within, row_errors
 from tests.deepseek import EPS, Oracle, SparseOracle
-from tests.kernels.cases import DEVICE, FP16, Output, Prolog
+from tests.kernels.cases import DEVICE, FP16, Output, Prolog, also
 from tests.kernels.mla_cases import PLAIN, SCALED, SELECTED, SPARSE, Call, paths
 
 
-def test_demo_layer_is_as_close_to_hugging_face_as_the_reference_is(kernels):
+@pytest.mark.parametrize("steps", [1, also(demo.STEPS)])
+def test_demo_layer_is_as_close_to_hugging_face_as_the_reference_is(kernels, steps):
     oracle = Oracle(demo.HIDDEN, demo.RANK, demo.HEADS)
     layer, plain = demo.Layer(DEVICE, oracle.rotary), demo.Layer("cpu", oracle.rotary)
     oracle.load(*layer.prolog, *layer.output)
     truth = torch.stack([oracle(hidden)[-demo.STEPS :] for hidden in layer.hidden])
     assert pytest.approx(oracle.softmax_scale) == demo.SOFTMAX_SCALE
 
-    for step in range(demo.STEPS):
+    for step in range(steps):
         tokens = layer.new_tokens(step)
         with kernels(seed=step):
             result = demo.decode_step(layer, tokens)[-1]
@@ -50,7 +51,7 @@ def test_demo_prints_every_kernel():
     assert all(float(row[-1]) < 1e-2 for row in rows)
 
 
-@paths(SPARSE.replace(kernel="narrow"), full=[SPARSE.replace(kernel="wide"), PLAIN.replace(operator="sparse")])
+@paths(full=[SPARSE, PLAIN.replace(operator="sparse")])
 def test_deepseek_v32_matches_with_its_own_indexers_choice(kernels, path):
     """A prompt of 20 tokens, each of which keeps 6 keys."""
     random, oracle = Random(0, path.dtype, DEVICE), SparseOracle(256, 128, 2, topk=6)

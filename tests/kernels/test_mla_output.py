@@ -16,6 +16,7 @@ CASES = {
 }
 
 
+@pytest.mark.parametrize("seed", [0, also(1), also(2)])
 @pytest.mark.parametrize("leading, sms, mode, options", CASES.values(), ids=CASES)
 def test_matches_the_reference(kernels, seed, leading, sms, mode, options):
     case = Output.random(leading, **options).quantised(mode, smooth=True)

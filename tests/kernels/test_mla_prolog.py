@@ -199,7 +199,7 @@ def test_token_with_a_slot_outside_the_pool_writes_nothing_and_gets_its_query(ke
     case.check(*results)
 
 
-@pytest.mark.parametrize("leading", [(3, 2), (2, 70), (70, 2)], ids=str)
+@pytest.mark.parametrize("leading", [(3, 2), (2, 70), also((70, 2))], ids=str)
 def test_strided_views_give_the_same_bits(kernels, leading):
     (batch, tokens), clean = leading, Prolog.random(leading, hidden=64, heads=1)
     clean = clean.replace(cos=clean.cos[:1].repeat(batch, 1, 1), sin=clean.sin[:1].repeat(batch, 1, 1))

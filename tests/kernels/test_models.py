@@ -22,7 +22,7 @@ from tests.tiny_models import logits, padding_mask, tiny_model
 
 @pytest.mark.parametrize(
     ("name", "start"),
-    [("gemma3", 0), ("gemma4", 0), ("qwen3_next", 0), also("gemma3", 9), also("gemma2", 9), also("gpt_oss", 9)],
+    [("gemma3", 0), ("qwen3_next", 0), also("gemma4", 0), also("gemma3", 9), also("gemma2", 9), also("gpt_oss", 9)],
 )
 def test_tiny_models_match_their_eager_attention(kernels, name, start):
     """A prompt and a decode step of a model in fp32. Each layer gives the same fp16 inputs to both attentions."""
@@ -97,6 +97,7 @@ def test_smollm_answers_with_its_prompt_and_a_decode_step_on_the_kernels(smollm,
     assert tokenizer.decode(answer) == "The capital of France is Paris."
 
 
+@pytest.mark.full
 def test_the_attention_example(capsys):
     attention_example.main()
     assert float(capsys.readouterr().out.split()[-1]) < ROUNDED_SCALE_BOUND[BF16]
