@@ -17,7 +17,7 @@ from ptxcheck.instructions.tmem import cta_group
 from ptxcheck.machine.cta import OFFSET_MASK, RANK_SHIFT, Cta
 from ptxcheck.machine.tensor_memory import ALL_BANDS
 from ptxcheck.machine.trace import Commit, Multiply
-from ptxcheck.machine.warp import Step, Warp
+from ptxcheck.machine.warp import Accumulator, Step, Warp
 from ptxcheck.numerics import F32, PRED, U16, U32, U64
 from ptxcheck.ordering.shadow import Access
 from ptxcheck.ptx.syntax import Address, Group
@@ -47,6 +47,16 @@ class _Issue:
         bands = ALL_BANDS[lane // 16 :: 2] if halved else ALL_BANDS
         cta.tmem.touch(bands, column, columns, self.access(writes), self.view, self.warp)
         return _half_lanes(lane) if halved else slice(None), slice(column, column + columns)
+
+    def check_pipelined(self, address: int, columns: int) -> None:
+        """Only MMAs of one shape and accumulator follow each other into it without a wait (§9.7.16.6.2)."""
+        warp, (lane, column) = self.warp, divmod(address, 1 << 16)
+        own, done = Accumulator(self.shape.m, lane, column, column + columns), warp.clock.tensor_view(warp.mask)
+        warp.accumulators = {key: last for key, last in warp.accumulators.items() if last.epoch > done[last.agent]}
+        for other, last in warp.accumulators.items():
+            if other != own and other.overlaps(own):
+                warp.cta.launch.report_race("an accumulator, in another shape", self.access(True), last, warp)
+        warp.accumulators[own] = self.access(True)
 
     def from_shared(self, cta: Cta, descriptor: int, which: int) -> tuple[Fetch, str]:
         dtype, rows = self.shape.types[which], (self.shape.m, self.shape.n)[which] // self.group
@@ -112,7 +122,9 @@ def multiply(op: Decoding) -> Step:
         this = _Issue(warp, shape, group, warp.clock.mma_view(warp.mask), warp.clock.mmas.stamp())
         a_parts = [this.from_tmem(cta, a) if a_in_tmem else this.from_shared(cta, a, 0) for cta in ctas]
         b_parts = [this.from_shared(cta, b, 1) for cta in ctas]
-        results = [this.lanes(cta, d, shape.n // 2 if folded else shape.n, True) for cta in ctas]
+        columns = shape.n // 2 if folded else shape.n
+        results = [this.lanes(cta, d, columns, True) for cta in ctas]
+        this.check_pipelined(d, columns)
         launch.modes.add((warp.pc, _mode(shape, a_parts[0][1], b_parts[0][1])))
         warp.note(Multiply(shape.m, shape.n, DEPTH_BYTES // shape.types[0].itemsize, group, a_in_tmem))
 

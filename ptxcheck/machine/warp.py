@@ -8,7 +8,7 @@ import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from ptxcheck.ordering.clocks import Clock
 
 if TYPE_CHECKING:
     from ptxcheck.machine.cta import Cta, Rendezvous
+    from ptxcheck.ordering.shadow import Access
 
 Event = TypeVar("Event")
 ALL_LANES = 0xFFFFFFFF
@@ -31,6 +32,18 @@ def lanes_of(mask: int) -> np.ndarray:
 
 def mask_of(lanes: np.ndarray) -> int:
     return int.from_bytes(np.packbits(lanes, bitorder="little").tobytes(), "little")
+
+
+class Accumulator(NamedTuple):
+    """Where an MMA writes in TMEM. With an M of 64 it takes half of the lanes, from `lane` on."""
+
+    m: int
+    lane: int
+    first: int
+    end: int
+
+    def overlaps(self, other: "Accumulator") -> bool:
+        return self.first < other.end and other.first < self.end and (self.lane == other.lane or self.m != other.m)
 
 
 @dataclass(slots=True)
@@ -80,6 +93,7 @@ class Warp:
         self.bulk_signals = [(Signal(), Signal())]  # for each group: that it has read, and that it has written
         self.cluster_barrier: Rendezvous | None = None  # between its arrive and its wait
         self.mma_lane: int | None = None
+        self.accumulators: dict[Accumulator, Access] = {}  # the last MMA into each, until it is known to be done
         self.trace = [Stretch(0, 0)]
         self.pc = 0
         self.activate(self.alive)

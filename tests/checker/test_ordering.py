@@ -7,7 +7,18 @@ import pytest
 import torch
 
 import ptxcheck
-from tests.checker.handwritten import PREAMBLE, allocate, default_map, free, init, mma, run, tma_load, wait
+from tests.checker.handwritten import (
+    PREAMBLE,
+    MMA_128x8_F16,
+    allocate,
+    default_map,
+    free,
+    init,
+    mma,
+    run,
+    tma_load,
+    wait,
+)
 
 BEFORE, AFTER = "tcgen05.fence::before_thread_sync;", "tcgen05.fence::after_thread_sync;"
 PROXY, CLUSTER_SYNC = "fence.proxy.async.shared::cta;", "barrier.cluster.arrive; barrier.cluster.wait;"
@@ -68,6 +79,11 @@ CASES = {
     "an accumulator read before the MMA has finished": (
         init(1, 1) + allocate() + mma() + "@@" + LOAD + WAIT_LOAD + MMA_DONE + TEAR_DOWN,
         *("", MMA_DONE, "race: .*read of TMEM"),
+    ),
+    "MMAs of two shapes into one accumulator": (
+        init(1, 1) + allocate() + mma() + "@@" + mma(MMA_128x8_F16 + (1 << 17)).replace("bar+8", "bar")
+        + wait(0, 0) + MMA_DONE + TEAR_DOWN,
+        *("", MMA_DONE, "race: .*accumulator, in another shape"),
     ),
     "no tcgen05 fence after a wait": (
         init(1, 1) + allocate() + "@%warp0 bra skip;" + mma().replace("%first", "%leader") + "skip:"
