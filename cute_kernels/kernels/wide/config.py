@@ -144,7 +144,9 @@ class WideConfig:
         """The products of QK, in groups whose columns the softmax reads and frees together. See kernel.py."""
         if not self.is_8_bit:
             return [[Term("rope", range(64)), Term("latent", range(64))]]
-        kept = [Term("rope", range(64)), Term("far", range(32)), Term("latent", range(64))]
+        # MMAs that add into the same columns keep their order only if they have one shape (ISA §9.7.16.6.2).
+        kept = [Term(part, range(32)) for part in ("rope", "far", "latent")]
+        kept += [Term(part, range(32, 64), column=32) for part in ("rope", "latent")]
         return [[Term("latent", range(96, 128), column=64)], kept]
 
     @property

@@ -27,7 +27,7 @@ The two stages then have their keys in different orders, so P goes to TMEM, wher
     rope                5       2 or 5     2        3      keys × 32 channels, or half of the keys × 64
     value, far                             4        3      keys × 256 channels; 32 keys × 256
     raw rings                   3                          a converted part, as stored
-    query               1       1          1        1      TMEM: the channels that each lane meets
+    query               1       1          1        1      TMEM, but for an 8-bit rotary part
     items, prefetched   4, 2                               an `Item`; nothing
 
 The rest are single buffers, which tiles hold in turn between two milestones.

@@ -43,7 +43,7 @@ def _score(cta: Cta, tile: Int32) -> None:
     for block, terms in enumerate(cta.config.blocks):
         cta.scores_read[block].wait(tile - 1)
         for i, term in enumerate(terms):
-            _add_term(cta, term, stages[term.part], accumulate=i > 0)
+            _add_term(cta, term, stages[term.part], accumulate=i > 0 and terms[i - 1].column == term.column)
         cta.scored[block].reach(tile)
     for ring in rings.values():
         ring.release()
