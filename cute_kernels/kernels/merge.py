@@ -16,13 +16,13 @@ from cute_kernels.runtime.executor import Executor
 from cute_kernels.runtime.launch import Launch
 from pipelines import pdl
 from pipelines.integers import divide
-from pipelines.loops import nonempty_range
+from pipelines.loops import plain_range
 from pipelines.memory import Registers, TensorArgument, vector
 
 State = tuple[Float32, Vector]
 _THREADS, _BLOCKS_PER_SM = 256, 4
 _PIECE = 8  # channels of a partial result, which one thread loads
-_PARTS_AT_ONCE = 4  # whose loads a thread has in flight together
+_LOADS_AT_ONCE = 4  # that a thread has in flight together
 _SHARERS = (2, 4, 8, 16)  # lanes that may divide a piece's parts. Any more, and a warp would read half sectors
 
 
@@ -32,9 +32,9 @@ def merge(states: Sequence[State]) -> State:
     weights = [exp2((lse - top) * LOG2_E) for lse, _ in states]
     total = sum(weights[1:], weights[0])
     inverse = Float32(select_(total == 0, 0.0, cute.arch.rcp_approx(total)))
-    terms = [[weight * x for x in values.to_elements()] for weight, (_, values) in zip(weights, states, strict=True)]
-    merged = [sum(others, first) * inverse for first, *others in zip(*terms, strict=True)]
-    return top + log2(total) * math.log(2), vector(merged)
+    shares = [weight * inverse for weight in weights]
+    terms = [[share * x for x in values.to_elements()] for share, (_, values) in zip(shares, states, strict=True)]
+    return top + log2(total) * math.log(2), vector([sum(others, first) for first, *others in zip(*terms, strict=True)])
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,11 @@ class MergeSplits:
         pdl.let_next_kernel_start()
         pdl.wait_for_inputs()
         words = params["splits"].records.load((cute.arch.block_idx()[0], 0), _RECORD_WORDS)
-        _Merge(Record(*words.to_elements()), **params).run()
+        record = Record(*words.to_elements())
+        # In a large batch every split tile has two parts, and the general code would spend most of its time on none.
+        of_two = _Merge(replace(record, earlier=Int32(1), parts=Int32(2)), **params, pieces=2)
+        cutlass.if_generate(record.parts == 2, of_two.run)
+        cutlass.if_generate(record.parts > 2, _Merge(record, **params).run)
 
 
 @dataclass(frozen=True)
@@ -112,53 +116,62 @@ class _Merge:
     lse: TensorArgument
     blocks: Int32
     channel_shift: Int32  # log2 of a row's channels
+    pieces: int = 1  # or 2: a thread's, which lie equally far apart in one row
 
     @cute.jit
     def run(self) -> None:
-        """A warp has `width` pieces at a time. Lanes that lie `width` apart take different parts of the same piece."""
+        """A warp has `width` places at a time. Lanes that lie `width` apart take different parts at the same place."""
         record, lane = self.record, cute.arch.lane_idx()
-        if record.earlier > 0:
-            sharing = sum(Int32(record.parts > _PARTS_AT_ONCE * sharers) for sharers in _SHARERS)
-            width, followers = Int32(32) >> sharing, record.parts - 1
-            warp = (cute.arch.block_idx()[1] * (_THREADS // 32) + cute.arch.warp_idx()) * followers + record.earlier - 1
-            shift = self.channel_shift - (_PIECE.bit_length() - 1)
-            step = self.blocks * (_THREADS // 32) * followers * width
-            for first in cutlass.range(warp * width, record.rows << shift, step, unroll=1):
-                piece = first + (lane & (width - 1))
-                row, channel = piece >> shift, (piece - (piece >> shift << shift)) * _PIECE
-                state = self._own_parts(row, channel, lane >> (5 - sharing), Int32(1) << sharing)
-                apart = width
-                while apart < 32:
-                    _add(state, [_unpacked([cute.arch.shuffle_sync_bfly(x, apart) for x in state.get()])])
-                    apart *= 2
-                self._store(row, channel, lane < width, state)
+        sharing = sum(Int32(record.parts > _LOADS_AT_ONCE * sharers) for sharers in _SHARERS)
+        width, followers = Int32(32) >> sharing, record.parts - 1
+        warp = (cute.arch.block_idx()[1] * (_THREADS // 32) + cute.arch.warp_idx()) * followers + record.earlier - 1
+        shift = self.channel_shift - ((self.pieces * _PIECE).bit_length() - 1)
+        step = self.blocks * (_THREADS // 32) * followers * width
+        for first in cutlass.range(warp * width, record.rows << shift, step, unroll=1):
+            place = first + (lane & (width - 1))
+            row, channel = place >> shift, (place - (place >> shift << shift)) * _PIECE
+            channels = [channel + (i * _PIECE << shift) for i in range(self.pieces)]
+            state = self._own_parts(row, channels, lane >> (5 - sharing), Int32(1) << sharing)
+            apart = width
+            while apart < 32:
+                _add(state, [_unpacked([cute.arch.shuffle_sync_bfly(x, apart) for x in state.get()])])
+                apart *= 2
+            self._store(row, channels, lane < width, state)
 
-    def _own_parts(self, row: Int32, channel: Int32, own: Int32, sharers: Int32) -> Registers:
-        state = Registers.holding(Float32(-Float32.inf), *[Float32(0)] * _PIECE)
-        for first in nonempty_range(0, self.record.parts, _PARTS_AT_ONCE * sharers):
-            _add(state, [self._load(first + i * sharers + own, row, channel) for i in range(_PARTS_AT_ONCE)])
+    def _own_parts(self, row: Int32, channels: list[Int32], own: Int32, sharers: Int32) -> Registers:
+        count = _LOADS_AT_ONCE // self.pieces
+
+        def load(first: int | Int32) -> list[State]:
+            return [self._load(first + i * sharers + own, row, channels) for i in range(count)]
+
+        lse, values = merge(load(0))
+        state = Registers.holding(lse, *values.to_elements())
+        for first in plain_range(count * sharers, self.record.parts, count * sharers):
+            _add(state, load(first))
         return state
 
-    def _load(self, part: Int32, row: Int32, channel: Int32) -> State:
+    def _load(self, part: Int32, row: Int32, channels: list[Int32]) -> State:
         """The scratch is small and contiguous. One 32-bit offset takes far fewer instructions than 64-bit strides."""
         splits, exists = self.splits, (part < self.record.parts) & (row < self.record.rows)
         worker = cute.arch.block_idx()[0] + (part - self.record.earlier) * splits.step
         opened, rows = (Int32(stride) for stride in splits.lse.strides[:2])
         place = Int32(select_(part == 0, opened, 0)) + worker * rows + row
         lse = splits.lse.moved(4 * place).load_if(exists, ())
-        words = replace(splits.values, dtype=Int32).moved(2 * ((place << self.channel_shift) + channel))
-        values = words.load_if(exists, (), _PIECE // 2).bitcast(splits.values.dtype)
-        return Float32(select_(exists, lse, -Float32.inf)), values.to(Float32)
+        pieces = (replace(splits.values, dtype=Int32).moved(2 * ((place << self.channel_shift) + c)) for c in channels)
+        words = [word for piece in pieces for word in piece.load_if(exists, (), _PIECE // 2).to_elements()]
+        return Float32(select_(exists, lse, -Float32.inf)), vector(words).bitcast(splits.values.dtype).to(Float32)
 
-    @cute.jit
-    def _store(self, row: Int32, channel: Int32, wanted: Boolean, state: cutlass.Constexpr) -> None:
-        record, (lse, values) = self.record, _unpacked(state.get())
+    def _store(self, row: Int32, channels: list[Int32], wanted: Boolean, state: Registers) -> None:
+        record, (lse, *values) = self.record, state.get()
         token, head = divide(row, record.box_heads)
         index = (record.batch, record.token + token, record.head + head)
-        if wanted & (row < record.rows) & (head < record.heads):
-            self.out.store((*index, channel), values)
-            if channel == 0:
-                self.lse.store(index, lse)
+
+        def store() -> None:
+            for i, channel in enumerate(channels):
+                self.out.store((*index, channel), vector(values[i * _PIECE : (i + 1) * _PIECE]))
+            cutlass.if_generate(channels[0] == 0, lambda: self.lse.store(index, lse))
+
+        cutlass.if_generate(wanted & (row < record.rows) & (head < record.heads), store)
 
 
 def _unpacked(words: list[Float32]) -> State:
