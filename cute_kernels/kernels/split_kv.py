@@ -45,6 +45,12 @@ class Tiling:
     spare: float = 0.0  # the share of the workers that may stand idle, if that saves splitting requests of one length
 
 
+def heads_in_tile(heads: int, tokens: int, rows: int) -> int:
+    """So that tiles of `rows` cover a request in the fewest: 32 of 96 heads, for 4 tokens and 128 rows."""
+    even_parts = (-(-heads // parts) for parts in range(-(-heads // rows), heads + 1))
+    return min(even_parts, key=lambda n: -(-heads // n) * -(-tokens // (rows // n)))
+
+
 @dataclass(frozen=True)
 class Item:
     """A unit against a range of its keys. An item without tokens ends the worker's share."""

@@ -13,7 +13,7 @@ _SPARE_PAIRS = 0.2  # with separate values, HBM binds even without these
 def prepare(executor: Executor, call: MlaCall) -> Callable[[], None]:
     from cute_kernels.kernels.loader import Source, Way, rows_of
     from cute_kernels.kernels.optional import OptionalTensor
-    from cute_kernels.kernels.split_kv import Schedule, Tiling
+    from cute_kernels.kernels.split_kv import Schedule, Tiling, heads_in_tile
     from cute_kernels.kernels.wide.config import EPILOGUE_TILES, PAIR, ROWS, WideConfig
     from cute_kernels.kernels.wide.kernel import WideAttention
 
@@ -23,7 +23,8 @@ def prepare(executor: Executor, call: MlaCall) -> Callable[[], None]:
     way = Way.choose(keys, *parts.values())
     config = WideConfig(call.q_nope.dtype, call.cache.latent.dtype, call.cache.rope.dtype, way, "value" in parts)
     spare = _SPARE_PAIRS if config.separate_values else 0.0
-    tiling = Tiling(config.keys, *_packing(call.heads, tokens, PAIR * ROWS), PAIR, EPILOGUE_TILES, spare)
+    heads = heads_in_tile(call.heads, tokens, PAIR * ROWS)
+    tiling = Tiling(config.keys, heads, min(PAIR * ROWS // heads, tokens), PAIR, EPILOGUE_TILES, spare)
     schedule = Schedule.plan(executor, tiling, queries, keys, call.mask(), call.out, 1, tokens)
     attend = executor.prepare(
         WideAttention(config),
@@ -46,9 +47,3 @@ def _words(q: torch.Tensor) -> torch.Tensor:
     """A dimension of size 1 may have any stride, which `view` would refuse."""
     strides = [step * (size > 1) for size, step in zip(q.shape, q.stride(), strict=True)]
     return q.as_strided(q.shape, strides).view(torch.int32)
-
-
-def _packing(heads: int, tokens: int, rows: int) -> tuple[int, int]:
-    """The heads and tokens of a tile that cover a request in the fewest tiles: 32 by 4 for 96 heads of 4 tokens."""
-    shapes = ((n, min(rows // n, tokens)) for n in range(min(heads, rows), 0, -1))
-    return min(shapes, key=lambda shape: -(-heads // shape[0]) * -(-tokens // shape[1]))

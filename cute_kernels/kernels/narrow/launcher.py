@@ -14,7 +14,7 @@ from cute_kernels.kernels.optional import OptionalTensor
 from cute_kernels.kernels.paging import Keys
 from cute_kernels.kernels.queries import Queries
 from cute_kernels.kernels.softmax import Logits, Mask
-from cute_kernels.kernels.split_kv import Schedule, Tiling
+from cute_kernels.kernels.split_kv import Schedule, Tiling, heads_in_tile
 from cute_kernels.runtime.executor import Executor
 
 
@@ -60,6 +60,6 @@ class Decode:
         return schedule.with_merge(executor, attend, out, lse)
 
     def _tiling(self, group: int, rows: int) -> Tiling:
-        """A tile's rows are one TMA box of Q."""
-        heads = -(-group // -(-group // rows))
+        """A tile's rows are one TMA box of Q. Most requests of a ragged batch have one token."""
+        heads = heads_in_tile(group, 1 if self.queries.starts.given else self.max_tokens, rows)
         return Tiling(KEYS, heads, min(rows // heads, self.max_tokens))
