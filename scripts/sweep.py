@@ -82,7 +82,6 @@ SERIES = {
 KNOWN = {
     ("mla-heads", 128, 129): 2.0,
     ("gqa-batch", 9, 10): 1.9,
-    ("gqa-heads", 128, 136): 1.8,
     ("gqa-prompt", 1152, 1153): 1.6,
     ("prolog-tokens", 256, 257): 1.8,
     ("prolog-smoothed", 32, 33): 1.5,

@@ -10,7 +10,7 @@ the block table.
 
 import enum
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import cutlass
 import torch
@@ -110,13 +110,6 @@ class Tile:
     rows: list[Int32]  # this lane's, in the slab
     places: list[Place]
     takes_part: cutlass.Boolean  # whether those are in this tile
-
-    def top(self, count: int) -> "Tile":
-        """The first `count` rows of the slab alone."""
-        if self.way is Way.COPY:
-            own = count * _LANES_A_KEY // 32
-            return replace(self, rows=self.rows[:own], places=self.places[:own])
-        return replace(self, takes_part=self.takes_part & (self.rows[0] < count))
 
     def load(self, source: Source, head: Int32, byte: int | Int32, width: int, slab: Int32, barrier: Int32) -> None:
         """Start `width` bytes of each key, from `byte` on. What lies past a row's end arrives as zeros."""

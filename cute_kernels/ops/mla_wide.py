@@ -14,11 +14,11 @@ def prepare(executor: Executor, call: MlaCall) -> Callable[[], None]:
     from cute_kernels.kernels.loader import Source, Way, rows_of
     from cute_kernels.kernels.optional import OptionalTensor
     from cute_kernels.kernels.split_kv import Schedule, Tiling, heads_in_tile
-    from cute_kernels.kernels.wide.config import EPILOGUE_TILES, PAIR, ROWS, WideConfig
+    from cute_kernels.kernels.wide.config import BOX_ROWS, EPILOGUE_TILES, PAIR, ROWS, WideConfig
     from cute_kernels.kernels.wide.kernel import WideAttention
 
     queries, tokens = call.queries(executor), call.max_seqlen_q
-    keys = call.keys(executor, WideConfig.box_rows(call.q_nope.dtype))
+    keys = call.keys(executor, BOX_ROWS)
     parts = {name: rows_of(part, call.cache.layout == "PA_NZ") for name, part in call.parts.items()}
     way = Way.choose(keys, *parts.values())
     config = WideConfig(call.q_nope.dtype, call.cache.latent.dtype, call.cache.rope.dtype, way, "value" in parts)

@@ -267,7 +267,7 @@ def test_vllm_flash_attn(launching, kv_cache_dtype, q_dtype, window, softcap):
     pool = poisoned(4, 2, PAGE, 256, dtype=torch.uint8 if is_fp8 else BF16)
     k_cache, v_cache = pool.transpose(1, 2).split(128, dim=-1)
     q_scale, k_scale, v_scale = scalar(1.3), scalar([0.75, 0.2]), scalar(0.3)
-    q, out, sinks = q[:41].to(q_dtype), poisoned(41, HEADS, 128, dtype=BF16), random.normal(HEADS, dtype=torch.float32)
+    q, out, sinks = q[:57].to(q_dtype), poisoned(57, HEADS, 128, dtype=BF16), random.normal(HEADS, dtype=torch.float32)
     with launching("append_kv", "attention_decode", "attention_prefill", sms=2):
         vllm.reshape_and_cache_flash(k, v, k_cache, v_cache, slots, kv_cache_dtype, k_scale, v_scale)
         k_cache, v_cache = (cache.view(E4M3 if is_fp8 else BF16) for cache in (k_cache, v_cache))
@@ -276,8 +276,8 @@ def test_vllm_flash_attn(launching, kv_cache_dtype, q_dtype, window, softcap):
             k=k_cache,
             v=v_cache,
             out=out,
-            cu_seqlens_q=indices([0, 40, 41, 41]),
-            max_seqlen_q=40,
+            cu_seqlens_q=indices([0, 56, 57, 57]),
+            max_seqlen_q=56,
             seqused_k=indices(LENGTHS),
             max_seqlen_k=70,
             softmax_scale=0.05,
@@ -304,7 +304,7 @@ def test_vllm_flash_attn(launching, kv_cache_dtype, q_dtype, window, softcap):
     keys, values = (keys * k_scale[:, None], values * v_scale) if is_fp8 else (keys, values)
     for stored, new in ((keys, k), (values, v)):
         assert_rows_within(stored[slots], new[: len(slots)], BOUND[E4M3] if is_fp8 else 0)
-    for token, seen in enumerate(causal([40, 1, 0])):
+    for token, seen in enumerate(causal([56, 1, 0])):
         seen = seen[-window[0] - 1 :] if window[0] >= 0 else seen
         own_keys, own_values = (part[seen].repeat_interleave(2, 1) for part in (keys, values))
         scores = torch.einsum("hd,khd->hk", q[token].double(), own_keys) * 0.05 * (1.3 if q_dtype is E4M3 else 1)

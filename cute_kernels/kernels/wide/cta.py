@@ -108,7 +108,7 @@ class Cta:
             at,
             columns={name: base + column for name, column in config.columns.items()},
             items=Items.create(pool, at["items"], Item, readers=WARPS - 1, uniform=3),
-            query=Ring.create(pool, base, 0, 1, replace(in_tmem, shared=config.is_8_bit), issuer),
+            query=Ring.create(pool, base, 0, 1, in_tmem, issuer),
             streams=streams,
             values=replace(values, cursors=(values.cursors[0], Registers.holding(Int32(0), Int32(0)))),
             prefetched=Ring.create(pool, base, 0, PREFETCHED_TILES, Warps(1), Warps(1)),

@@ -59,7 +59,7 @@ def _look_up(cta: Cta, item: Item, key: Int32, entry: Any) -> tuple[Boolean, Flo
 
 def _pass_on(cta: Cta, part: Part, tile: Int32, exists: Boolean, scale: Float32) -> None:
     stream, (key, share) = cta.streams[part.name], _own(cta)
-    channels = CHANNELS[part.tensor] * cta.config.keys // GROUP_THREADS  # of this thread
+    channels = CHANNELS[part.name] * cta.config.keys // GROUP_THREADS  # of this thread
 
     def finish(stage: Int32) -> None:
         if part.name == "latent":
@@ -76,7 +76,7 @@ def _pass_on(cta: Cta, part: Part, tile: Int32, exists: Boolean, scale: Float32)
             converter.write(words, _rows(part.operand, stage.address), key, scale_of, share * channels)
             finish(stage.address)
         stream.to_feed.release(fence=False)  # the stage's fence covers the reads too
-    elif part.name not in ("latent", "value"):
+    elif part.name == "rope":
         stream.to_feed.skip()
     else:
         with stream.to_feed.wait() as stage:

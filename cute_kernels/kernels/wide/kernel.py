@@ -4,15 +4,9 @@ Each CTA has 64 of the rows, and half the channels of every key, which serve as 
 the leader's stage and lanes 64 to 127 the other CTA's. For V that is the two halves of a row's output. For K it is two
 halves of each score, which the row's two threads trade and add, so that each has half of the keys.
 
-In 8 bits a tile has twice the scores, and the shared-memory port has no time to trade them all. So a CTA also loads the
-`far` channels of 32 keys, and the whole rotary part of 64. Its stage starts with the keys of its own lanes:
-
-    rows of the stage  0-31        32-63                    64-95    96-127
-    score columns      0-31        32-63                             64-95
-    QK adds            far, rope   rope                     no QK
-    the thread         keeps them  adds what it is traded            trades them away
-
-The two stages then have their keys in different orders, so P goes to TMEM, where each half of the lanes has its own.
+In 8 bits a tile has twice the scores, more than a thread can hold. So QK is two products, whose columns are read and
+freed apart: first the keys that a thread trades away, then those that it keeps. For that a CTA's stage starts with the
+keys of its own lanes. The stages then differ in order, so P goes to TMEM, where each half of the lanes has its own.
 
     warps  role        in           takes from           gives to
     0-7    softmax     softmax.py   scores, masks        weights; the output. The two warpgroups take alternate tiles
@@ -24,16 +18,16 @@ The two stages then have their keys in different orders, so P goes to TMEM, wher
 
     ring        stages: 16-bit  converted  V apart  8-bit  one stage, in one CTA
     latent              5       4          2        5      keys × 256 channels
-    rope                5       2 or 5     2        3      keys × 32 channels, or half of the keys × 64
-    value, far                             4        3      keys × 256 channels; 32 keys × 256
+    rope                5       2 or 5     2        5      keys × 32 channels
+    value                                  4               keys × 256 channels
     raw rings                   3                          a converted part, as stored
-    query               1       1          1        1      TMEM, but for an 8-bit rotary part
+    query               1       1          1        1      TMEM
     items, prefetched   4, 2                               an `Item`; nothing
 
 The rest are single buffers, which tiles hold in turn between two milestones.
 
     buffer       is full at   is free at   lives in
-    scores       scored       scores_read  TMEM: 64 columns, or 64 and 32 that are freed apart
+    scores       scored       scores_read  TMEM: 64 columns for each product of QK
     weights      weighted     accumulated  shared memory, or 32 TMEM columns in 8 bits
     accumulator  accumulated               TMEM, columns 0 to 255
     trades                    done         shared memory: one for scores, and in 8 bits one for P

@@ -17,21 +17,21 @@ def load(cta: Cta, item: Item, tiles: Tiles) -> None:
         if cta.config.prefetches:
             cta.prefetched.skip()
         for name, part in cta.config.parts.items():
-            rows, source = tile.top(part.loaded.keys), cta.p.cache[part.tensor]
             with cta.streams[name].to_load.acquire(part.loaded.size) as stage:
                 for offset, byte in part.slabs(cta.rank):
-                    rows.load(source, Int32(0), byte, part.loaded.width, stage.address + offset, stage.barrier)
+                    tile.load(
+                        cta.p.cache[name], Int32(0), byte, part.loaded.width, stage.address + offset, stage.barrier
+                    )
 
 
 def prefetch(cta: Cta, item: Item, tiles: Tiles) -> None:
-    """The other CTA's prefetcher covers a crossed part."""
     if not cta.config.prefetches:
         return
     for tile in _tiles(cta, item):
         with cta.prefetched.acquire():
-            for part in (part for part in cta.config.parts.values() if not part.crossed):
+            for name, part in cta.config.parts.items():
                 for _, byte in part.slabs(cta.rank):
-                    tile.top(part.loaded.keys).prefetch(cta.p.cache[part.tensor], Int32(0), byte)
+                    tile.prefetch(cta.p.cache[name], Int32(0), byte)
 
 
 def _tiles(cta: Cta, item: Item) -> Iterator[Tile]:

@@ -11,9 +11,8 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Int32, if_generate
 
-from cute_kernels.kernels.wide.config import LAG, OUTPUT_COLUMNS, PAIR, ROWS, Term
+from cute_kernels.kernels.wide.config import BLOCK_KEYS, LAG, OUTPUT_COLUMNS, PAIR, ROWS, Part
 from cute_kernels.kernels.wide.cta import Cta, Tiles
-from cute_kernels.reference.cache import ROPE
 from pipelines import mma
 from pipelines.loops import nonempty_range
 from pipelines.ring import Party
@@ -40,21 +39,20 @@ def _score(cta: Cta, tile: Int32) -> None:
     if not cta.config.separate_values:
         rings["latent"] = replace(rings["latent"], consumer=Party())  # PV hands it back
     stages = {name: ring.peek().address for name, ring in rings.items()}
-    for block, terms in enumerate(cta.config.blocks):
+    for block, first in enumerate(cta.config.blocks):
         cta.scores_read[block].wait(tile - 1)
-        for i, term in enumerate(terms):
-            _add_term(cta, term, stages[term.part], accumulate=i > 0 and terms[i - 1].column == term.column)
+        for i, part in enumerate(cta.config.key_parts):
+            _add_part(cta, part, stages[part.name], first, accumulate=i > 0)
         cta.scored[block].reach(tile)
     for ring in rings.values():
         ring.release()
 
 
-def _add_term(cta: Cta, term: Term, stage: Int32, accumulate: bool) -> None:
-    slabs = cta.config.parts[term.part].operand
-    q = mma.InTmem(cta.columns[term.part]) if term.part in cta.columns else mma.KMajor(cta.at["rope query"], width=ROPE)
-    k = mma.KMajor(stage + term.rows.start * slabs.width, slabs.slab_bytes, slabs.width)
-    shape, depth = (mma.input_type(cta.config.dtype), PAIR * ROWS, PAIR * len(term.rows)), range(slabs.row_bytes // 2)
-    mma.multiply(cta.columns["scores"] + term.column, q, k, *shape, accumulate, depth=depth, pair=True)
+def _add_part(cta: Cta, part: Part, stage: Int32, first: int, accumulate: bool) -> None:
+    slabs, q = part.operand, mma.InTmem(cta.columns[part.name])
+    k = mma.KMajor(stage + first * slabs.width, slabs.slab_bytes, slabs.width)
+    shape, depth = (mma.input_type(cta.config.dtype), PAIR * ROWS, PAIR * BLOCK_KEYS), range(slabs.row_bytes // 2)
+    mma.multiply(cta.columns["scores"] + first, q, k, *shape, accumulate, depth=depth, pair=True)
 
 
 def _accumulate(cta: Cta, tile: Int32, tiles: Tiles) -> None:

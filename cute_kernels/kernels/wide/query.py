@@ -1,7 +1,7 @@
 """Brings an item's Q from global memory into TMEM, through the feeder's registers.
 
 Four neighbouring threads read a 32-byte sector of a row, which is how `tmem.store_fragments` wants it. The loads are
-under way while the item before still uses the old Q. In 8 bits the rotary part goes to shared memory, as TMEM is full.
+under way while the item before still uses the old Q.
 """
 
 from collections.abc import Callable, Mapping
@@ -10,15 +10,13 @@ from dataclasses import dataclass
 import cutlass.cute as cute
 from cutlass import Float32, Int32, Int64, Vector, select_
 
-from cute_kernels.kernels.converter import Rows
 from cute_kernels.kernels.split_kv import Item
-from cute_kernels.kernels.wide.config import CHANNELS, ROWS, Part
+from cute_kernels.kernels.wide.config import CHANNELS, Part
 from cute_kernels.kernels.wide.cta import Cta
-from cute_kernels.reference.cache import ROPE
 from pipelines import tmem
 from pipelines.convert import pack
 from pipelines.loops import lane_after, nonempty_range
-from pipelines.memory import GlobalTensor, element_type, store_shared, vector
+from pipelines.memory import GlobalTensor, element_type, vector
 from pipelines.roles import warp_in_group
 
 _BLOCK = 8  # words of a row that four threads have
@@ -53,7 +51,7 @@ class QueryLoader:
             with cta.query.acquire():
                 for part in rows:
                     if loaded:
-                        self._store(part, 0, loaded[part], lane)
+                        self._store(part, 0, loaded[part])
                     else:
                         self._stream(part, rows, lane)
                 tmem.wait_for_stores()
@@ -61,26 +59,21 @@ class QueryLoader:
         return finish
 
     def _stream(self, part: Part, rows: Mapping[Part, list[GlobalTensor]], lane: Int32) -> None:
-        step, scales = min(self._words(part), _WORDS_A_STORE), self.cta.p.channel_scales.get(part.tensor)
+        step, scales = min(self._words(part), _WORDS_A_STORE), self.cta.p.channel_scales.get(part.name)
         for first in nonempty_range(0, self._words(part), step):
             blocks = _load(rows[part], first, step)
             if scales is not None:
                 word = self._first_word(part, lane) + first
                 blocks = [self._scaled(block, scales, word + i * _BLOCK) for i, block in enumerate(blocks)]
-            self._store(part, first, blocks, lane)
+            self._store(part, first, blocks)
 
     def _scaled(self, block: _Block, scales: GlobalTensor, word: Int32) -> _Block:
         dtype = element_type(self.cta.config.dtype)
         factors = vector([scales.load((2 * word + i,)) * self.per_unit for i in range(4)])
         return [pack((row.bitcast(dtype).to(Float32) * factors).to_elements(), dtype) for row in block]
 
-    def _store(self, part: Part, first: int | Int32, blocks: list[_Block], lane: Int32) -> None:
+    def _store(self, part: Part, first: int | Int32, blocks: list[_Block]) -> None:
         signed = [[[word ^ self.signs for word in row.to_elements()] for row in block] for block in blocks]
-        if part.name not in self.cta.columns:
-            tile, byte = Rows(self.cta.at["rope query"], ROPE), 4 * self._first_word(part, lane)
-            for own, words in zip(_lanes(), *signed, strict=True):
-                store_shared(tile.at(own & (ROWS - 1), byte), vector(words))
-            return
         for word in range(0, len(signed) * _BLOCK, _WORDS_A_STORE):
             some = signed[word // _BLOCK : (word + _WORDS_A_STORE) // _BLOCK]
             halves = [vector([x for block in some for x in block[row] + block[row + 1]]) for row in (0, 2)]
@@ -92,15 +85,15 @@ class QueryLoader:
         return [Int32(select_(exists, *choices)) for choices in zip(index, first, strict=True)]
 
     def _rows(self, part: Part, indices: list[list[Int32]], lane: Int32) -> list[GlobalTensor]:
-        query, first = self.cta.p.query[part.tensor], self._first_word(part, lane)
+        query, first = self.cta.p.query[part.name], self._first_word(part, lane)
         return [GlobalTensor(Int32, query.part(index).moved(4 * first).address, (Int64(1),)) for index in indices]
 
     def _words(self, part: Part) -> int:
         """Of a row, for one half of the lanes."""
-        return CHANNELS[part.tensor] * self.cta.config.dtype.itemsize // 4
+        return CHANNELS[part.name] * self.cta.config.dtype.itemsize // 4
 
     def _first_word(self, part: Part, lane: Int32) -> Int32:
-        return ((warp_in_group() >> 1) ^ int(part.crossed)) * self._words(part) + (lane & 3) * 2
+        return (warp_in_group() >> 1) * self._words(part) + (lane & 3) * 2
 
 
 def _lanes() -> list[Int32]:

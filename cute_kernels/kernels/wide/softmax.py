@@ -15,7 +15,7 @@ from cute_kernels.kernels.converter import Rows
 from cute_kernels.kernels.row_softmax import WORD, RowSoftmax, bits_between, times
 from cute_kernels.kernels.softmax import sink_logit
 from cute_kernels.kernels.split_kv import Item
-from cute_kernels.kernels.wide.config import OUTPUT_COLUMNS, ROWS, SOFTMAX_GROUPS, TRADED_KEYS
+from cute_kernels.kernels.wide.config import OUTPUT_COLUMNS, ROWS, SOFTMAX_GROUPS
 from cute_kernels.kernels.wide.cta import Cta, Tiles
 from cute_kernels.kernels.wide.results import store_rows
 from pipelines import mma, tmem
@@ -64,15 +64,14 @@ def _read_scores(cta: Cta, softmax: RowSoftmax, tile: Int32) -> list[Int32]:
     """A thread ends up with half of the tile's keys. Returns the bits that say which of them exist."""
     count, trade = softmax.scores.count, cta.trades["scores"]
     if cta.config.is_8_bit:
-        trade.send(tile, *_read_block(cta, 0, tile, [count], TRADED_KEYS))
+        trade.send(tile, *_read_block(cta, 0, tile, [count], count))
         (kept,) = _read_block(cta, 1, tile, [0], count)
     else:
         kept, sent = _read_block(cta, 0, tile, [_half() * count, (1 - _half()) * count], count)
         trade.send(tile, sent)
     words = [load_shared(cta.mask(tile) + (_half() * count + key) // 8, Int32) for key in range(0, count, WORD)]
-    own, other = kept.to_elements(), trade.receive(tile, Float32, TRADED_KEYS)
-    sums = map(cute.arch.add_packed_f32x2, _pairs(own[-TRADED_KEYS:]), _pairs(other))
-    softmax.scores.set(*own[:-TRADED_KEYS], *(x for pair in sums for x in pair))
+    sums = map(cute.arch.add_packed_f32x2, _pairs(kept.to_elements()), _pairs(trade.receive(tile, Float32, count)))
+    softmax.scores.set(*(x for pair in sums for x in pair))
     return words
 
 
