@@ -211,6 +211,16 @@ def test_tiles_outside_the_window_cost_nothing():
 
 
 @ONLY_IN_PTXCHECK
+@pytest.mark.parametrize(("tokens", "tiles"), [(4, 3), ([4], 4)], ids=["equal", "ragged"])
+def test_a_group_is_cut_to_take_fewer_row_tiles_unless_queries_are_ragged(kernels, tokens, tiles):
+    """Whole, 17 heads leave room for one token in a tile. Cut, they would cost a request of one token three tiles."""
+    case, one_tile = (Attention.random([200], n, heads=17, kv_heads=1, causal=True) for n in (tokens, 1))
+    check(kernels, case, sms=3)
+    cycles = [counted(lambda c=c: c.run(kernel="decode"), sms=1)["tensor cycles"] for c in (case, one_tile)]
+    assert cycles[0] == tiles * cycles[1]
+
+
+@ONLY_IN_PTXCHECK
 def test_requests_left_to_prefill_do_not_count_against_the_decode_kernels_limit(launches, monkeypatch):
     tokens = 400_000
     monkeypatch.setattr(ptxcheck.Session, "empty", lambda _, shape, dtype: torch.zeros((), dtype=dtype).expand(shape))
