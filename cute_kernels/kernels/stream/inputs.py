@@ -139,12 +139,18 @@ class Activations:
         feed.barrier.sync()
 
     def _token_peak(self, feed: Feed, place: tuple[Int32, Int32], factor: Any) -> Float32:
+        is_split, first, end = feed.config.split > 1, feed.first * SLAB, feed.end * SLAB
+
+        def over_cluster(own: Float32) -> Float32:
+            """Where a whole row must be read, each CTA reads its part."""
+            return largest_magnitude(feed.mailboxes.trade(own), 1) if is_split else own
+
         if self.rows:
-            return largest_magnitude([self.rows.peak(place, factor, LANES, _ROW_BATCH)], LANES)
-        if self.peaks.dtype.width == 16 and feed.config.split > 1:  # the row itself, of which each CTA reads its part
-            first, end = feed.first * SLAB, cutlass.min(feed.end * SLAB, self.peak_count)
-            own = _peak(self.peaks.part(place).moved(first * 2), end - first)
-            return largest_magnitude(feed.mailboxes.trade(own), 1)
+            rows = dataclasses.replace(self.rows, first=first, depth=cutlass.min(end, self.rows.depth))
+            return over_cluster(largest_magnitude([rows.peak(place, factor, LANES, _ROW_BATCH)], LANES))
+        if self.peaks.dtype.width == 16 and is_split:  # the row itself
+            count = cutlass.min(end, self.peak_count) - first
+            return over_cluster(_peak(self.peaks.part(place).moved(first * 2), count))
         peak = _peak(self.peaks.part(place), self.peak_count)
         return (peak * factor).to(element_type(feed.config.dtype)).to(Float32) if self.norm else peak
 

@@ -34,13 +34,14 @@ class Unquantised:
     norm: Norm | None
     smooth: TensorArgument  # [depth], or None
     depth: Int32
+    first: Int32 = None  # if only the channels from here on are wanted
 
     def batches(
         self, place: tuple[Int32, Int32], factor: Any, threads: int, batch: int
     ) -> Iterator[list[tuple[Int32, list[Float32]]]]:
         """A run of `threads` takes a row. Those past it repeat its last values, which changes no peak."""
         row, thread = self.values.part(place), thread_in_group() & (threads - 1)
-        for first in nonempty_range(0, self.depth, batch * threads * SPAN):
+        for first in nonempty_range(0 if self.first is None else self.first, self.depth, batch * threads * SPAN):
             channels = [first + (i * threads + thread) * SPAN for i in range(batch)]
             yield [(channel, self._load(row, cutlass.min(channel, self.depth - SPAN), factor)) for channel in channels]
 
