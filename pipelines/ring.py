@@ -172,21 +172,10 @@ class Ring:
         return hold()
 
     @dsl_user_op
-    def reserve(self, ahead: Int32, *, loc: Any = None, ip: Any = None) -> Int32:
-        """As the producer, wait for the stage that is `ahead` of the next, and give its address. It is kept."""
-        index, phase = self.cursors[0].get()
-        wraps = index + ahead >= self.stages
-        index = index + ahead - Int32(select_(wraps, self.stages, 0))
-        barriers.wait(self.empty + index * MBARRIER_BYTES, phase ^ Int32(wraps), loc=loc)
-        self.producer.enter(loc)
-        return self.base + index * self.stride
-
-    @dsl_user_op
     def hand_over(self, *, loc: Any = None, ip: Any = None) -> None:
-        """Give the consumer the next stage, which `reserve` has waited for."""
-        index, phase = self.cursors[0].get()
-        self.producer.leave(Stage(self.base + index * self.stride, self.full + index * MBARRIER_BYTES), loc)
-        self.cursors[0].set(*self._next(index, phase))
+        """Give the consumer a stage that has been filled already."""
+        with self.acquire(loc=loc):
+            pass
 
     @dsl_user_op
     def wait(self, *, loc: Any = None, ip: Any = None) -> AbstractContextManager[Stage]:

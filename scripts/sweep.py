@@ -84,8 +84,7 @@ KNOWN = {
     ("gqa-batch", 9, 10): 1.9,
     ("gqa-prompt", 1152, 1153): 1.6,
     ("prolog-tokens", 256, 257): 1.8,
-    ("prolog-smoothed", 32, 33): 1.5,
-    ("glm-tokens", 32, 33): 2.0,
+    ("glm-tokens", 32, 33): 1.65,
 }
 
 

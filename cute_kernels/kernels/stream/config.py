@@ -32,7 +32,7 @@ class Input(enum.Enum):
 
     LOADED = enum.auto()  # by TMA
     QUANTISED = enum.auto()  # by TMA in 16 bits, and then through the input warps
-    COMPUTED = enum.auto()  # from the input warps alone
+    COMPUTED = enum.auto()  # from the input warps alone, once for all of a CTA's items
 
 
 @dataclass(frozen=True)

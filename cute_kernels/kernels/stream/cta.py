@@ -119,6 +119,10 @@ class Cta:
             Mailboxes.create(pool, config.split, at["mail"]) if sizes["mail"] else None,
         )
         pool.publish(config.cluster)
+        if config.input is Input.COMPUTED:  # a stage for each slab, so that the input stays in place from item to item
+            (share,) = cta.first_shares(0)
+            activations = dataclasses.replace(cta.activations, stages=share.end - share.first)
+            return dataclasses.replace(cta, activations=activations)
         return cta
 
     @property

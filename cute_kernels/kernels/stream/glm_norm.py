@@ -11,7 +11,7 @@ from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import BFloat16, Boolean, Float32, Int32, Vector, if_generate, select_
+from cutlass import BFloat16, Boolean, Float32, Int32, Vector, if_generate
 
 from cute_kernels.kernels.optional import OptionalTensor
 from cute_kernels.kernels.stream.codes import SPAN, rounded_to_int8
@@ -114,9 +114,17 @@ class NormStage:
         GlobalTensor.select(norm.vectors, warp_in_group()).prefetch((channel(sector),))
 
     def run(self, feed: Feed) -> None:
-        """All the turns fill the same stages, so that the weights are read once. The last hands them over."""
-        for first in nonempty_range(0, feed.item.tokens, STAGE_TOKENS):
-            self._take_turn(feed, first, first + STAGE_TOKENS >= feed.item.tokens)
+        """All the turns fill the same stages, so that the weights are read once. Later heads find them filled."""
+
+        def fill() -> None:
+            for first in nonempty_range(0, feed.item.tokens, STAGE_TOKENS):
+                self._take_turn(feed, first, first + STAGE_TOKENS >= feed.item.tokens)
+
+        def hand_over_again() -> None:
+            for _ in nonempty_range(feed.first, feed.end):
+                feed.activations.hand_over()
+
+        if_generate(feed.mailboxes.turn.get()[0] == 0, fill, hand_over_again)
 
     def _take_turn(self, feed: Feed, first: Int32, is_last: Boolean) -> None:
         column, offset = first + (thread_in_group() >> 4), (thread_in_group() & 15) * SPAN
@@ -124,7 +132,7 @@ class NormStage:
         channels = [(feed.first + i) * SLAB + offset for i in range(COMPUTED_SLABS)]
         exist = [(column < feed.item.tokens) & (channel < end) for channel in channels]
         loads = [self.norm.load(exists, token, channel) for exists, channel in zip(exist, channels, strict=True)]
-        if_generate(feed.mailboxes.turn.get()[0] == 0, partial(self._keep_vectors, feed, end))
+        if_generate(first == 0, partial(self._keep_vectors, feed, end))
         sums = [_floats(x) + _floats(residual) for x, residual in loads]
         squares = cute.arch.warp_reduction(_squares(sums), operator.add, threads_in_group=16)
         factor = self.norm.factor(sum(feed.mailboxes.trade(squares)))
@@ -132,7 +140,7 @@ class NormStage:
         def fill(i: int) -> None:
             at = self.vectors + (i * SLAB + offset) * 2
             codes = _codes(sums[i], factor, [load_shared(at + j * self.VECTOR_BYTES, Int32, 4) for j in range(4)])
-            stage = feed.activations.reserve(Int32(select_(is_last, 0, i)))
+            stage = feed.activations.base + i * feed.activations.stride
             store_shared(swizzled(stage, column, offset, SLAB), codes)
             if_generate(is_last, feed.activations.hand_over)
 
