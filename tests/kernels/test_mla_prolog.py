@@ -80,6 +80,18 @@ def test_cq_gets_the_definitions_own_codes(kernels, leading, modes):
         assert_rows_within(result, wanted, BOUND[BF16])
 
 
+def test_a_cluster_finds_the_peak_of_a_smoothed_row_in_any_part_of_it(kernels):
+    case = Prolog.random((9,), hidden=64, rank=1552, heads=1).quantised(**INT8)
+    for channel in (0, 800, 1551):
+        smooth = case.scales["smooth_scales_cq"].clone()
+        smooth[channel] = 20
+        peaked = case.replace(scales=case.scales | {"smooth_scales_cq": smooth})
+        with kernels(sms=4) as report:
+            results = peaked.run()
+        peaked.check(*results)
+    assert not report or report.launches[-1].geometry.cluster[0] > 1
+
+
 @functools.cache
 def rows_for_every_cache():
     """A row of zeros, and one whose rotary part saturates."""
