@@ -22,7 +22,7 @@ SCALES_AHEAD = 256 * 1024
 BARRIER_BYTES = 1024
 
 THREADS = 512
-CONVERT_REGISTERS = (96, 112)  # for keys, and for values
+_MANY_SCALES = 16  # of one key. With more, the softmax and the scale loader need some of the converters' registers
 
 
 @dataclass(frozen=True)
@@ -41,9 +41,11 @@ class NarrowConfig:
         assert self.stages["raw_values"] >= sum(chunk.value for chunk in self.format.keys)
 
     @property
-    def registers(self) -> tuple[int, int]:
-        """For the softmax's warpgroup, and for that of the loaders and issuers."""
-        return (152, 152) if self.rows == 16 else (208, 96)
+    def registers(self) -> tuple[int, ...]:
+        """For the softmax, the key and value converters, and the single warps."""
+        if self.rows > 16:
+            return 208, 96, 112, 96
+        return (160, 88, 104, 160) if self.format.scale_count > _MANY_SCALES else (152, 96, 112, 152)
 
     @property
     def query_slabs(self) -> list[tuple[str, int]]:
@@ -60,7 +62,7 @@ class NarrowConfig:
     @property
     def scale_batch(self) -> int:
         """Tiles whose scales are in flight at once, in the registers of one warp. A power of two."""
-        by_registers = (self.registers[1] - 48) // (4 * (1 + self.format.scale_count))  # for a lane's four keys
+        by_registers = (self.registers[-1] - 48) // (4 * (1 + self.format.scale_count))  # for a lane's four keys
         wanted = SCALES_AHEAD // sum(chunk.raw_bytes for chunk in self.format.chunks) if self.format.scales else 2
         return 1 << max(min(wanted, by_registers), 1).bit_length() - 1
 

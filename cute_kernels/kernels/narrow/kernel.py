@@ -32,7 +32,7 @@ from functools import partial
 from typing import Any
 
 from cute_kernels.kernels.narrow import dequant, loaders, products
-from cute_kernels.kernels.narrow.config import CONVERT_REGISTERS, THREADS, NarrowConfig
+from cute_kernels.kernels.narrow.config import THREADS, NarrowConfig
 from cute_kernels.kernels.narrow.cta import Cta, Params
 from cute_kernels.kernels.narrow.format import BOX_BYTES
 from cute_kernels.kernels.narrow.softmax import softmax
@@ -63,17 +63,12 @@ class NarrowAttention:
             cta = Cta.set_up(self.config, Params(**params), at, base)
             pdl.let_next_kernel_start()
             pdl.wait_for_inputs()
-            softmax_registers, issue_registers = self.config.registers
             single_warps = (
                 partial(loaders.load_keys, cta),
                 partial(cta.for_each_item, products.multiply_keys),
                 partial(cta.for_each_item, products.multiply_values),
                 partial(loaders.load_queries_and_scales, cta),
             )
-            groups = (
-                Warpgroup(softmax_registers, [partial(softmax, cta)]),
-                Warpgroup(CONVERT_REGISTERS[0], [partial(cta.for_each_item, dequant.convert_keys)]),
-                Warpgroup(CONVERT_REGISTERS[1], [partial(cta.for_each_item, dequant.convert_values)]),
-                Warpgroup(issue_registers, single_warps),
-            )
-            dispatch(groups, blocks_per_sm=1)
+            converters = ([partial(cta.for_each_item, role)] for role in (dequant.convert_keys, dequant.convert_values))
+            roles = ([partial(softmax, cta)], *converters, single_warps)
+            dispatch(list(map(Warpgroup, self.config.registers, roles)), blocks_per_sm=1)
