@@ -63,7 +63,7 @@ SERIES = {
     "gqa-heads": Series(_gqa, {"batch": 18, "tokens": 4, "keys": 2048}, "heads", (8, 32, 40, 64, 72, 128, 136)),
     "gqa-tokens": Series(_gqa, {"batch": 18, "keys": 2048}, "tokens", (1, 8, 9, 16, 17, 24, 25, 64, 65)),
     "gqa-fine": Series(_gqa, {"batch": 18, "keys": 1024, "group": 32}, "tokens", (12, 13)),
-    "gqa-17-heads": Series(_gqa, {"batch": 17, "keys": 1024, "heads": 17, "kv_heads": 1}, "tokens", (4, 51, 52)),
+    "gqa-17-heads": Series(_gqa, {"batch": 17, "keys": 1024, "heads": 17, "kv_heads": 1}, "tokens", (4, 96, 97)),
     # Two SMs would see only the request's last, short item.
     "gqa-chunk": Series(_gqa, {"batch": 1, "keys": 2048}, "tokens", (1, 296, 297), sample_sms=8),
     "gqa-prompt": Series(_gqa, {"batch": 1, "keys": 2048}, "tokens", (384, 1152, 1153)),

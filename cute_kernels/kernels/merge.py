@@ -102,7 +102,7 @@ class MergeSplits:
         pdl.wait_for_inputs()
         words = params["splits"].records.load((cute.arch.block_idx()[0], 0), _RECORD_WORDS)
         record = Record(*words.to_elements())
-        # In a large batch every split tile has two parts, and the general code would spend most of its time on none.
+        # In a large batch most split tiles have two parts, and the general code would spend most of its time on none.
         of_two = _Merge(replace(record, earlier=Int32(1), parts=Int32(2)), **params, pieces=2)
         cutlass.if_generate(record.parts == 2, of_two.run)
         cutlass.if_generate(record.parts > 2, _Merge(record, **params).run)
@@ -116,7 +116,7 @@ class _Merge:
     lse: TensorArgument
     blocks: Int32
     channel_shift: Int32  # log2 of a row's channels
-    pieces: int = 1  # or 2: a thread's, which lie equally far apart in one row
+    pieces: int = 1  # that a thread takes; or 2, which lie half a row apart
 
     @cute.jit
     def run(self) -> None:

@@ -62,7 +62,9 @@ def _shares(executor: Executor, call: AttentionCall) -> dict[str, AttentionCall]
 def _token_limits(executor: Executor, call: AttentionCall) -> tuple[int, int]:
     """The most tokens that the decode kernel takes, of one request and of a whole call."""
     rows, (item_tiles, sm_tiles) = attention_decode.format_of(call).max_rows, _BREAK_EVEN[call.head_dim]
-    tokens_a_tile = Fraction(max(rows // call.group, 1), call.kv_heads * -(-call.group // rows))  # of all heads
+    tokens_a_tile = Fraction(rows, call.kv_heads * call.group)  # of all heads
+    if call.cu_seqlens_q is not None:  # groups of heads are not cut to fill the tiles
+        tokens_a_tile = Fraction(max(rows // call.group, 1), call.kv_heads * -(-call.group // rows))
     _, prefill = attention_prefill.plan(executor, call)
     few = item_tiles * prefill.head_tiles * tokens_a_tile
     return max(int(few), 1), int(sm_tiles * executor.target.sms * tokens_a_tile)

@@ -24,8 +24,10 @@ from tests.kernels.launches import ONLY_IN_PTXCHECK
         (25, 4, None, {"decode", "prefill"}),
         (32, 4, None, {"prefill"}),
         (1, 128, None, {"decode"}),
-        (51, 17, None, {"decode"}),  # the prefill kernel would take each of these heads on its own
-        (52, 17, None, {"prefill"}),
+        (96, 17, None, {"decode"}),  # the prefill kernel would take each of these heads on its own
+        (97, 17, None, {"prefill"}),
+        ([51], 17, None, {"decode"}),  # ragged, so that a tile holds one token
+        ([52], 17, None, {"prefill"}),
         ([1, 2, 1], 4, None, {"decode"}),
         ([1] * 40, 4, 1, {"decode"}),
         ([1] * 20, 4, None, {"decode"}),

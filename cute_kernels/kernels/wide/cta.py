@@ -130,7 +130,7 @@ class Cta:
 
     @property
     def swap(self) -> int | Int32:
-        """Xor with this turns a key of a tile into its row in a stage. The keys that a CTA scores come first."""
+        """Xor with this turns a key of a tile into its row in a stage. The keys that its lanes keep come first."""
         return self.rank * (self.config.keys // 2) if self.config.is_8_bit else 0
 
     def for_each_item(self, work: Callable[["Cta", Item, Tiles], Any]) -> None:
