@@ -172,10 +172,13 @@ class Ring:
         return hold()
 
     @dsl_user_op
-    def hand_over(self, *, loc: Any = None, ip: Any = None) -> None:
-        """Give the consumer a stage that has been filled already."""
-        with self.acquire(loc=loc):
-            pass
+    def hand_over(self, wait: bool = True, *, loc: Any = None, ip: Any = None) -> None:
+        """Give the consumer a stage that has been filled already. The wait may be left out on the first lap."""
+        index, phase = self.cursors[0].get()
+        if wait:
+            barriers.wait(self.empty + index * MBARRIER_BYTES, phase, loc=loc)
+        self.producer.leave(Stage(self.base + index * self.stride, self.full + index * MBARRIER_BYTES), loc)
+        self.cursors[0].set(*self._next(index, phase))
 
     @dsl_user_op
     def wait(self, *, loc: Any = None, ip: Any = None) -> AbstractContextManager[Stage]:

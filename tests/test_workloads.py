@@ -17,9 +17,10 @@ import ptxcheck
 from cute_kernels.runtime.launch import TensorMap
 from scripts.mutants import mutants, source_text
 from scripts.replay import record
-from scripts.workloads import WORKLOADS
+from scripts.workloads import WORKLOADS, Workload
 from tests.kernels.audit import audit
-from tests.kernels.cases import also
+from tests.kernels.cases import BF16, FP16, also
+from tests.kernels.split_tiles import SMS, SplitTiles
 
 BY_NAME = {workload.name: workload for workload in WORKLOADS}
 
@@ -40,7 +41,8 @@ def test_every_kernel_is_in_a_workload(launches):
 @pytest.mark.full
 def test_workloads_take_both_sides_of_95_percent_of_each_kernels_branches():
     launches = defaultdict(list)
-    for seed, workload in itertools.product(range(3), WORKLOADS):
+    merges = [Workload("many parts", SMS, SplitTiles(dtype).merge) for dtype in (BF16, FP16)]  # no small call has them
+    for seed, workload in itertools.product(range(3), [*WORKLOADS, *merges]):
         with ptxcheck.checking(seed, sms=workload.sms) as report:
             workload.call()
         for launch in report.launches:

@@ -142,7 +142,7 @@ class NormStage:
             codes = _codes(sums[i], factor, [load_shared(at + j * self.VECTOR_BYTES, Int32, 4) for j in range(4)])
             stage = feed.activations.base + i * feed.activations.stride
             store_shared(swizzled(stage, column, offset, SLAB), codes)
-            if_generate(is_last, feed.activations.hand_over)
+            if_generate(is_last, partial(feed.activations.hand_over, wait=False))
 
         def write_residual() -> None:
             for exists, channel, values in zip(exist, channels, sums, strict=True):

@@ -1,0 +1,21 @@
+"""`merge_splits` on its own."""
+
+import pytest
+import torch
+
+from tests.accuracy import BOUND, LSE_BOUND, assert_rows_within
+from tests.kernels.cases import BF16, FP16, also
+from tests.kernels.split_tiles import BOX_HEADS, HEADS, SMS, TOKENS, SplitTiles
+
+
+@pytest.mark.parametrize("dtype", [BF16, also(FP16)])
+def test_tiles_of_2_to_130_parts_are_merged_and_no_other_row_is_written(kernels, dtype):
+    tiles = SplitTiles(dtype)
+    with kernels(sms=SMS):
+        outs, lses = tiles.merge()
+    for out, lse, values, logits in zip(outs, lses, tiles.values, tiles.lse, strict=True):
+        expected = (logits.double().softmax(0)[..., None] * values.double()).sum(0).view(TOKENS, BOX_HEADS, -1)
+        expected_lse = logits.logsumexp(0).view(TOKENS, BOX_HEADS)
+        assert_rows_within(out[:, :HEADS], expected[:, :HEADS], BOUND[dtype])
+        torch.testing.assert_close(lse[:, :HEADS], expected_lse[:, :HEADS], atol=LSE_BOUND, rtol=0)
+        assert out[:, HEADS:].isnan().all() and lse[:, HEADS:].isnan().all()
