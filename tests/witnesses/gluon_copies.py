@@ -135,23 +135,39 @@ def non_bulk_copy():
 
 
 @gluon.jit
-def broadcast_box(source, loaded, LAYOUT: gl.constexpr):
+def broadcast_box(source, loaded, indices, CORNER: gl.constexpr, LAYOUT: gl.constexpr, ROWS: gl.constexpr):
     full = mbarrier.allocate_mbarrier()
     mbarrier.init(full, 1)
-    tile = gl.allocate_shared_memory(source.dtype, source.block_shape, source.layout)
-    mbarrier.expect(full, source.nbytes_per_cta)
-    tma.async_load(source, [0, 0], full, tile, multicast=True)
+    if ROWS is None:
+        tile = gl.allocate_shared_memory(source.dtype, source.block_shape, source.layout)
+        mbarrier.expect(full, source.nbytes_per_cta)
+        tma.async_load(source, CORNER, full, tile, multicast=True)
+    else:
+        tile = gl.allocate_shared_memory(source.dtype, [128, 64], source.layout)
+        mbarrier.expect(full, 64 * 64 * 2)
+        tma.async_gather(source, gl.load(indices + gl.arange(0, 128, ROWS)), 0, full, tile, multicast=True)
     mbarrier.wait(full, 0)
-    write(loaded, tile.load(LAYOUT))
+    write(loaded, tile.reshape([128, 64]).load(LAYOUT))
 
 
-def multicast():
+def multicast(rank=2, gathers=False):
     """Two of four CTAs load half of the rows each, for themselves and one other. Each CTA writes out a quarter."""
-    source = integers(128, 64, below=2**15).short()
-    loaded, shared = torch.empty_like(source), gl.NVMMASharedLayout(128, 16, cga_layout=[[1, 0], [0, 0]])
-    arguments = {"source": Tiles(source, [128, 64], shared), "loaded": loaded}
-    constants = {"LAYOUT": by_rows(2, 64, [[1, 0], [0, 1]])}
-    return compile_trial(broadcast_box, arguments, constants, [Answer(loaded, source)], num_ctas=4)
+    outer, ctas = rank - 2, [[1, 0], [0, 0]]  # the rows lie at index 1 of the outer dimensions
+    source = integers(*[2] * outer, 128, 64, below=2**15).short()
+    indices = torch.randperm(128, generator=torch.Generator().manual_seed(0)) if gathers else torch.arange(128)
+    expected = source[(1,) * outer][indices]
+    loaded = torch.empty_like(expected)
+    shared = gl.NVMMASharedLayout(128, 16, rank, cga_layout=[[0] * outer + step for step in ctas])
+    block = [*[1] * outer, 1 if gathers else 128, 64]
+    arguments = {"source": Tiles(source, block, shared), "loaded": loaded, "indices": indices.int()}
+    constants = {
+        "CORNER": (*[1] * outer, 0, 0),
+        "LAYOUT": by_rows(2, 64, [[1, 0], [0, 1]]),
+        "ROWS": gl.SliceLayout(0, gl.BlockedLayout([1, 4], [32, 1], [1, 4], [1, 0], [[0, 1], [0, 0]]))
+        if gathers
+        else None,
+    }
+    return compile_trial(broadcast_box, arguments, constants, [Answer(loaded, expected)], num_ctas=4)
 
 
 @gluon.jit
@@ -159,9 +175,9 @@ def pair_product(a, b, c, last_b, D: gl.constexpr, LAYOUT: gl.constexpr, MULTICA
     a_box = gl.allocate_shared_memory(a.dtype, a.block_shape, a.layout)
     a_tile = a_box.reshape([a.block_shape[-2], a.block_shape[-1]])
     b_tile = gl.allocate_shared_memory(b.dtype, b.block_shape, b.layout)
-    full, done = mbarrier.allocate_mbarrier(two_ctas=True), mbarrier.allocate_mbarrier()
+    full, done = mbarrier.allocate_mbarrier(two_ctas=D.two_ctas), mbarrier.allocate_mbarrier()
     mbarrier.init(full, 1)
-    mbarrier.init(done, blackwell.tcgen05_mma_barrier_count([a_box, b_tile], MULTICAST, True))
+    mbarrier.init(done, blackwell.tcgen05_mma_barrier_count([a_box, b_tile], MULTICAST, D.two_ctas))
     total = blackwell.allocate_tensor_memory(gl.float32, [a_tile.shape[0], b_tile.shape[0]], D)
     for step in range(2):
         mbarrier.expect(full, a.nbytes_per_cta + b.nbytes_per_cta)
@@ -176,12 +192,15 @@ def pair_product(a, b, c, last_b, D: gl.constexpr, LAYOUT: gl.constexpr, MULTICA
     write(last_b, b_tile.load(LAYOUT))
 
 
-def loads_for_pairs(pairs, rank=2):
-    """Both CTAs of a pair signal the first one's mbarrier. Two pairs share B by multicast."""
+def loads_for_pairs(pairs, rank=2, together=True):
+    """Both CTAs of a pair signal the first one's mbarrier. Two pairs share B by multicast.
+
+    Two CTAs that do not multiply together share B in that way too, and each commits to both.
+    """
     m, n, k = 256 * pairs, 32, 64
     a, b, c = integers(m, 2 * k, below=5), integers(n, 2 * k, below=5, seed=1), torch.empty(m, n)
     last_b = torch.empty(n, k, dtype=torch.bfloat16)
-    a_ctas, b_ctas = [[1, 0], [2, 0]][:pairs], [[1, 0], [0, 0]][:pairs]
+    a_ctas, b_ctas = [[1, 0], [2, 0]][:pairs], [[int(together), 0], [0, 0]][:pairs]
     outer = rank - 2  # dimensions, in which A lies at index 1
     a_stored = torch.zeros(*[2] * outer, *a.shape, dtype=torch.bfloat16)
     a_stored[(1,) * outer] = a
@@ -193,9 +212,9 @@ def loads_for_pairs(pairs, rank=2):
         "last_b": last_b,
     }
     constants = {
-        "D": blackwell.TensorMemoryLayout((128, n), 1, a_ctas, True),
+        "D": blackwell.TensorMemoryLayout((128, n), 1, a_ctas, together),
         "LAYOUT": gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0], b_ctas),
-        "MULTICAST": pairs > 1,
+        "MULTICAST": pairs > 1 or not together,
         "OUTER": (1,) * outer,
     }
     return compile_trial(
@@ -240,6 +259,9 @@ WITNESSES = {
     "tma-negative-page": partial(box_before_the_tensor, -1, 0),
     "cp-async": non_bulk_copy,
     "tma-multicast": multicast,
+    "tma-multicast-4d": partial(multicast, 4),
+    "tma-multicast-rows": partial(multicast, gathers=True),
+    "commit-multicast": partial(loads_for_pairs, 1, together=False),
     "tma-pair": partial(loads_for_pairs, 1),
     **{f"tma-pair-{rank}d": partial(loads_for_pairs, 1, rank) for rank in (3, 4)},
     "tma-pair-multicast": partial(loads_for_pairs, 2),
