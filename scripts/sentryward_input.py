@@ -50,6 +50,8 @@ REWRITES = (
     ),
     # A cache hint, after which sentryward no longer knows what the register points to.
     Rewrite("no descriptor prefetch", r"prefetch\.tensormap\s.*;", ""),
+    # Another, which sentryward takes for a copy that shared memory steers.
+    Rewrite("no box prefetch", r"cp\.async\.bulk\.prefetch\.tensor\S*\s.*;", ""),
     # Both read one 16-byte row for each lane into four registers. Only the order of the bytes in them differs.
     Rewrite("16-bit ldmatrix", r"m16n16\.x2\.trans\.shared\.b8", "m8n8.x4.trans.shared.b16"),
     # sentryward follows known values through shuffles and not through `redux`. Ours are all of whole warps.
@@ -62,6 +64,7 @@ REWRITES = (
     ),
 )
 
+_WRITTEN = ("results.", "schedule.splits.")  # integer tensors that hold no fixed input
 _ELEMENT_TYPES = {
     torch.uint8: "u8",
     torch.int8: "s8",
@@ -95,7 +98,7 @@ def configuration(launch: Launch) -> dict[str, Any]:
         elif isinstance(param, Operand):
             owner = objects.setdefault(param.memory.data_ptr(), name)
             declarations.append(at | {"type": "pointer", "space": "global", "object": owner})
-            if param.dtype in (torch.int32, torch.int64) and not name.startswith("results."):  # it is only read
+            if param.dtype in (torch.int32, torch.int64) and not name.startswith(_WRITTEN):
                 tables.append(at | _table_fields(param.memory))
         else:
             arguments.append(at | param)
