@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import cutlass.cute as cute
 from cutlass import AddressSpace, Float32, Int32, Numeric, if_generate, select_
@@ -11,6 +12,7 @@ from pipelines import barriers
 from pipelines.barriers import MBARRIER_BYTES, BarrierPool, mbarrier
 from pipelines.integers import divide
 from pipelines.memory import Registers, load_shared, store_shared, vector
+from pipelines.ring import Warps
 from pipelines.roles import GROUP_THREADS, GROUP_WARPS, group_in_cta, thread_in_group
 
 COLUMNS = 16  # the most that are exchanged at a time
@@ -116,6 +118,42 @@ class Mailboxes:
         barriers.wait_in_cluster(arrived, (turn >> 1) & 1)
         self.turn.set(turn + 1)
         return list(load_shared(row, Float32, self.size).to_elements())
+
+
+@dataclass(frozen=True)
+class Senders(Warps):
+    """Warps in each of two CTAs. They signal the other CTA, to which each thread has sent `size` bytes, or both."""
+
+    size: int = 0
+    both: bool = True
+
+    @property
+    def arrivals(self) -> int:
+        return self.count * (1 + self.both)
+
+    def signal(self, barrier: Int32, loc: Any = None) -> None:
+        lane = cute.arch.lane_idx()
+        size, cta = Int32(select_(lane == 0, 32 * self.size, 0)), _peer() ^ lane
+        if_generate(
+            lane <= self.both, lambda: cute.arch.mbarrier_arrive_and_expect_tx(mbarrier(barrier), size, cta, loc=loc)
+        )
+
+    def await_signal(self, barrier: Int32, phase: Int32, loc: Any) -> None:
+        barriers.wait_in_cluster(barrier, phase)
+
+
+def send_to_peer(at: Int32, words: Sequence[Int32], barrier: Int32) -> None:
+    """Up to four words, to the other of two CTAs. `Senders` tell its barrier to expect them."""
+    _send(at, words, barrier, _peer())
+
+
+def store_in_both(at: Int32, values: Sequence[Float32], barrier: Int32) -> None:
+    send_to_peer(at, [value.bitcast(Int32) for value in values], barrier)
+    store_shared(at, vector(values))
+
+
+def _peer() -> Int32:
+    return cute.arch.block_idx_in_cluster() ^ 1
 
 
 def _send(at: Int32, words: Sequence[Int32], barrier: Int32, cta: Int32) -> None:

@@ -8,7 +8,6 @@ from typing import Any
 
 from cutlass import Int32, dsl_user_op
 
-from pipelines import barriers
 from pipelines.barriers import MBARRIER_BYTES, BarrierPool
 from pipelines.ring import Party
 
@@ -27,12 +26,12 @@ class Milestone:
     @dsl_user_op
     def reach(self, tile: Int32, *, loc: Any = None, ip: Any = None) -> None:
         self.party.fence(loc)
-        self.party.signal(self._barrier(tile), loc)
+        self.party.signal(self.barrier(tile), loc)
 
     @dsl_user_op
     def wait(self, tile: Int32, *, loc: Any = None, ip: Any = None) -> None:
         """Tile -1 has passed from the start. The tile `period` after this one must be unable to pass meanwhile."""
-        barriers.wait(self._barrier(tile), (tile >> (self.period - 1)) & 1, loc=loc)
+        self.party.await_signal(self.barrier(tile), (tile >> (self.period - 1)) & 1, loc)
 
-    def _barrier(self, tile: Int32) -> Int32:
+    def barrier(self, tile: Int32) -> Int32:
         return self.barriers + (tile & (self.period - 1)) * MBARRIER_BYTES

@@ -16,11 +16,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import cutlass.cute as cute
-from cutlass import Int32, dsl_user_op, select_
+from cutlass import Int32, dsl_user_op, if_generate, select_
 from cutlass.cute.nvgpu import tcgen05
 
 from pipelines import barriers, tmem
 from pipelines.barriers import MBARRIER_BYTES, BarrierPool, mbarrier
+from pipelines.integers import divide
 from pipelines.memory import Registers
 
 
@@ -42,6 +43,9 @@ class Party:
     def fence(self, loc: Any) -> None: ...
 
     def signal(self, barrier: Int32, loc: Any = None) -> None: ...
+
+    def await_signal(self, barrier: Int32, phase: Int32, loc: Any) -> None:
+        barriers.wait(barrier, phase, loc=loc)
 
     def leave(self, stage: Stage, loc: Any) -> None:
         self.fence(loc)
@@ -67,14 +71,33 @@ class Tma(Party):
 
 
 @dataclass(frozen=True)
+class Multicast(Tma):
+    """A loader in each of two CTAs. Each brings half of a stage to both, and tells `acquire` the bytes of that half."""
+
+    @property
+    def arrivals(self) -> int:
+        return 2
+
+    def expect(self, barrier: Int32, size: Int32, loc: Any) -> None:
+        lane = cute.arch.lane_idx()
+        if_generate(lane < 2, lambda: cute.arch.mbarrier_arrive_and_expect_tx(mbarrier(barrier), size, lane, loc=loc))
+
+
+@dataclass(frozen=True)
 class Mma(Party):
     """An MMA issuer. It signals when all that it has issued so far has finished. `mma.multiply` has its fence."""
 
     pair: bool = False
     leader: int | Int32 = 0
+    both: bool = False  # each of two CTAs issues its own, and signals both
+
+    @property
+    def arrivals(self) -> int:
+        return 2 if self.both else 1
 
     def signal(self, barrier: Int32, loc: Any = None) -> None:
-        ranks, group = (0b11 << self.leader, tcgen05.CtaGroup.TWO) if self.pair else (None, tcgen05.CtaGroup.ONE)
+        ranks = 0b11 << self.leader if self.pair or self.both else None
+        group = tcgen05.CtaGroup.TWO if self.pair else tcgen05.CtaGroup.ONE
         with cute.arch.elect_one():
             tcgen05.commit(mbarrier(barrier), ranks, group, loc=loc)
 
@@ -198,6 +221,16 @@ class Ring:
         barriers.wait(self.full + index * MBARRIER_BYTES, phase, loc=loc)
         self.consumer.enter(loc)
         return Stage(self.base + index * self.stride, self.empty + index * MBARRIER_BYTES)
+
+    @dsl_user_op
+    def peek_at(self, number: Int32, *, loc: Any = None, ip: Any = None) -> Int32:
+        """Wait for the stage that is filled `number`th, without a cursor. Its last lap must be known to be over."""
+        lap, index = divide(number, self.stages)
+        barriers.wait(self.full + index * MBARRIER_BYTES, lap & 1, loc=loc)
+        return self.address_at(number)
+
+    def address_at(self, number: Int32) -> Int32:
+        return self.base + divide(number, self.stages)[1] * self.stride
 
     @property
     def oldest(self) -> Int32:

@@ -34,6 +34,7 @@ class TmaMap:
         tile: Int32,
         barrier: Int32,
         pair: bool = False,
+        multicast: bool = False,
         *,
         loc: Any = None,
         ip: Any = None,
@@ -41,30 +42,39 @@ class TmaMap:
         """Start one box from each calling thread. `corner` is in the tensor's order.
 
         The box may hang over any edge of the tensor. What lies outside arrives as zeros and still counts as bytes.
-        With `pair` they count on the leader's barrier.
+        With `pair` they count on the leader's barrier. A `multicast` lands, and counts, in both CTAs of a cluster.
         """
-        if not pair:
+        if not (pair or multicast):
             primitives.cp_async_bulk_tensor_shared_cta_global(
                 shared_pointer(tile), self.descriptor.get_ptr(), list(corner)[::-1], shared_pointer(barrier), loc=loc
             )
             return
-        places = ", ".join(f"{{$r{3 + i}}}" for i in range(len(corner)))
-        descriptor = Int64(self.descriptor.get_ptr().toint())
-        cute.arch.inline_ptx(  # as Triton spells it. The DSL's primitive orders the modifiers in another way
-            f"cp.async.bulk.tensor.{len(corner)}d.cta_group::2.shared::cluster.global.mbarrier::complete_tx::bytes "
-            f"[{{$r0}}], [{{$r1}}, {{ {places} }}], [{{$r2}}];",
-            read_only_args=[tile, descriptor, barrier & ~_PEER_BIT, *map(Int32, list(corner)[::-1])],
-            loc=loc,
-        )
+        # As Triton spells it. The DSL's primitive orders the modifiers in another way.
+        shape = f"{len(corner)}d" + ".cta_group::2" * pair
+        self._copy(shape, list(corner)[::-1], tile, barrier & ~_PEER_BIT if pair else barrier, multicast, loc)
 
     @dsl_user_op
     def gather(
-        self, rows: Sequence[Int32], column: Int32, tile: Int32, barrier: Int32, *, loc: Any = None, ip: Any = None
+        self,
+        rows: Sequence[Int32],
+        column: Int32,
+        tile: Int32,
+        barrier: Int32,
+        multicast: bool = False,
+        *,
+        loc: Any = None,
+        ip: Any = None,
     ) -> None:
         """Start any four rows of a matrix from each calling thread. A row outside it arrives as zeros."""
-        cute.arch.inline_ptx(  # the DSL's own primitive is broken in 4.8
-            "cp.async.bulk.tensor.2d.tile::gather4.shared::cta.global.mbarrier::complete_tx::bytes "
-            "[{$r0}], [{$r1}, { {$r2}, {$r3}, {$r4}, {$r5}, {$r6} }], [{$r7}];",
-            read_only_args=[tile, Int64(self.descriptor.get_ptr().toint()), Int32(column), *rows, barrier],
+        self._copy("2d.tile::gather4", [column, *rows], tile, barrier, multicast, loc)  # the DSL's is broken in 4.8
+
+    def _copy(self, shape: str, corner: list[Int32], tile: Int32, barrier: Int32, multicast: bool, loc: Any) -> None:
+        places = ", ".join(f"{{$r{3 + i}}}" for i in range(len(corner)))
+        space = "cluster" if multicast or "cta_group" in shape else "cta"
+        suffix, ranks = (".multicast::cluster", ", 3") if multicast else ("", "")
+        cute.arch.inline_ptx(
+            f"cp.async.bulk.tensor.{shape}.shared::{space}.global.mbarrier::complete_tx::bytes{suffix} "
+            f"[{{$r0}}], [{{$r1}}, {{ {places} }}], [{{$r2}}]{ranks};",
+            read_only_args=[tile, Int64(self.descriptor.get_ptr().toint()), barrier, *map(Int32, corner)],
             loc=loc,
         )

@@ -10,7 +10,7 @@ the block table.
 
 import enum
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import cutlass
 import torch
@@ -26,6 +26,7 @@ from pipelines.memory import COPY_BYTES, Registers, TensorArgument, swizzled
 from pipelines.ring import Copies, Party, Tma
 from pipelines.tma import GATHERED_ROWS
 
+_HALF_TILE = 64
 _LANES_A_KEY = NZ_BYTES // COPY_BYTES  # when copying, so that each instruction reads whole sectors
 
 
@@ -111,15 +112,36 @@ class Tile:
     places: list[Place]
     takes_part: cutlass.Boolean  # whether those are in this tile
 
-    def load(self, source: Source, head: Int32, byte: int | Int32, width: int, slab: Int32, barrier: Int32) -> None:
+    def half(self, which: int) -> "Tile":
+        """64 keys of 128, as a tile of their own."""
+        rows = [row & (_HALF_TILE - 1) for row in self.rows]
+        if self.way is Way.COPY:
+            own = slice(which * len(rows) // 2, (which + 1) * len(rows) // 2)
+            return replace(self, rows=rows[own], places=self.places[own])
+        return replace(
+            self, rows=rows, takes_part=self.takes_part & ((self.rows[0] & _HALF_TILE) == which * _HALF_TILE)
+        )
+
+    def load(
+        self,
+        source: Source,
+        head: Int32,
+        byte: int | Int32,
+        width: int,
+        slab: Int32,
+        barrier: Int32,
+        multicast: bool = False,
+    ) -> None:
         """Start `width` bytes of each key, from `byte` on. What lies past a row's end arrives as zeros."""
         address, place = slab + self.rows[0] * width, self.places[0]
         if self.way is Way.BOXES:
             corner = (place.page, place.row, head, byte)
-            cutlass.if_generate(self.takes_part, lambda: source.rows.load(corner, address, barrier))
+            cutlass.if_generate(
+                self.takes_part, lambda: source.rows.load(corner, address, barrier, multicast=multicast)
+            )
         elif self.way is Way.GATHER:
             rows = [place.page * source.page_rows + place.row for place in self.places]  # negative for page -1
-            cutlass.if_generate(self.takes_part, lambda: source.rows.gather(rows, byte, address, barrier))
+            cutlass.if_generate(self.takes_part, lambda: source.rows.gather(rows, byte, address, barrier, multicast))
         else:
             self._copy(source, head, byte, width, slab)
 

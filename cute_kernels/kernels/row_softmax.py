@@ -4,12 +4,14 @@ For each tile: `scores.set`, `mask` if need be, `follow` the row's `top`, and st
 come from and where P goes is the kernel's business. Threads that share a row must follow the same top.
 """
 
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 import cutlass.cute as cute
 import torch
-from cutlass import Float32, Int32, Vector, select_
+from cutlass import Float32, Int32, Vector, if_generate, select_
 
 from cute_kernels.kernels.softmax import NO_KEY_YET, exp2, finish, raised, rounded
 from pipelines import tmem
@@ -43,6 +45,12 @@ class RowSoftmax:
         kept = ((seen[i // WORD] >> i % WORD) & 1 != 0 for i in range(self.scores.count))
         pairs = zip(kept, self.scores.get(), strict=True)
         self.scores.set(*(Float32(select_(keep, score, -Float32.inf)) for keep, score in pairs))
+
+    def keep(self, existing: Sequence[Int32], count: Int32) -> None:
+        """Mask all but the first `count` keys, and those that have no bit. Most tiles have none to mask."""
+        is_whole = cute.arch.vote_all_sync((reduce(operator.and_, existing) == -1) & (count >= self.scores.count))
+        seen = (word & _bits_below(count - i * WORD) for i, word in enumerate(existing))
+        if_generate(~is_whole, lambda: self.mask(list(seen)))
 
     def top(self) -> Float32:
         """This thread's largest logit. The assembler fuses each two maxima into one three-way instruction."""
@@ -99,6 +107,11 @@ class Partners:
         other = load_shared(self.scratch + 4 * (thread_in_group() ^ GROUP_THREADS // 2), Float32)
         self.barrier.sync()  # the scratch may be written again
         return combine(value, other)
+
+
+def positive(scale: Float32) -> Float32:
+    """Its size. A tiny one stands for zero, which would turn a masked score into NaN."""
+    return Float32(select_(scale == 0, 1e-30, cute.math.absf(scale)))
 
 
 def bits_between(begin: Int32, end: Int32) -> Int32:

@@ -17,6 +17,7 @@ import cutlass.cute as cute
 import torch
 from cutlass import Boolean, Int32, Int64, select_
 
+from cute_kernels.kernels.items import Items
 from cute_kernels.kernels.merge import Record, Splits
 from cute_kernels.kernels.paging import Keys, Sequence
 from cute_kernels.kernels.queries import Queries, Span
@@ -182,9 +183,18 @@ class Schedule:
         token, head = divide(row, self.by["heads"])
         return (item.batch, item.token + token, item.head + head), (token < item.tokens) & (head < item.heads)
 
+    def end_key(self, item: Item, row: Int32) -> Int32:
+        """The position after the last that a tile row sees."""
+        return self.mask.end_key(item.position + divide(row, self.by["heads"])[0], item.end)
+
     def rows_seeing(self, item: Item, key: Int32) -> tuple[Int32, Int32]:
         first, end = self.mask.queries_seeing(key, item.position, self.box_tokens)
         return first * self.box_heads, end * self.box_heads
+
+    def publish(self, items: Items) -> None:
+        """The role of a warp that only plans."""
+        self.for_each_item(items.publish)
+        items.close()
 
     def for_each_item(self, work: Callable[[Item], None]) -> None:
         """One warp of each CTA calls this. It also tells the merge which unit the worker continues, if any."""

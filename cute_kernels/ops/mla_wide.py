@@ -1,37 +1,40 @@
-"""MLA attention on the wide kernel, which suits more than 64 query rows a request."""
+"""MLA attention on the wide kernels, which suit more than 64 query rows a request. e4m3 Q has one of its own."""
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from cute_kernels.ops.mla_call import MlaCall
 from cute_kernels.runtime.executor import Executor
+from cute_kernels.runtime.launch import Kernel
 
+if TYPE_CHECKING:
+    from cute_kernels.kernels.loader import Way
+    from cute_kernels.kernels.split_kv import Tiling
+
+ROWS = 128  # of a tile
+_BOX_ROWS = 64  # at most. A sequence's last box is read whole
 _SPARE_PAIRS = 0.2  # with separate values, HBM binds even without these
+
+_Choice = tuple[Kernel, "Tiling", dict[str, Any]]  # with the arguments that only this kernel has
 
 
 def prepare(executor: Executor, call: MlaCall) -> Callable[[], None]:
     from cute_kernels.kernels.loader import Source, Way, rows_of
     from cute_kernels.kernels.optional import OptionalTensor
-    from cute_kernels.kernels.split_kv import Schedule, Tiling, heads_in_tile
-    from cute_kernels.kernels.wide.config import BOX_ROWS, EPILOGUE_TILES, PAIR, ROWS, WideConfig
-    from cute_kernels.kernels.wide.kernel import WideAttention
+    from cute_kernels.kernels.split_kv import Schedule, heads_in_tile
 
-    queries, tokens = call.queries(executor), call.max_seqlen_q
-    keys = call.keys(executor, BOX_ROWS)
+    keys, tokens = call.keys(executor, _BOX_ROWS), call.max_seqlen_q
     parts = {name: rows_of(part, call.cache.layout == "PA_NZ") for name, part in call.parts.items()}
-    way = Way.choose(keys, *parts.values())
-    config = WideConfig(call.q_nope.dtype, call.cache.latent.dtype, call.cache.rope.dtype, way, "value" in parts)
-    spare = _SPARE_PAIRS if config.separate_values else 0.0
-    heads = heads_in_tile(call.heads, tokens, PAIR * ROWS)
-    tiling = Tiling(config.keys, heads, min(PAIR * ROWS // heads, tokens), PAIR, EPILOGUE_TILES, spare)
-    schedule = Schedule.plan(executor, tiling, queries, keys, call.mask(), call.out, 1, tokens)
+    way, heads = Way.choose(keys, *parts.values()), heads_in_tile(call.heads, tokens, ROWS)
+    choose = _in_8_bits if call.q_nope.itemsize == 1 else _in_16_bits
+    kernel, tiling, arguments = choose(call, way, heads, min(ROWS // heads, tokens))
+    schedule = Schedule.plan(executor, tiling, call.queries(executor), keys, call.mask(), call.out, 1, tokens)
     attend = executor.prepare(
-        WideAttention(config),
-        query={"latent": _words(call.q_nope), "rope": _words(call.q_rope)},
+        kernel,
+        **arguments,
         cache={name: Source.of(way, part) for name, part in parts.items()},
-        token_scales=call.token_scales,
-        channel_scales=call.channel_scales,
         logit_scale=call.logits().scale,
         score_factor=call.score_factor(executor),
         out_factor=call.out_factor(executor),
@@ -41,6 +44,27 @@ def prepare(executor: Executor, call: MlaCall) -> Callable[[], None]:
         lse=call.lse,
     )
     return schedule.with_merge(executor, attend, call.out, call.lse)
+
+
+def _in_16_bits(call: MlaCall, way: "Way", heads: int, tokens: int) -> _Choice:
+    from cute_kernels.kernels.split_kv import Tiling
+    from cute_kernels.kernels.wide.config import EPILOGUE_TILES, KEYS, PAIR, WideConfig
+    from cute_kernels.kernels.wide.kernel import WideAttention
+
+    config = WideConfig(call.q_nope.dtype, call.cache.latent.dtype, call.cache.rope.dtype, way, call.values is not None)
+    tiling = Tiling(KEYS, heads, tokens, PAIR, EPILOGUE_TILES, _SPARE_PAIRS * config.separate_values)
+    query = {"latent": _words(call.q_nope), "rope": _words(call.q_rope)}
+    scales = {"token_scales": call.token_scales, "channel_scales": call.channel_scales}
+    return WideAttention(config), tiling, {"query": query, **scales}
+
+
+def _in_8_bits(call: MlaCall, way: "Way", heads: int, tokens: int) -> _Choice:
+    from cute_kernels.kernels.split_kv import Tiling
+    from cute_kernels.kernels.wide8.config import EPILOGUE_TILES, PAIR, TILE_KEYS
+    from cute_kernels.kernels.wide8.kernel import Wide8Attention
+
+    query = {"latent": call.q_nope.view(torch.uint8), "rope": call.q_rope.view(torch.uint8)}
+    return Wide8Attention(way), Tiling(TILE_KEYS, heads, tokens, PAIR, EPILOGUE_TILES), {"query": query}
 
 
 def _words(q: torch.Tensor) -> torch.Tensor:

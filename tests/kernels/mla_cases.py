@@ -187,6 +187,7 @@ def paths(*default, full=()):
 SCALED = Path(format="656")
 PLAIN = Path(format="16", dtype=FP16)
 FP8 = Path(format="fp8", dtype=E4M3, page=32)
+WIDE8 = FP8.replace(kernel="wide")  # a kernel of its own
 SPARSE = SCALED.replace(operator="sparse")
 SELECTED = PLAIN.replace(operator="selected")
 NZ = PLAIN.replace(layout="PA_NZ")
@@ -199,5 +200,6 @@ OTHERS = (
     Path(format="int8", dtype=FP16, layout="PA_NZ"),
     Path(format="int8_640", dtype=FP16, page=1),
     FP8.replace(operator="sparse"),
+    WIDE8.replace(layout="PA_NZ"),
     PLAIN.replace(operator="sparse"),
 )

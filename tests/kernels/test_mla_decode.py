@@ -21,6 +21,7 @@ from tests.kernels.mla_cases import (
     SELECTED,
     SOFTMAX_SCALE,
     SPARSE,
+    WIDE8,
     paths,
 )
 
@@ -37,7 +38,7 @@ def passes(kernels):
 
 
 @pytest.mark.parametrize("sms", [2, also(148)], ids=["several items a CTA", "splits"])
-@paths(SCALED)
+@paths(SCALED, WIDE8)
 def test_sequences_of_mixed_lengths(passes, path, sms):
     passes(path.random([700, 1, 129, 64]), sms, seed=sms)
 
@@ -71,19 +72,19 @@ def test_fp16_queries_survive_tiny_and_huge_scales_by_channel(passes, path, size
 
 
 @pytest.mark.parametrize("heads, tokens", [(1, 33), (12, 3), (65, 1), *map(also, (1, 3, 17, 64, 127), (1, 2, 1, 2, 2))])
-@paths(SCALED)
+@paths(SCALED, WIDE8)
 def test_any_head_count_with_splits_and_several_tokens(passes, path, heads, tokens):
     passes(path.random([270], heads=heads, tokens=tokens), sms=148)
 
 
 @pytest.mark.parametrize("page", [16, 4096, *map(also, (1, 2, 4, 8, 32, 128, 256, 512, 1024, 2048))])
-@paths(SCALED)
+@paths(SCALED, WIDE8)
 def test_any_page_size(passes, path, page):
     passes(path.replace(page=page).random([135, 15]), sms=2)
 
 
 @pytest.mark.parametrize("length, has_table", [(5, True), (203, False)])
-@paths(PLAIN, full=(SCALED,))
+@paths(PLAIN, full=(SCALED, WIDE8))
 def test_bnsd_of_any_length(passes, path, length, has_table):
     case = path.replace(page=length, layout="BNSD").random([length, length // 2])
     if not has_table:
@@ -104,7 +105,7 @@ def test_more_new_tokens_than_keys_with_and_without_the_mask(passes, path):
 
 
 @pytest.mark.parametrize("hint", [None, also(1), also(9)])
-@paths(SCALED)
+@paths(SCALED, WIDE8)
 def test_ragged_queries_and_their_padding_whatever_the_hint(passes, path, hint):
     case = path.random([140, 30, 7, 5, 9], heads=6, tokens=[9, 1, 0, 2, 0, 3])
     case.options["cu_seqlens_q"][-1] = -1  # an unused request, as some engines pad it
@@ -112,13 +113,13 @@ def test_ragged_queries_and_their_padding_whatever_the_hint(passes, path, hint):
     assert (out[12:] == 0).all() and (lse[12:] == -math.inf).all()
 
 
-@paths(full=(SCALED,))
+@paths(full=(SCALED, WIDE8))
 def test_a_prompt_as_ragged_queries(passes, path):
     passes(path.random([150, 40], heads=4, tokens=[150, 33, 0]))
 
 
 @pytest.mark.parametrize("sms", [8, also(2)])
-@paths(SCALED)
+@paths(SCALED, WIDE8)
 def test_a_sink_counts_once_however_the_keys_are_split(passes, path, sms):
     case = path.random([400, 0])
     case.options["sinks"] = sinks = torch.linspace(-30, 30, case.q.shape[2], device=DEVICE)
@@ -142,7 +143,7 @@ def test_a_softmax_scale_of_zero_averages_the_keys(passes, path):
 
 
 @pytest.mark.parametrize("lengths, sms", [([5, 0], 2), ([1, 0], 148), also([0, -3], 148)])
-@paths(SCALED)
+@paths(SCALED, WIDE8)
 def test_graph_padding_rows_are_zeros_and_minus_infinity(passes, path, lengths, sms):
     out, lse = passes(path.random([400, 400]).replace(lengths=indices(lengths)), sms)  # the wide table forces splits
     assert (out[1] == 0).all() and (lse[1] == -math.inf).all()
@@ -162,6 +163,7 @@ def test_calls_with_an_empty_tensor(kernels, batch, tokens, width, pages):
     "path, dtype, far",
     [
         *((PLAIN.replace(kernel=kernel), torch.int32, 2**31 - 1) for kernel in KERNELS),
+        (WIDE8, torch.int32, 2**31 - 1),
         *(also(SCALED.replace(kernel=kernel), torch.int64, 2**32 + 1) for kernel in KERNELS),
         *(also(NZ.replace(kernel=kernel), torch.int32, 2**31 - 1) for kernel in KERNELS),
     ],
@@ -195,7 +197,25 @@ def test_views_as_an_engine_has_them_give_the_same_bits(kernels, path):
     assert padded.isnan().sum() == padded.numel() - results[0].numel()
 
 
-@paths(SCALED)
+@paths(WIDE8)
+def test_rows_beside_a_request_in_q_do_not_reach_its_results(kernels, path):
+    """A box of Q also brings the next request's tokens, and the padding's."""
+    call = path.random([140, 0, 30], heads=24, tokens=[2, 1, 1, 3]).call()
+    q = (
+        torch.cat([call.arguments[name] for name in ("q_nope", "q_rope")], -1)
+        .transpose(0, 1)
+        .contiguous()
+        .transpose(0, 1)
+    )
+    q.view(torch.uint8)[[2, 4, 5, 6]] = 0xFF
+    with kernels(sms=2):
+        expected = call.run(max_seqlen_q=5)
+        results = call.replace(q_nope=q[..., :512], q_rope=q[..., 512:]).run(max_seqlen_q=5)
+    call.check(*results)
+    assert all(map(same_bits, results, expected))
+
+
+@paths(SCALED, WIDE8)
 def test_a_dimension_of_one_may_have_any_stride(passes, path):
     call = path.random([70]).call()
     queries = {name: call.arguments[name] for name in ("q_nope", "q_rope")}

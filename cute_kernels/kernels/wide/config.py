@@ -18,15 +18,14 @@ PAIR = 2
 ROWS = 64  # of Q. Each has two TMEM lanes, 64 apart: one for each CTA's stage
 CHANNELS = {"latent": LATENT // PAIR, "rope": ROPE // PAIR, "value": LATENT // PAIR}
 OUTPUT_COLUMNS = LATENT // PAIR
-BOX_ROWS = 64  # at most. A sequence's last box is read whole
-BLOCK_KEYS = 64  # of one product of QK
+KEYS = 64  # of a tile
 RAW_STAGES = 3
 LAG = 2  # tiles from a QK to its PV, since a softmax takes longer than one tile's products
 PREFETCHED_TILES = 2
 SOFTMAX_GROUPS = 2
 WARPS = 16
 REGISTERS = (120, 192, 80)  # of a softmax thread, of a feeder's, which holds its share of the next Q, and of the rest
-MASKS, MASK_BYTES = 8, 16  # more than the tiles that the feeder can be ahead of the softmax
+MASKS, MASK_BYTES = 8, KEYS // 8  # more than the tiles that the feeder can be ahead of the softmax
 EPILOGUE_TILES = 3  # what starting and finishing an item costs
 
 
@@ -34,7 +33,6 @@ EPILOGUE_TILES = 3  # what starting and finishing an item costs
 class Slabs:
     """A stage: some channels of one cache tensor for a tile's keys, in slabs of swizzled rows."""
 
-    keys: int
     row_bytes: int
     stages: int
 
@@ -44,11 +42,11 @@ class Slabs:
 
     @property
     def slab_bytes(self) -> int:
-        return self.keys * self.width
+        return KEYS * self.width
 
     @property
     def size(self) -> int:
-        return self.keys * self.row_bytes
+        return KEYS * self.row_bytes
 
 
 @dataclass(frozen=True)
@@ -67,12 +65,12 @@ class Part:
     def slabs(self, rank: Int32) -> list[tuple[int, Int32]]:
         """Where each starts in a loaded stage, and in a row of the cache."""
         size, width = self.loaded.row_bytes, self.loaded.width
-        return [(byte * self.loaded.keys, rank * size + byte) for byte in range(0, size, width)]
+        return [(byte * KEYS, rank * size + byte) for byte in range(0, size, width)]
 
 
 @dataclass(frozen=True)
 class WideConfig:
-    dtype: torch.dtype  # of Q, and of both products
+    dtype: torch.dtype  # of Q, and of both products: 16 bits
     latent: torch.dtype  # as stored
     rope: torch.dtype
     way: Way
@@ -81,16 +79,6 @@ class WideConfig:
     def __post_init__(self) -> None:
         assert self.columns["end"] <= tmem.COLUMNS and self.shared.fits(1)
         assert self.value_part.operand.stages > LAG and self.parts["latent"].operand.stages + 2 <= MASKS
-        assert not self.is_8_bit or self.latent is self.rope is self.dtype, "the converter makes 16 bits"
-
-    @property
-    def is_8_bit(self) -> bool:
-        return self.dtype.itemsize == 1
-
-    @property
-    def keys(self) -> int:
-        """In a tile, which has the same bytes in 8 bits as in 16."""
-        return mma.SWIZZLE // self.dtype.itemsize
 
     @property
     def prefetches(self) -> bool:
@@ -108,8 +96,8 @@ class WideConfig:
         return {part.name: part for part in parts}
 
     def _half(self, name: str, stored: torch.dtype, stages: int, if_converted: int = 0) -> Part:
-        raw = None if stored is self.dtype else Slabs(self.keys, CHANNELS[name] * stored.itemsize, RAW_STAGES)
-        operand = Slabs(self.keys, CHANNELS[name] * self.dtype.itemsize, if_converted if raw else stages)
+        raw = None if stored is self.dtype else Slabs(CHANNELS[name] * stored.itemsize, RAW_STAGES)
+        operand = Slabs(CHANNELS[name] * 2, if_converted if raw else stages)
         return Part(name, stored, operand, raw)
 
     @property
@@ -121,18 +109,13 @@ class WideConfig:
         return self.parts["value" if self.separate_values else "latent"]
 
     @property
-    def blocks(self) -> list[int]:
-        """The first row of each product of QK. The softmax reads and frees their columns one by one."""
-        return list(reversed(range(0, self.keys, BLOCK_KEYS)))
-
-    @property
     def shared(self) -> SharedLayout:
         return SharedLayout(
             {
                 **{name: part.operand.stages * part.operand.size for name, part in self.parts.items()},
                 **{f"raw {name}": part.raw.stages * part.raw.size for name, part in self.parts.items() if part.raw},
-                "traded weights" if self.is_8_bit else "weights": ROWS * mma.SWIZZLE,
-                "traded scores": ROWS * self.keys * 4,
+                "weights": ROWS * mma.SWIZZLE,
+                "trades": ROWS * KEYS * 4,
                 "tops": SOFTMAX_GROUPS * GROUP_THREADS * 4,
                 "sums": SOFTMAX_GROUPS * GROUP_THREADS * 4,
                 "masks": MASKS * MASK_BYTES,
@@ -146,11 +129,5 @@ class WideConfig:
     def columns(self) -> dict[str, int]:
         """Where each TMEM buffer starts. Those with a part's name hold the channels of Q that meet it."""
         latent, rope = (self.parts[name].operand.row_bytes // 4 for name in ("latent", "rope"))
-        sizes = {
-            "output": OUTPUT_COLUMNS,
-            "latent": latent,
-            "scores": self.keys,
-            "weights": 32 * self.is_8_bit,
-            "rope": rope,
-        }
+        sizes = {"output": OUTPUT_COLUMNS, "latent": latent, "scores": KEYS, "rope": rope}
         return dict(zip([*sizes, "end"], itertools.accumulate(sizes.values(), initial=0), strict=True))

@@ -15,6 +15,7 @@ from cute_kernels.kernels.optional import OptionalTensor
 from cute_kernels.kernels.split_kv import Item, Schedule
 from cute_kernels.kernels.wide.config import (
     CHANNELS,
+    KEYS,
     MASK_BYTES,
     MASKS,
     PAIR,
@@ -25,7 +26,6 @@ from cute_kernels.kernels.wide.config import (
     Part,
     WideConfig,
 )
-from cute_kernels.kernels.wide.trade import Trade
 from pipelines.barriers import BarrierPool
 from pipelines.integers import ceil_divide
 from pipelines.memory import GlobalTensor, Registers
@@ -89,9 +89,9 @@ class Cta:
     streams: Mapping[str, Stream]
     values: Ring  # the value part's operands, with a cursor of their own for PV
     prefetched: Ring  # it holds nothing, and only paces the prefetcher
-    scored: list[Milestone]  # these two for each block of QK
-    scores_read: list[Milestone]
-    trades: Mapping[str, Trade]
+    scored: Milestone
+    scores_read: Milestone
+    traded: Milestone
     compared: Milestone  # the tile's largest logits are in `tops`
     weighted: Milestone
     accumulated: Milestone
@@ -101,7 +101,6 @@ class Cta:
         pool, issuer, in_tmem = BarrierPool(at["barriers"]), Mma(pair=True), Warps(GROUP_WARPS, tmem=True, pair=True)
         streams = {name: Stream.create(pool, at, part, config.way.party) for name, part in config.parts.items()}
         values = streams[config.value_part.name].operands
-        traded = ["scores", "weights"] if config.is_8_bit else ["scores"]
         cta = cls(
             config,
             p,
@@ -112,11 +111,11 @@ class Cta:
             streams=streams,
             values=replace(values, cursors=(values.cursors[0], Registers.holding(Int32(0), Int32(0)))),
             prefetched=Ring.create(pool, base, 0, PREFETCHED_TILES, Warps(1), Warps(1)),
-            scored=[Milestone.create(pool, issuer, SOFTMAX_GROUPS) for _ in config.blocks],
-            scores_read=[Milestone.create(pool, in_tmem) for _ in config.blocks],
-            trades={name: Trade.create(pool, at[f"traded {name}"], 2 + 2 * i) for i, name in enumerate(traded)},
+            scored=Milestone.create(pool, issuer, SOFTMAX_GROUPS),
+            scores_read=Milestone.create(pool, in_tmem),
+            traded=Milestone.create(pool, Warps(GROUP_WARPS), SOFTMAX_GROUPS),
             compared=Milestone.create(pool, Warps(GROUP_WARPS), SOFTMAX_GROUPS),
-            weighted=Milestone.create(pool, replace(in_tmem, shared=not config.is_8_bit)),
+            weighted=Milestone.create(pool, replace(in_tmem, shared=True)),
             accumulated=Milestone.create(pool, issuer, SOFTMAX_GROUPS),
         )
         for source in p.cache.values():
@@ -128,17 +127,12 @@ class Cta:
     def rank(self) -> Int32:
         return cute.arch.block_idx_in_cluster()
 
-    @property
-    def swap(self) -> int | Int32:
-        """Xor with this turns a key of a tile into its row in a stage. The keys that its lanes keep come first."""
-        return self.rank * (self.config.keys // 2) if self.config.is_8_bit else 0
-
     def for_each_item(self, work: Callable[["Cta", Item, Tiles], Any]) -> None:
         done = Registers.holding(Int32(0))
 
         def number(item: Item) -> None:
             (first,) = done.get()
-            end = first + ceil_divide(cutlass.max(item.end - item.start, 0), self.config.keys)
+            end = first + ceil_divide(cutlass.max(item.end - item.start, 0), KEYS)
             work(self, item, Tiles(first, end))
             done.set(end)
 

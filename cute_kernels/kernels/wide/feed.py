@@ -1,6 +1,6 @@
-"""The feeder: four warps that pass loaded keys on to the products, with a thread for each key, or two.
+"""The feeder: four warps that pass loaded keys on to the products, with two threads for each key.
 
-It says which keys exist, puts zeros over the values of the rest, and converts an 8-bit cache for a 16-bit Q.
+It says which keys exist, puts zeros over the values of the rest, and converts an 8-bit cache.
 """
 
 from functools import partial
@@ -12,7 +12,7 @@ from cutlass import Boolean, Float32, Int16, Int32
 
 from cute_kernels.kernels.converter import Converter, Rows
 from cute_kernels.kernels.split_kv import Item
-from cute_kernels.kernels.wide.config import CHANNELS, Part, Slabs
+from cute_kernels.kernels.wide.config import CHANNELS, KEYS, Part, Slabs
 from cute_kernels.kernels.wide.cta import Cta
 from cute_kernels.kernels.wide.query import QueryLoader
 from cute_kernels.reference.cache import GROUP
@@ -29,44 +29,44 @@ def feed(cta: Cta) -> None:
 def _feed(cta: cutlass.Constexpr, item: cutlass.Constexpr, tiles: cutlass.Constexpr, query: cutlass.Constexpr) -> None:
     """A scale is two dependent loads away, so the table is read two tiles ahead, and the scales one."""
     if tiles.first < tiles.end:
-        keys, step = cta.p.schedule.keys, cta.config.keys
-        key = item.start + _own(cta)[0]
-        first_entry, entry = keys.entry(item.sequence, key), keys.entry(item.sequence, key + step)
+        keys = cta.p.schedule.keys
+        key = item.start + _own()[0]
+        first_entry, entry = keys.entry(item.sequence, key), keys.entry(item.sequence, key + KEYS)
         store_query = query.start(item)
         coming = _look_up(cta, item, key, first_entry)
         store_query()
         for tile in cutlass.range(tiles.first, tiles.end, unroll=1):
             exists, scale = coming
-            key += step
+            key += KEYS
             coming = _look_up(cta, item, key, entry)
-            entry = keys.entry(item.sequence, key + step)
+            entry = keys.entry(item.sequence, key + KEYS)
             for part in cta.config.parts.values():
                 _pass_on(cta, part, tile, exists, scale)
 
 
-def _own(cta: Cta) -> tuple[Int32, Int32]:
+def _own() -> tuple[Int32, Int32]:
     """This thread's key in a tile, and which of that key's threads it is. Their scales share a sector, and a load."""
-    keys = cta.config.keys // GROUP_WARPS
+    keys = KEYS // GROUP_WARPS
     share, key = divide(cute.arch.lane_idx(), keys)
     return warp_in_group() * keys + key, share
 
 
 def _look_up(cta: Cta, item: Item, key: Int32, entry: Any) -> tuple[Boolean, Float32]:
     place, scales = cta.p.schedule.keys.place(item.sequence, key, entry=entry), cta.p.token_scales
-    index = (place.page, place.row, 0, cta.rank * (CHANNELS["latent"] // GROUP) + _own(cta)[1])
+    index = (place.page, place.row, 0, cta.rank * (CHANNELS["latent"] // GROUP) + _own()[1])
     return place.exists, Float32(1) if scales is None else scales.load_if(place.exists, index)
 
 
 def _pass_on(cta: Cta, part: Part, tile: Int32, exists: Boolean, scale: Float32) -> None:
-    stream, (key, share) = cta.streams[part.name], _own(cta)
-    channels = CHANNELS[part.name] * cta.config.keys // GROUP_THREADS  # of this thread
+    stream, (key, share) = cta.streams[part.name], _own()
+    channels = CHANNELS[part.name] * KEYS // GROUP_THREADS  # of this thread
 
     def finish(stage: Int32) -> None:
         if part.name == "latent":
             _write_mask(cta, tile, exists)
         if part == cta.config.value_part and not cta.config.way.zeroes_absent:
             size = channels * cta.config.dtype.itemsize
-            cutlass.if_generate(~exists, lambda: _rows(part.operand, stage).clear(key ^ cta.swap, size, share * size))
+            cutlass.if_generate(~exists, lambda: _rows(part.operand, stage).clear(key, size, share * size))
 
     if part.raw:
         converter = Converter(part.stored, element_type(cta.config.dtype))
@@ -84,10 +84,9 @@ def _pass_on(cta: Cta, part: Part, tile: Int32, exists: Boolean, scale: Float32)
 
 
 def _write_mask(cta: Cta, tile: Int32, exists: Boolean) -> None:
-    kind = Int32 if cta.config.keys == 32 * GROUP_WARPS else Int16
-    bits = kind(cute.arch.warp_redux_sync(Int32(exists) << cute.arch.lane_idx(), "add"))
+    bits = Int16(cute.arch.warp_redux_sync(Int32(exists) << cute.arch.lane_idx(), "add"))
     with cute.arch.elect_one():
-        store_shared(cta.mask(tile) + warp_in_group() * (kind.width // 8), bits)
+        store_shared(cta.mask(tile) + warp_in_group() * 2, bits)
 
 
 def _rows(slabs: Slabs, stage: Int32) -> Rows:

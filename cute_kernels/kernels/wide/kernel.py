@@ -1,12 +1,8 @@
-"""MLA attention on a CTA pair: S = Q·Kᵀ and O += P·V, for 128 query rows and 64 keys at a time, or 128 in 8 bits.
+"""MLA attention in 16 bits on a CTA pair: S = Q·Kᵀ and O += P·V, for 128 query rows and 64 keys at a time.
 
 Each CTA has 64 of the rows, and half the channels of every key, which serve as K and as V. In TMEM, lanes 0 to 63 meet
 the leader's stage and lanes 64 to 127 the other CTA's. For V that is the two halves of a row's output. For K it is two
 halves of each score, which the row's two threads trade and add, so that each has half of the keys.
-
-In 8 bits a tile has twice the scores, more than a thread can hold. So QK is two products, whose columns are read and
-freed apart: first the keys that a thread trades away, then those that it keeps. For that a CTA's stage starts with the
-keys of its own lanes. The stages then differ in order, so P goes to TMEM, where each half of the lanes has its own.
 
     warps  role        in           takes from           gives to
     0-7    softmax     softmax.py   scores, masks        weights; the output. The two warpgroups take alternate tiles
@@ -16,21 +12,21 @@ keys of its own lanes. The stages then differ in order, so P goes to TMEM, where
     14     prefetcher  loaders.py                        prefetched
     15     issuer      products.py  query, operands      scores; then from the weights, the accumulator
 
-    ring        stages: 16-bit  converted  V apart  8-bit  one stage, in one CTA
-    latent              5       4          2        5      keys × 256 channels
-    rope                5       2 or 5     2        5      keys × 32 channels
-    value                                  4               keys × 256 channels
-    raw rings                   3                          a converted part, as stored
-    query               1       1          1        1      TMEM
-    items, prefetched   4, 2                               an `Item`; nothing
+    ring        stages: 16-bit  converted  V apart  one stage, in one CTA
+    latent              5       4          2        keys × 256 channels
+    rope                5       2 or 5     2        keys × 32 channels
+    value                                  4        keys × 256 channels
+    raw rings                   3                   a converted part, as stored
+    query               1       1          1        TMEM
+    items, prefetched   4, 2                        an `Item`; nothing
 
 The rest are single buffers, which tiles hold in turn between two milestones.
 
     buffer       is full at   is free at   lives in
-    scores       scored       scores_read  TMEM: 64 columns for each product of QK
-    weights      weighted     accumulated  shared memory, or 32 TMEM columns in 8 bits
+    scores       scored       scores_read  TMEM, 64 columns
+    trades                    traded       shared memory
+    weights      weighted     accumulated  shared memory
     accumulator  accumulated               TMEM, columns 0 to 255
-    trades                    done         shared memory: one for scores, and in 8 bits one for P
 """
 
 from collections.abc import Mapping
@@ -71,12 +67,10 @@ class WideAttention:
             roles = (
                 [partial(softmax, cta)],
                 [partial(feed.feed, cta)],
-                [partial(_plan, cta), *(partial(cta.for_each_item, role) for role in single_warps)],
+                [
+                    partial(cta.p.schedule.publish, cta.items),
+                    *(partial(cta.for_each_item, role) for role in single_warps),
+                ],
             )
             groups = map(Warpgroup, REGISTERS, roles, (SOFTMAX_GROUPS, 1, 1))
             dispatch(list(groups), blocks_per_sm=1)
-
-
-def _plan(cta: Cta) -> None:
-    cta.p.schedule.for_each_item(cta.items.publish)
-    cta.items.close()

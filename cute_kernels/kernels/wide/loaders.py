@@ -9,6 +9,7 @@ from cutlass import Int32
 
 from cute_kernels.kernels.loader import Loader, Tile
 from cute_kernels.kernels.split_kv import Item
+from cute_kernels.kernels.wide.config import KEYS
 from cute_kernels.kernels.wide.cta import Cta, Tiles
 
 
@@ -35,5 +36,5 @@ def prefetch(cta: Cta, item: Item, tiles: Tiles) -> None:
 
 
 def _tiles(cta: Cta, item: Item) -> Iterator[Tile]:
-    loader = Loader(cta.config.way, cta.p.schedule.keys, cta.config.keys, swap=cta.swap)
+    loader = Loader(cta.config.way, cta.p.schedule.keys, KEYS)
     return loader.tiles(item.sequence, item.start, item.end)

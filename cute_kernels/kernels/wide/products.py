@@ -11,7 +11,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Int32, if_generate
 
-from cute_kernels.kernels.wide.config import BLOCK_KEYS, LAG, OUTPUT_COLUMNS, PAIR, ROWS, Part
+from cute_kernels.kernels.wide.config import KEYS, LAG, OUTPUT_COLUMNS, PAIR, ROWS, Part
 from cute_kernels.kernels.wide.cta import Cta, Tiles
 from pipelines import mma
 from pipelines.loops import nonempty_range
@@ -39,26 +39,25 @@ def _score(cta: Cta, tile: Int32) -> None:
     if not cta.config.separate_values:
         rings["latent"] = replace(rings["latent"], consumer=Party())  # PV hands it back
     stages = {name: ring.peek().address for name, ring in rings.items()}
-    for block, first in enumerate(cta.config.blocks):
-        cta.scores_read[block].wait(tile - 1)
-        for i, part in enumerate(cta.config.key_parts):
-            _add_part(cta, part, stages[part.name], first, accumulate=i > 0)
-        cta.scored[block].reach(tile)
+    cta.scores_read.wait(tile - 1)
+    for i, part in enumerate(cta.config.key_parts):
+        _add_part(cta, part, stages[part.name], accumulate=i > 0)
+    cta.scored.reach(tile)
     for ring in rings.values():
         ring.release()
 
 
-def _add_part(cta: Cta, part: Part, stage: Int32, first: int, accumulate: bool) -> None:
+def _add_part(cta: Cta, part: Part, stage: Int32, accumulate: bool) -> None:
     slabs, q = part.operand, mma.InTmem(cta.columns[part.name])
-    k = mma.KMajor(stage + first * slabs.width, slabs.slab_bytes, slabs.width)
-    shape, depth = (mma.input_type(cta.config.dtype), PAIR * ROWS, PAIR * BLOCK_KEYS), range(slabs.row_bytes // 2)
-    mma.multiply(cta.columns["scores"] + first, q, k, *shape, accumulate, depth=depth, pair=True)
+    k = mma.KMajor(stage, slabs.slab_bytes, slabs.width)
+    shape, depth = (mma.input_type(cta.config.dtype), PAIR * ROWS, PAIR * KEYS), range(slabs.row_bytes // 2)
+    mma.multiply(cta.columns["scores"], q, k, *shape, accumulate, depth=depth, pair=True)
 
 
 def _accumulate(cta: Cta, tile: Int32, tiles: Tiles) -> None:
     config = cta.config
     shape = mma.input_type(config.dtype), PAIR * ROWS, PAIR * _PV_COLUMNS
-    p = mma.InTmem(cta.columns["weights"]) if config.is_8_bit else mma.KMajor(cta.at["weights"])
+    p = mma.KMajor(cta.at["weights"])
     stage = cta.values.peek().address if config.separate_values else cta.values.oldest  # the QK has waited for it
     slabs = _PV_COLUMNS * config.dtype.itemsize // mma.SWIZZLE
     cta.weighted.wait(tile)

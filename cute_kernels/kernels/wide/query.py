@@ -21,7 +21,7 @@ from pipelines.roles import warp_in_group
 
 _BLOCK = 8  # words of a row that four threads have
 _WORDS_A_STORE = 8 * _BLOCK
-_SIGNS = {1: 0x80808080, 2: 0x80008000}
+_SIGNS = 0x80008000 - 2**32
 _Block = list[Vector]  # two words for each of a thread's four rows
 
 
@@ -35,7 +35,7 @@ class QueryLoader:
 
     @classmethod
     def of(cls, cta: Cta) -> "QueryLoader":
-        signs = select_(cta.logit_scale() < 0, _SIGNS[cta.config.dtype.itemsize] - 2**32, 0)
+        signs = select_(cta.logit_scale() < 0, _SIGNS, 0)
         return cls(cta, Int32(signs), 1 / cta.query_unit())
 
     def start(self, item: Item) -> Callable[[], None]:
@@ -90,7 +90,7 @@ class QueryLoader:
 
     def _words(self, part: Part) -> int:
         """Of a row, for one half of the lanes."""
-        return CHANNELS[part.name] * self.cta.config.dtype.itemsize // 4
+        return CHANNELS[part.name] // 2
 
     def _first_word(self, part: Part, lane: Int32) -> Int32:
         return (warp_in_group() >> 1) * self._words(part) + (lane & 3) * 2

@@ -1,0 +1,51 @@
+"""The 8-bit wide kernel's sizes and budgets, for one CTA. An element is a byte."""
+
+import itertools
+
+from cute_kernels.kernels.items import Items
+from cute_kernels.reference.cache import LATENT, ROPE
+from pipelines import mma, tmem
+from pipelines.barriers import BarrierPool
+from pipelines.memory import SharedLayout
+
+PAIR = 2
+ROWS = 128
+KEYS = 64  # of a tile, which this CTA scores. The other CTA scores as many
+TILE_KEYS = PAIR * KEYS
+CHANNELS = LATENT // PAIR  # of the output
+WIDTHS = {"latent": mma.SWIZZLE, "rope": ROPE}  # of a slab
+SLAB = KEYS * mma.SWIZZLE
+BLOCK = KEYS * CHANNELS  # two slabs of keys, or one of Q
+PARTS = range(0, CHANNELS, mma.SWIZZLE)  # the output is multiplied, and rescaled, by a slab's channels at a time
+LAG = 2  # tiles from a QK to its PV, since a softmax takes longer than one tile's products
+STAGES, ROPE_STAGES = LAG + 2, 2
+QUERY_STAGES = ROWS * LATENT // (PAIR * BLOCK)
+PREFETCHED_TILES = 2
+SOFTMAX_GROUPS = 2
+TOPS = 2 * SOFTMAX_GROUPS  # both groups of the peer read a tile's, and each shows that it has only at its next tile
+WARPS = 16
+REGISTERS = (152, 128, 80)  # of a softmax thread, of an epilogue's, and of the rest
+EPILOGUE_TILES = 2  # what starting and finishing an item costs
+
+SHARED = SharedLayout(
+    {
+        "common": STAGES * PAIR * BLOCK,
+        "own": STAGES * BLOCK,
+        "rope": ROPE_STAGES * KEYS * ROPE,
+        "weights": SOFTMAX_GROUPS * ROWS * KEYS,
+        "tops": TOPS * PAIR * ROWS * 4,
+        "sums": SOFTMAX_GROUPS * PAIR * ROWS * 8,
+        "items": Items.BYTES,
+        "barriers": BarrierPool.BYTES,
+        "mailbox": 16,
+    }
+)
+_SIZES = {
+    "output": CHANNELS,
+    "latent": LATENT // 4,  # these two are Q
+    "rope": ROPE // 4,
+    "scores": KEYS,
+    "weights": SOFTMAX_GROUPS * KEYS // 4,
+}
+COLUMNS = dict(zip(_SIZES, itertools.accumulate(_SIZES.values(), initial=0), strict=False))
+assert sum(_SIZES.values()) <= tmem.COLUMNS and SHARED.fits(1)
