@@ -17,6 +17,8 @@ from cute_kernels.runtime.executor import Executor, executor_for
 
 KERNELS = {"narrow": mla_narrow.prepare, "wide": mla_wide.prepare}
 NARROW_ROWS = 64  # query rows a request, tokens times heads, up to which the narrow kernel is chosen
+_TAIL_ROWS = 32  # one narrow tile
+_TAIL_KEYS = 640  # for each SM, from which a launch of their own pays for those rows
 
 _E4M3 = torch.float8_e4m3fn
 Results = tuple[torch.Tensor, torch.Tensor]  # the output and the LSE
@@ -118,14 +120,27 @@ def _prepare(executor: Executor, call: MlaCall, forced: str | None) -> Callable[
     checks.check_room(call.max_keys)
     if refusal := call.refusal():
         raise ValueError(refusal)
-    if isinstance(call.source, Paged):  # only there can other token counts choose another kernel, or another tile
-        counts = (1, max(NARROW_ROWS // call.heads, 1), NARROW_ROWS + 1)
-        executor.rehearse(lambda dry: [_choose(dry, replace(call, max_seqlen_q=count), forced) for count in counts])
-    return _choose(executor, call, forced)
+    if not isinstance(call.source, Paged):  # only there can other token counts choose another kernel, or another tile
+        return _choose(executor, call, forced, splits_heads=False)
+    counts = (1, max(NARROW_ROWS // call.heads, 1), mla_wide.ROWS // call.heads + 1)
+    executor.rehearse(lambda dry: [_choose(dry, replace(call, max_seqlen_q=n), forced, True) for n in counts])
+    is_long = call.requests * call.max_keys >= _TAIL_KEYS * executor.target.sms
+    return _choose(executor, call, forced, splits_heads=is_long and call.cu_seqlens_q is None)
 
 
-def _choose(executor: Executor, call: MlaCall, forced: str | None) -> Callable[[], None]:
-    return KERNELS[forced or ("narrow" if call.rows <= NARROW_ROWS else "wide")](executor, call)
+def _choose(executor: Executor, call: MlaCall, forced: str | None, splits_heads: bool) -> Callable[[], None]:
+    """A few rows past a wide tile would cost a second one, with its conversions. The narrow kernel takes less."""
+    fitting, converts = mla_wide.ROWS // call.max_seqlen_q, call.cache.latent.dtype is not call.q_nope.dtype
+    if forced or not (splits_heads and converts and 0 < call.rows - fitting * call.max_seqlen_q <= _TAIL_ROWS):
+        return KERNELS[forced or ("narrow" if call.rows <= NARROW_ROWS else "wide")](executor, call)
+    most = mla_wide.prepare(executor, call.of_heads(slice(fitting)))
+    rest = mla_narrow.prepare(executor, call.of_heads(slice(fitting, None)))
+
+    def start() -> None:
+        most()
+        rest()
+
+    return start
 
 
 def _write_empty_rows(call: MlaCall) -> None:

@@ -3,7 +3,7 @@
 Both kernels' launchers take it, and get from it the same `Queries`, `Keys`, `Mask`, `Logits` and `Factor`s.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import torch
@@ -111,6 +111,11 @@ class MlaCall:
             return {}
         scales = {"latent": (self.cache.scale, LATENT), "rope": (self.cache.rope_scale, ROPE)}
         return {name: x.expand(size) for name, (x, size) in scales.items() if x is not None and x.ndim < 3}
+
+    def of_heads(self, heads: slice) -> "MlaCall":
+        q_nope, q_rope, out, lse = (x[:, :, heads] for x in (self.q_nope, self.q_rope, self.out, self.lse))
+        sinks = None if self.sinks is None else self.sinks[heads]
+        return replace(self, q_nope=q_nope, q_rope=q_rope, out=out, lse=lse, sinks=sinks)
 
     def refusal(self) -> str | None:
         """Why the kernels cannot take this call. They take the same calls."""

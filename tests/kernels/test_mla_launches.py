@@ -11,12 +11,12 @@ from scripts.cases.mla_decode import MlaDecode
 from scripts.cases.sparse_mla import SelectedAttention, SparseMla
 from tests.kernels.cases import FP16, also, indices
 from tests.kernels.launches import ONLY_IN_PTXCHECK, captured, kernels_of
-from tests.kernels.mla_cases import E4M3, FP8, PLAIN, SCALED, SELECTED, SPARSE, paths
+from tests.kernels.mla_cases import E4M3, FP8, PLAIN, SCALED, SELECTED, SPARSE, WIDE8, paths
 
 pytestmark = ONLY_IN_PTXCHECK
 
 
-@paths(SCALED)
+@paths(SCALED, WIDE8)
 def test_launches_replayed_with_other_lengths_requests_and_scales(monkeypatch, path):
     """As a CUDA graph does it: the host's part runs once, and then only the contents of the tensors change."""
     case = path.random([400, 40, 200], heads=8, tokens=[1, 2, 2, 0], softmax_scale=torch.tensor(0.1))
@@ -111,3 +111,29 @@ def test_after_one_call_other_batches_lengths_pools_and_scales_compile_nothing(p
 def test_the_wide_kernel_is_chosen_above_64_rows_a_request(heads, tokens, kernel):
     call = SCALED.random([9] * 5, heads=heads, tokens=tokens).call()
     assert type(next(iter(kernels_of(call.run, rehearses=False).values()))).__name__.startswith(kernel)
+
+
+@pytest.mark.parametrize(
+    "path, tokens, keys, kernels",
+    [
+        (SCALED, 9, 700, ["mla_wide", "mla_decode"]),
+        (SCALED, 9, 500, ["mla_wide"]),
+        (SCALED, 10, 700, ["mla_wide"]),
+        (SCALED, [9, 1, 0], 700, ["mla_wide"]),
+        (PLAIN, 9, 700, ["mla_wide"]),
+    ],
+    ids=["two heads", "few keys", "too many rows", "ragged", "no conversion"],
+)
+def test_heads_just_past_a_wide_tile_go_to_the_narrow_kernel_where_that_pays(path, tokens, keys, kernels):
+    case = path.random([keys, 9], heads=16, tokens=tokens, sinks=torch.linspace(-2, 9, 16))
+    with ptxcheck.checking(sms=2) as report:
+        case.check(*case.run())
+    assert [launch.kernel for launch in report.launches if launch.kernel != "merge_splits"] == kernels
+
+
+@pytest.mark.parametrize("heads, tokens", [(16, 9), (33, 4), (72, 2), (130, 1)])
+def test_a_short_call_compiles_the_kernel_for_the_heads_past_a_wide_tile(heads, tokens):
+    warm = kernels_of(SCALED.random([1], heads=heads).run).keys()
+    call = SCALED.random([1], heads=heads, tokens=tokens).call().replace(block_table=indices(0).expand(1, 2048))
+    later = kernels_of(call.run, rehearses=False)
+    assert later.keys() <= warm and {kernel.name for kernel in later.values()} >= {"mla_wide", "mla_decode"}
