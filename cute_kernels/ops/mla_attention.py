@@ -16,7 +16,7 @@ from cute_kernels.reference.cache import LATENT, ROPE
 from cute_kernels.runtime.executor import Executor, executor_for
 
 KERNELS = {"narrow": mla_narrow.prepare, "wide": mla_wide.prepare}
-NARROW_ROWS = 64  # query rows a request, tokens times heads, up to which the narrow kernel is chosen
+_NARROW_ROWS = {2: 64, 1: 32}  # by the bytes of Q: a request's tokens times heads, up to which that kernel is chosen
 _TAIL_ROWS = 32  # one narrow tile
 _TAIL_KEYS = 640  # for each SM, from which a launch of their own pays for those rows
 
@@ -122,7 +122,7 @@ def _prepare(executor: Executor, call: MlaCall, forced: str | None) -> Callable[
         raise ValueError(refusal)
     if not isinstance(call.source, Paged):  # only there can other token counts choose another kernel, or another tile
         return _choose(executor, call, forced, splits_heads=False)
-    counts = (1, max(NARROW_ROWS // call.heads, 1), mla_wide.ROWS // call.heads + 1)
+    counts = (1, max(_NARROW_ROWS[call.q_nope.itemsize] // call.heads, 1), mla_wide.ROWS // call.heads + 1)
     executor.rehearse(lambda dry: [_choose(dry, replace(call, max_seqlen_q=n), forced, True) for n in counts])
     is_long = call.requests * call.max_keys >= _TAIL_KEYS * executor.target.sms
     return _choose(executor, call, forced, splits_heads=is_long and call.cu_seqlens_q is None)
@@ -132,7 +132,9 @@ def _choose(executor: Executor, call: MlaCall, forced: str | None, splits_heads:
     """A few rows past a wide tile would cost a second one, with its conversions. The narrow kernel takes less."""
     fitting, converts = mla_wide.ROWS // call.max_seqlen_q, call.cache.latent.dtype is not call.q_nope.dtype
     if forced or not (splits_heads and converts and 0 < call.rows - fitting * call.max_seqlen_q <= _TAIL_ROWS):
-        return KERNELS[forced or ("narrow" if call.rows <= NARROW_ROWS else "wide")](executor, call)
+        return KERNELS[forced or ("narrow" if call.rows <= _NARROW_ROWS[call.q_nope.itemsize] else "wide")](
+            executor, call
+        )
     most = mla_wide.prepare(executor, call.of_heads(slice(fitting)))
     rest = mla_narrow.prepare(executor, call.of_heads(slice(fitting, None)))
 

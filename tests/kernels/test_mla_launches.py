@@ -105,12 +105,21 @@ def test_after_one_call_other_batches_lengths_pools_and_scales_compile_nothing(p
 
 
 @pytest.mark.parametrize(
-    "heads, tokens, kernel",
-    [(64, 1, "Narrow"), (16, 4, "Narrow"), (65, 1, "Wide"), (16, 5, "Wide"), (16, [1, 3, 1, 1, 2, 0], "Narrow")],
+    "path, heads, tokens, kernel",
+    [
+        (SCALED, 64, 1, "mla_decode"),
+        (SCALED, 16, 4, "mla_decode"),
+        (SCALED, 65, 1, "mla_wide"),
+        (SCALED, 16, 5, "mla_wide"),
+        (SCALED, 16, [1, 3, 1, 1, 2, 0], "mla_decode"),
+        (FP8, 32, 1, "mla_decode"),
+        (FP8, 11, 3, "mla_wide8"),
+    ],
+    ids=str,
 )
-def test_the_wide_kernel_is_chosen_above_64_rows_a_request(heads, tokens, kernel):
-    call = SCALED.random([9] * 5, heads=heads, tokens=tokens).call()
-    assert type(next(iter(kernels_of(call.run, rehearses=False).values()))).__name__.startswith(kernel)
+def test_a_wide_kernel_is_chosen_above_64_rows_a_request_or_32_in_e4m3(path, heads, tokens, kernel):
+    call = path.random([9] * 5, heads=heads, tokens=tokens).call()
+    assert next(iter(kernels_of(call.run, rehearses=False).values())).name == kernel
 
 
 @pytest.mark.parametrize(

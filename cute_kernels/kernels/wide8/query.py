@@ -3,6 +3,7 @@
 from cutlass import Int32, Vector
 
 from cute_kernels.kernels.converter import Rows
+from cute_kernels.kernels.split_kv import Item
 from cute_kernels.kernels.wide8.config import BLOCK, QUERY_STAGES
 from cute_kernels.kernels.wide8.cta import Cta, Tiles
 from cute_kernels.reference.cache import LATENT, ROPE
@@ -14,13 +15,14 @@ from pipelines.roles import warp_in_group
 _CHANNELS = LATENT // QUERY_STAGES
 
 
-def store_query(cta: Cta, tiles: Tiles, signs: Int32) -> None:
-    """`signs` is xored into every word. Rows past the item's hold anything, and affect no other."""
+def store_query(cta: Cta, item: Item, tiles: Tiles, signs: Int32) -> None:
+    """`signs` is xored into every word. Rows past the item's become zeros, which never call for a rescale."""
 
     def store(column: Int32, words: Vector) -> None:
-        tmem.store(column, vector([word ^ signs for word in words.to_elements()]), wait=False)
+        tmem.store(column, vector([word & kept ^ signs for word in words.to_elements()]), wait=False)
 
     row = 32 * warp_in_group() + lane_after(tiles.item)
+    kept = -Int32(cta.p.schedule.row(item, row)[1])
     cta.compared.wait(tiles.first - 1)  # so the last QK has finished with the old Q
     tmem.fence_after_sync()
     store(cta.columns["rope"], Rows(cta.own.peek_at(tiles.in_own(tiles.first) - 1), ROPE).load(row, ROPE))

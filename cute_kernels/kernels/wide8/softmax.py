@@ -32,7 +32,7 @@ def softmax(cta: Cta) -> None:
 
 def _attend(cta: Cta, item: Item, tiles: Tiles, scale: Float32, signs: Int32) -> None:
     first = tiles.first + ((tiles.first ^ group_in_cta()) & 1)
-    if_generate(first == tiles.first, partial(store_query, cta, tiles, signs))
+    if_generate(first == tiles.first, partial(store_query, cta, item, tiles, signs))
     softmax = RowSoftmax.start(KEYS, torch.float8_e4m3fn, scale)
     seen = cta.p.schedule.end_key(item, thread_in_group())
     for tile in plain_range(first, tiles.end, SOFTMAX_GROUPS):
