@@ -22,6 +22,7 @@ from pipelines.roles import GROUP_WARPS
 # For ranking plans, in clocks and in bytes a clock for one SM.
 _LINK_RATE, _L2_RATE, _HBM_RATE = 64, 46, 25
 _EXCHANGE, _QUANTISE_SLAB, _FINISH_TOKEN = 700, 250, 12
+_SHORT_SAVING = 0.4  # of a whole item's time
 _MIDDLE_LIMITS = (128, 256, 512, 1024)  # tokens, at one of which the middle kernel gives way
 REHEARSED_TOKENS = (1, 2 * FEW_TOKENS, _MIDDLE_LIMITS[0], _MIDDLE_LIMITS[-1] + 1)  # between them, they get every kernel
 _MIN_MAPPED_BYTES = 128 * 1024  # some drivers need this much behind a view that TMA reads: see docs/operators.md
@@ -89,15 +90,18 @@ class _Problem:
     def allows(self, config: StreamConfig) -> bool:
         return config.split <= self.slabs(config) and config.cluster <= self.sms and bool(self.heights(config))
 
+    def clusters(self, config: StreamConfig) -> int:
+        usable = self.sms if config.cluster <= 2 else max(round(self.sms * LARGE_CLUSTER_SHARE), config.cluster)
+        return usable // config.cluster
+
     def plan(self, config: StreamConfig, grid: Sequence[int], rows: int, tile: int) -> Plan:
         units = self.heads * (1 if config.chain_depth else -(-self.features // rows))
-        usable = self.sms if config.cluster <= 2 else max(round(self.sms * LARGE_CLUSTER_SHARE), config.cluster)
         outer, inner = grid
-        return Plan(config, Schedule.plan(outer, inner, units, usable // config.cluster, tile, config.sides), rows)
+        return Plan(config, Schedule.plan(outer, inner, units, self.clusters(config), tile, config.sides), rows)
 
     def clocks(self, plan: Plan) -> float:
         config, schedule, rows, n = plan.config, plan.schedule, plan.rows, plan.schedule.n
-        in_use = schedule.clusters * config.cluster / self.sms
+        in_use = min(schedule.items, self.clusters(config)) * config.cluster / self.sms
         rate = min(_LINK_RATE, _L2_RATE / in_use)
         columns = config.sides * rows if config.pair else n  # of an accumulator
         least = max(2 * columns, ROWS + columns // config.sides, _QUANTISE_SLAB * (config.input is Input.QUANTISED))
@@ -108,7 +112,9 @@ class _Problem:
         streaming = passes * -(-self.slabs(config) // config.split) * (max(least, (rows + n) * SLAB / rate) + heat)
         exchanging = (config.split > 1) * exchanges * _EXCHANGE * columns / COLUMNS
         finishing = (exchanging + results * _FINISH_TOKEN * columns / config.split) / config.sides
-        return -(-schedule.items // schedule.clusters) * (streaming + finishing)
+        waves = -(-schedule.items // schedule.clusters)
+        short_waves = waves // period if (period := schedule.short_period(config.sides)) else 0
+        return (waves - _SHORT_SAVING * short_waves) * (streaming + finishing)
 
     def late_clocks(self, config: StreamConfig) -> float:
         """What HBM takes for the weights that a half-SM kernel has not asked for when the previous kernel ends."""

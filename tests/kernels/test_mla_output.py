@@ -10,6 +10,7 @@ CASES = {
     "several items a CTA": ((40,), 1, None, {"heads": 3, "hidden": 392}),
     "pairs, with an odd tile": ((2, 135), 2, None, {"heads": 2, "value": 208, "hidden": 16}),
     "pairs, with the least hidden size": also((2, 135), 2, None, {"heads": 2, "value": 216, "hidden": 8}),
+    "int8 pairs, with a short last item": ((261,), 2, "int8", {"heads": 2, "value": 64, "hidden": 272}),
     "a split": ((2, 9), 12, None, {"heads": 6, "value": 256, "hidden": 136}),
     "int8 on a cluster": ((11,), 4, "int8", {"heads": 9, "value": 240, "hidden": 136}),
     "int8 for many tokens": ((70,), 1, "int8", {"heads": 3, "value": 80}),

@@ -17,8 +17,10 @@ INT8 = {"down": "int8", "up": "int8", "smooth": True}
 CASES = {
     "several items a CTA": ((40,), 2, {}, {"heads": 3}),
     "pairs, with an odd head and tile": ((3, 90), 2, {}, {"rank": 144, "hidden": 72, "heads": 3, "format": "auto"}),
+    "pairs, with a short last item": ((261,), 6, {}, {"rank": 144, "hidden": 72, "heads": 4, "format": "auto"}),
     "one CTA to a tile of 128": also((2, 35), 2, {}, {"rank": 136, "hidden": 72}),
     "pairs that share the depth": also((130,), 148, {}, {"hidden": 7168, "heads": 1}),
+    "the same for a short item": also((70,), 148, {}, {"hidden": 7168, "heads": 1}),
     "a long query": ((5,), 1, {}, {"rank": 2120, "heads": 1, "hidden": 72, "rule": "amax"}),
     "blocks on clusters": ((9,), 14, {"down": "blocks", "up": "blocks"}, {"hidden": 1040, "rank": 1088, "nope": 192}),
 }

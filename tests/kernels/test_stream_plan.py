@@ -32,3 +32,13 @@ def test_every_product_has_at_most_three_kernels_which_a_rehearsal_finds(hidden,
             for counts in (REHEARSED_TOKENS, (32, 33, 65, 129, 256, 512, 1024, 9999))
         )
         assert others == rehearsed and len(rehearsed) <= 3
+
+
+@pytest.mark.parametrize("tokens", [257, 320, 513, 769])
+def test_a_few_tokens_past_whole_tiles_make_short_items_that_the_pairs_share_evenly(tokens):
+    weights = torch.empty(128, 192, 1536, dtype=torch.bfloat16, device="meta")
+    schedule = plan(Target("sm_100a", 148), (1, tokens), torch.bfloat16, weights, chain_depth=128).schedule
+    period = schedule.short_period(sides=2)
+    assert period == -(-tokens // 256)
+    turns = [range(first, schedule.items, schedule.clusters) for first in range(schedule.clusters)]
+    assert max(sum((item + 1) % period > 0 for item in items) for items in turns) == period - 1

@@ -16,6 +16,7 @@ SLAB = mma.SWIZZLE  # the bytes of depth in one stage
 WEIGHT_STAGE_BYTES = ROWS * SLAB
 MAX_STAGES = 6
 PAIR = 2
+SHORT_TOKENS = 64  # in each tile of a pair's short item, whose MMAs have half the M
 FEW_TOKENS = 32  # up to here, a kernel quantises its own activations
 COMPUTED_SLABS = 5  # the most that a CTA can take if its input is COMPUTED
 TABLE_BYTES = SLAB * 4  # a slab of fp32 factors

@@ -13,7 +13,7 @@ import cutlass
 import torch
 from cutlass import Boolean, Float32, Int32, Numeric, Vector, if_generate, select_
 
-from cute_kernels.kernels.stream.config import ROWS, SLAB
+from cute_kernels.kernels.stream.config import ROWS, SHORT_TOKENS, SLAB
 from cute_kernels.kernels.stream.cta import Cta, Share, Tile
 from cute_kernels.kernels.stream.parts import Piece, Product, Strip, TokenRow
 from cute_kernels.kernels.stream.widen import widen_slab
@@ -126,7 +126,7 @@ def _hand_out(cta: Cta, share: Share, row: _Row, result: Int32, factors: Stage |
     split = 1 if product.chained else config.split
     # Each CTA finishes some tokens of the cluster's result, but every CTA needs all of the chained tile.
     copies = split if product.finish is None else 1
-    result += cta.group * cta.operator.schedule.n
+    result += cta.group * item.n
     width = 2 * COLUMNS if config.pair else config.exchanged // copies
     for first in nonempty_range(0, item.tokens, width):
         values, column = _load_sums(cta, share, result + first, width), first
@@ -145,15 +145,18 @@ def _hand_out(cta: Cta, share: Share, row: _Row, result: Int32, factors: Stage |
 
 
 def _hand_out_token(cta: Cta, share: Share, row: _Row, result: Int32, factors: Stage | None) -> None:
-    product, item, thread, split = row.product, share.item, thread_in_group(), cta.config.split
-    factor = factors and load_shared(factors.address + thread * 4, Float32)
+    product, item, split, is_short = row.product, share.item, cta.config.split, share.item.n <= SHORT_TOKENS
+    # The second unit's result lies beside the first's, or for a short item in the upper 64 lanes.
+    result += Int32(select_(is_short, 0, cta.group * product.rows))
+    place = thread_in_group() ^ Int32(select_(is_short, cta.group * SHORT_TOKENS, 0))  # of the token in its tile
+    factor = factors and load_shared(factors.address + place * 4, Float32)
     part = cta.reducer.rank if split > 1 else 0
 
     def values(first: Int32, width: int, feature: Int32) -> Vector:
         exists, index, table = feature < product.features, product.first_scale + feature, product.scales
         loads = [table.load_if(exists, (index + i,), 4) for i in range(0, width // split, 4)] if table else []
         scales = [scale for load in loads for scale in load.to_elements()]
-        sums = _load_sums(cta, share, result + cta.group * product.rows + first, width)
+        sums = _load_sums(cta, share, result + first, width)
         floats = vector([Float32(value) for value in (cta.reducer.reduce(sums) if split > 1 else sums)])
         floats = floats if factor is None else floats * factor
         return floats * vector(scales) if scales else floats
@@ -164,14 +167,14 @@ def _hand_out_token(cta: Cta, share: Share, row: _Row, result: Int32, factors: S
             yield Strip(feature, partial(values, first, width, feature))
 
     if product.finish_row is not None:
-        token = item.token + cutlass.min(thread, item.tokens - 1)
-        product.finish_row(TokenRow(token, thread < item.kept, part, strips))
+        token = item.token + cutlass.min(place, item.tokens - 1)
+        product.finish_row(TokenRow(token, place < item.kept, part, strips))
         return
     for strip in strips(2 * COLUMNS):
         slab, depth = divide(strip.feature, mma.DEPTH)
         halves = strip.values().to(element_type(cta.config.dtype)).to_elements()
         for i in range(0, len(halves), 8):
-            at = swizzled(cta.chain_slab(row.chain, slab), thread, (depth + i) * 2, SLAB)
+            at = swizzled(cta.chain_slab(row.chain, slab), place, (depth + i) * 2, SLAB)
             store_shared(at, vector(halves[i : i + 8]))
 
 

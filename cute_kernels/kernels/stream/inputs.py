@@ -186,14 +186,14 @@ class Activations:
 
 
 def _lanes(config: StreamConfig) -> int:
-    """How many work out one token's factor. Few tokens want a short wait, and many want all their loads in flight."""
-    return LANES if config.tokens <= 64 else 1
+    """How many work out one token's factor. Many tokens want few passes, but a lone lane's loads would not coalesce."""
+    return LANES if config.tokens <= 64 else 4
 
 
 def _columns(feed: Feed) -> Iterator[tuple[Int32, Int32]]:
     """A column for each run of lanes, and the one that it reads: columns past the tile repeat its last."""
     lanes = _lanes(feed.config)
-    for first in nonempty_range(0, feed.item.tokens, _AT_ONCE) if lanes > 1 else [0]:
+    for first in nonempty_range(0, feed.item.tokens, GROUP_THREADS // lanes):
         column = first + divide(thread_in_group(), lanes)[0]
         yield column, cutlass.min(column, feed.item.tokens - 1)
 

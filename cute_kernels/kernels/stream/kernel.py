@@ -26,6 +26,7 @@ int8 MMA, the epilogue warps stand between the first two rings and the MMA issue
 Many tokens run on CTA pairs, whose item is two units of weights by two tiles of tokens. Each CTA loads one of each, and
 the leader's MMAs read both CTAs' shared memory. The tokens then sit on M, so a CTA gets its own tile against both
 units. A chained product needs just that: it has the weights on M again, and takes half of N from each CTA.
+An item whose tiles have up to 64 tokens is *short*: its M is 128, not 256.
 """
 
 import dataclasses

@@ -25,7 +25,7 @@ class Norm:
     def factor(self, token: Int32, lanes: int) -> Float32:
         """Each aligned run of `lanes` threads works out one token's together."""
         total = Registers.holding(Float32(0))
-        for loads in row_loads(self.squares.part((token,)), self.partials, lanes, 16 if lanes == 1 else 2):
+        for loads in row_loads(self.squares.part((token,)), self.partials, lanes, max(2, 24 // lanes)):
             sums = (Float32(select_(is_new, sum(load.to_elements()), 0.0)) for is_new, load in loads)
             total.set(sum(sums, total.get()[0]))
         squares = cute.arch.warp_reduction(total.get()[0], operator.add, threads_in_group=lanes)

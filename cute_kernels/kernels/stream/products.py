@@ -6,7 +6,7 @@ from typing import Any
 
 from cutlass import Boolean, Int32, if_generate
 
-from cute_kernels.kernels.stream.config import ROWS, SLAB
+from cute_kernels.kernels.stream.config import ROWS, SHORT_TOKENS, SLAB
 from cute_kernels.kernels.stream.cta import Cta, Share
 from pipelines import mma
 from pipelines.ring import Stage
@@ -33,7 +33,7 @@ def _multiply(cta: Cta) -> None:
 def _multiply_slab(
     cta: Cta, share: Share, slab: Int32, chain: Any, accumulators: list[Stage], accumulate: bool | Boolean
 ) -> None:
-    config, chained, n = cta.config, share.product.chained, cta.operator.schedule.n
+    config, chained, n = cta.config, share.product.chained, share.item.n
     if config.widened:
         dtype = mma.input_type(config.dtype)
         with cta.widened.wait() as stage:
@@ -49,6 +49,7 @@ def _multiply_slab(
             with cta.weights.wait() as weights:
                 tile = mma.NMajor(weights.address, SLAB // 2) if config.transposed else mma.KMajor(weights.address)
                 if config.pair and not chained:
-                    multiply(accumulator.address, tokens, tile, n=config.sides * product.rows)
+                    full = partial(multiply, accumulator.address, tokens, tile, n=config.sides * product.rows)
+                    if_generate(n > SHORT_TOKENS, full, partial(full, m=config.sides * SHORT_TOKENS, pair=True))
                 else:
                     multiply(accumulator.address, tile, tokens, n=config.sides * n)

@@ -1,12 +1,14 @@
 """How the work is cut up: tiles of tokens, and items that pair a token tile with one unit of weights."""
 
 import dataclasses
+import math
 from dataclasses import dataclass
 
 import cutlass
 import cutlass.cute as cute
 from cutlass import Int32, select_
 
+from cute_kernels.kernels.stream.config import SHORT_TOKENS
 from pipelines.cluster import COLUMNS
 from pipelines.integers import ceil_divide, divide
 
@@ -19,6 +21,7 @@ class Item:
     token: Int32  # the first, counted along the grid's rows. The tile's others follow it
     tokens: Int32
     kept: Int32  # all of them, or none if this item only makes up a pair, and repeats the last unit or tile
+    n: Int32  # as the schedule's, but in a pair only as many as the item's longer tile needs
 
     def place(self, column: Int32) -> tuple[Int32, Int32]:
         """Where a token of the tile lies in the grid."""
@@ -54,11 +57,22 @@ class Schedule:
         tiles = -(-outer // box_outer) * tiles_per_row
         n = -(-box_outer * box_inner // COLUMNS) * COLUMNS
         items = -(-units // sides) * -(-tiles // sides)
-        return cls(outer, inner, box_outer, box_inner, tiles_per_row, tiles, units, items, min(items, max_clusters), n)
+        plan = cls(outer, inner, box_outer, box_inner, tiles_per_row, tiles, units, items, min(items, max_clusters), n)
+        period, waves = plan.short_period(sides), -(-items // max_clusters)
+        if not period or waves == 1:
+            return plan
+        # A count with a factor of the period would give some clusters every short item. The least spares L2.
+        counts = (count for count in range(1, max_clusters + 1) if math.gcd(count, period) == 1)
+        return dataclasses.replace(plan, clusters=min(counts, key=lambda count: -(-items // count)))
 
     @property
     def box_tokens(self) -> Int32:
         return self.box_outer * self.box_inner
+
+    def short_period(self, sides: int) -> int:
+        """On the host: every so many items, a pair has only the few last tokens. Zero if it never has."""
+        last = ((self.outer - 1) % self.box_outer + 1) * ((self.inner - 1) % self.box_inner + 1)
+        return self.tiles // sides + 1 if self.tiles % sides and last <= SHORT_TOKENS < self.n else 0
 
     def first_item(self, cluster: int) -> Int32:
         return divide(cute.arch.block_idx()[0], cluster)[0]
@@ -71,11 +85,16 @@ class Schedule:
         """A pair's item is two neighbouring units by two neighbouring tiles."""
         units, tiles = divide(index, ceil_divide(self.tiles, 2))
         unit, tile = 2 * units + unit_side, 2 * tiles + tile_side
-        item = self._item(cutlass.min(unit, self.units - 1), cutlass.min(tile, self.tiles - 1))
-        return dataclasses.replace(item, kept=Int32(select_((unit < self.units) & (tile < self.tiles), item.tokens, 0)))
+        item, other = (
+            self._item(cutlass.min(unit, self.units - 1), cutlass.min(each, self.tiles - 1))
+            for each in (tile, tile ^ 1)
+        )
+        kept = Int32(select_((unit < self.units) & (tile < self.tiles), item.tokens, 0))
+        n = ceil_divide(cutlass.max(item.tokens, other.tokens), COLUMNS) * COLUMNS
+        return dataclasses.replace(item, kept=kept, n=n)
 
     def _item(self, unit: Int32, tile: Int32) -> Item:
         tile_outer, tile_inner = divide(tile, self.tiles_per_row)
         outer, inner = tile_outer * self.box_outer, tile_inner * self.box_inner
         tokens = cutlass.min(self.box_outer, self.outer - outer) * cutlass.min(self.box_inner, self.inner - inner)
-        return Item(unit, (outer, inner), self.box_inner, outer * self.inner + inner, tokens, tokens)
+        return Item(unit, (outer, inner), self.box_inner, outer * self.inner + inner, tokens, tokens, self.n)
