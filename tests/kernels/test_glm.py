@@ -27,6 +27,7 @@ def in_place(case):
 
 ONE_LAUNCH = {
     "several items a cluster": (19, 8, {"hidden": 1040, "pairs": 64}),
+    "several items of few tokens": (8, 8, {"hidden": 2560}),
     "uneven slices": (5, 148, {"hidden": 4624, "pairs": 4}),
 }
 

@@ -9,7 +9,7 @@ from pipelines import mma, tmem
 from pipelines.barriers import BarrierPool
 from pipelines.cluster import COLUMNS, ClusterReducer, Mailboxes
 from pipelines.memory import RESERVED_BYTES_PER_CTA, SHARED_BYTES_PER_SM, SharedLayout
-from pipelines.roles import GROUP_THREADS
+from pipelines.roles import GROUP_THREADS, GROUP_WARPS
 
 ROWS = 128  # the MMA's M. A product may load fewer, and nothing reads the other lanes
 SLAB = mma.SWIZZLE  # the bytes of depth in one stage
@@ -87,8 +87,8 @@ class StreamConfig:
 
     @property
     def exchanged(self) -> int:
-        """The columns that a cluster adds at a time. Eight CTAs take one each, which halves their inbox."""
-        return self.split if self.split == 8 else COLUMNS
+        """The most columns that a cluster adds at a time. Eight CTAs take one for each epilogue warp."""
+        return self.split * GROUP_WARPS if self.split == 8 else COLUMNS
 
     @property
     def threads(self) -> int:

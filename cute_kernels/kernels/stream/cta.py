@@ -142,12 +142,12 @@ class Cta:
         """
         schedule = self.operator.schedule
         for index in nonempty_range(schedule.first_item(self.config.cluster), schedule.items, schedule.clusters):
-            yield from self._shares_of(index, side)
+            yield from self.shares_of(index, side)
 
     def first_shares(self, side: int | Int32) -> list[Share]:
-        return list(self._shares_of(self.operator.schedule.first_item(self.config.cluster), side))
+        return list(self.shares_of(self.operator.schedule.first_item(self.config.cluster), side))
 
-    def _shares_of(self, index: Int32, side: int | Int32) -> Iterator[Share]:
+    def shares_of(self, index: Int32, side: int | Int32) -> Iterator[Share]:
         config, schedule, (part, own_side) = self.config, self.operator.schedule, _place(self.config)
         item = schedule.quarter(index, side, own_side) if config.pair else schedule.item(index)
         groups: list[list[Product]] = []

@@ -127,8 +127,8 @@ def _hand_out(cta: Cta, share: Share, row: _Row, result: Int32, factors: Stage |
     # Each CTA finishes some tokens of the cluster's result, but every CTA needs all of the chained tile.
     copies = split if product.finish is None else 1
     result += cta.group * item.n
-    width = 2 * COLUMNS if config.pair else config.exchanged // copies
-    for first in nonempty_range(0, item.tokens, width):
+
+    def hand_out(first: Int32, width: int) -> None:
         values, column = _load_sums(cta, share, result + first, width), first
         if split > 1:
             values = cta.reducer.reduce(values * copies)
@@ -142,6 +142,13 @@ def _hand_out(cta: Cta, share: Share, row: _Row, result: Int32, factors: Stage |
         else:
             tokens, barrier = (item.token + column, item.kept - column), NamedBarrier(1, GROUP_THREADS)
             product.finish(Piece(row.feature, row.live, *tokens, values, row.prepared, cta.at["scratch"], barrier))
+
+    width = 2 * COLUMNS if config.pair else config.exchanged // copies
+    if split == 8:  # one exchange serves the tile, and the fewest tokens get a narrower one
+        if_generate(item.tokens > split, partial(hand_out, Int32(0), width), partial(hand_out, Int32(0), split))
+        return
+    for first in nonempty_range(0, item.tokens, width):
+        hand_out(first, width)
 
 
 def _hand_out_token(cta: Cta, share: Share, row: _Row, result: Int32, factors: Stage | None) -> None:

@@ -26,6 +26,7 @@ from cute_kernels.kernels.writing import Scales, in_pool
 from cute_kernels.reference.glm import EPS, HEAD_DIM
 from pipelines.cluster import COLUMNS
 from pipelines.integers import divide
+from pipelines.loops import lane_after
 from pipelines.memory import GlobalTensor, TensorArgument, choose, load_shared, store_shared, vector
 from pipelines.quantise import divided, largest_magnitude, to_bytes
 from pipelines.reduce import inverse_rms, sum_of_squares, warp_sum
@@ -38,7 +39,7 @@ _ROW_BYTES = HEAD_DIM * 2
 
 
 def glm_config(tokens: int, split: int, input: Input, widened: bool, transposed: bool) -> StreamConfig:
-    scratch = COLUMNS // split * _ROW_BYTES + NormStage.BYTES * (input is Input.COMPUTED)
+    scratch = (COLUMNS if split == 1 else GROUP_WARPS) * _ROW_BYTES + NormStage.BYTES * (input is Input.COMPUTED)
     options = {"widened": widened, "transposed": transposed, "constant_weights": False, "factors": False}
     return StreamConfig(torch.bfloat16, torch.int8, tokens, split, input, **options, scratch_bytes=scratch)
 
@@ -53,7 +54,7 @@ class HeadCache:
     group_lanes: Int32  # that share a scale: a power of two
 
     def write(self, wanted: Boolean, row: tuple[Int32, ...], values: Vector) -> None:
-        lane, floats = cute.arch.lane_idx(), values.to(Float32).to_elements()
+        lane, floats = lane_after(row[-1]), values.to(Float32).to_elements()
         group, lane_in_group = divide(lane, self.group_lanes)
         top = largest_magnitude(floats, 1).bitcast(Int32)
         for bit in (1, 2, 4, 8, 16):
@@ -101,7 +102,7 @@ class Heads:
             table.prefetch((item.token + column, cutlass.min(pair, self.pairs - 1)))
 
     def prepare(self, unit: Int32, feature: Int32, live: Boolean) -> tuple[Any, ...]:
-        part, channel = self.part_of(unit)[0], cute.arch.lane_idx() * LANE_CHANNELS
+        part, channel = self.part_of(unit)[0], lane_after(unit) * LANE_CHANNELS
         tensors = (
             GlobalTensor.select(pair, part) for pair in ((self.q_gamma, self.k_gamma), (self.q_bias, self.k_bias))
         )
@@ -133,7 +134,7 @@ class Heads:
         piece.barrier.sync()  # the tile may be written again
 
     def _angles(self, wanted: Boolean, token: Int32) -> tuple[list[Any], ...]:
-        channel = cute.arch.lane_idx() * LANE_CHANNELS
+        channel = lane_after(token) * LANE_CHANNELS
         pair, wanted = Int32(select_(channel < self.pairs, channel, channel - self.pairs)), wanted & self._turns()
         tables = (self.cos, self.sin)
         return tuple([table.load_if(wanted, (token, pair + i)) for i in range(LANE_CHANNELS)] for table in tables)

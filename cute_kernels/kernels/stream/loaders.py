@@ -65,7 +65,10 @@ def _prefetch(cta: Cta, shares: list[Share], first: int | Int32, wanted: bool | 
 
 
 def load_activations(cta: Cta) -> None:
-    if cta.config.input is Input.COMPUTED:
+    if cta.config.input is Input.COMPUTED:  # HBM would idle until the input is there, so ask for the second item
+        schedule = cta.operator.schedule
+        second = schedule.first_item(cta.config.cluster) + schedule.clusters
+        _prefetch(cta, list(cta.shares_of(second, 0)), 0, second < schedule.items)
         return
     share, *_ = cta.first_shares(cta.side)
     slab = cutlass.min(share.first + cute.arch.lane_idx(), share.end - 1)
