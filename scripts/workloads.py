@@ -40,11 +40,13 @@ def _output(tokens: int, heads: int, value: int, hidden: int, stored: torch.dtyp
 
 
 def _prolog(tokens: int, hidden: int, rank: int, heads: int) -> object:
+    """An even number of tokens is ragged."""
     shapes = ((hidden, rank), (rank, heads * 192), (heads, 128, 512), (hidden, 576), (rank,), (512,))
     w = ck.MlaPrologWeights.pack(*(_random(*shape, std=0.05) for shape in shapes))
-    slots, rotary = torch.arange(tokens).view(2, -1) - 1, _random(tokens // 2, 64)
+    x = _random(tokens, hidden) if tokens % 2 else _ragged(tokens, hidden)
+    slots, rotary = torch.arange(tokens).view(x.shape[:-1]) - 1, _random(x.shape[-2], 64)
     cache = ck.MlaCache.allocate(20, 16, "fp8_ds_mla")
-    return ck.mla_prolog(_ragged(tokens, hidden), w, rotary, rotary, slots, cache)
+    return ck.mla_prolog(x, w, rotary, rotary, slots, cache)
 
 
 _SHORT, _LONG = [900, 0, 130, 1, 0, 0, 0], [4100, 300]  # more items than their ring holds; 17 parts and 2
@@ -195,15 +197,19 @@ WORKLOADS = (
     Workload("int8 output on one SM", 1, partial(_output, 18, heads=3, value=256, hidden=768, stored=torch.int8)),
     Workload("int8 output of two tokens", 1, partial(_output, 2, heads=129, value=16, hidden=256, stored=torch.int8)),
     Workload("int8 output of many tokens", 1, partial(_output, 34, heads=33, value=128, hidden=264, stored=torch.int8)),
+    Workload("int8 output in many tiles", 1, partial(_output, 34, heads=1, value=128, hidden=1032, stored=torch.int8)),
+    Workload("int8 output of one slab", 1, partial(_output, 10, heads=1, value=128, hidden=392, stored=torch.int8)),
+    Workload("one slab and two tokens", 1, partial(_output, 2, heads=1, value=128, hidden=392, stored=torch.int8)),
     Workload("output in blocks", 1, partial(_output, 18, heads=3, value=128, hidden=392, stored=torch.float8_e4m3fn)),
     Workload("output in blocks, two tokens", 1, partial(_output, 2, 4, 128, hidden=392, stored=torch.float8_e4m3fn)),
     Workload("prolog on one SM", 1, partial(_prolog, tokens=18, hidden=328, rank=168, heads=5)),
     Workload("prolog of a long query", 1, partial(_prolog, tokens=2, hidden=64, rank=3600, heads=1)),
-    Workload("prolog on a cluster", 2, partial(_prolog, tokens=18, hidden=64, rank=1664, heads=3)),
-    Workload("long query on a cluster", 2, partial(_prolog, tokens=2, hidden=64, rank=3600, heads=1)),
-    Workload("prolog on a pair", 2, partial(_prolog, tokens=258, hidden=320, rank=272, heads=3)),
+    Workload("prolog on a cluster", 4, partial(_prolog, tokens=18, hidden=64, rank=5000, heads=5)),
+    Workload("long query on a cluster", 4, partial(_prolog, tokens=2, hidden=64, rank=3600, heads=1)),
+    Workload("prolog on a pair", 2, partial(_prolog, tokens=257, hidden=320, rank=272, heads=3)),
     Workload("GLM in one launch", 8, partial(_glm, 10, 4224, False, cached=True, heads=6)),
     Workload("GLM in one launch, with one slab a CTA", 8, partial(_glm, 1, 1024, False)),
+    Workload("GLM in one launch, with two or three slabs", 8, partial(_glm, 1, 2560, False, heads=6)),
     Workload("GLM in one launch and one wave", 32, partial(_glm, 1, 4224, False)),
     Workload("GLM in two launches and one wave", 3, partial(_glm, 1, 896, True)),
     Workload("GLM in two launches", 1, partial(_glm, 18, 896, True, cached=True, heads=6)),

@@ -105,7 +105,7 @@ CASES = [
     (E4M3, 1, 128, "MN128", "K32"),
     (torch.float8_e5m2, 1, 128, "K64", "MN64"),
     (torch.float32, 1, 128, "K128", "K128"),
-    *[(dtype, 2, 128, "K128", "K128") for dtype in (BF16, F16)],
+    *[(dtype, 2, 128, "K128", "K128") for dtype in (BF16, F16, torch.int8)],
     *[(dtype, 2, 256, "K128", "K128") for dtype in (BF16, F16, E4M3, torch.int8)],
     *[(dtype, 2, 256, "TMEM", b) for dtype in (BF16, F16) for b in ("MN64", "MN128")],
     *[(dtype, 2, 128, "K128", "MN128") for dtype in (E4M3, BF16, F16)],
