@@ -57,7 +57,7 @@ SERIES = {
     "mla-keys": Series(_mla, {"batch": 16, "heads": 16}, "keys", (128, 129, 8192)),
     "mla-heads": Series(_mla, {"batch": 37, "keys": 8192}, "heads", (4, 16, 17, 32, 33, 64, 65, 128, 129)),
     "mla-tokens": Series(_mla, {"batch": 37, "heads": 16, "keys": 2048}, "tokens", (1, 4, 5, 8, 9, 10)),
-    "mla-e4m3": Series(_mla, {"batch": 37, "keys": 8192, **_FP8}, "heads", (32, 33, 64, 65)),
+    "mla-e4m3": Series(_mla, {"batch": 37, "keys": 8192, **_FP8}, "heads", (32, 33, 64, 128)),
     "gqa-batch": Series(_gqa, {"tokens": 64, "keys": 4096}, "batch", (1, 4, 5, 9, 10)),
     "gqa-keys": Series(_gqa, {"batch": 1, "tokens": 1}, "keys", (128, 129, 65536)),
     "gqa-heads": Series(_gqa, {"batch": 18, "tokens": 4, "keys": 2048}, "heads", (8, 32, 40, 64, 72, 128, 136)),
