@@ -132,7 +132,10 @@ class Tile:
         barrier: Int32,
         multicast: bool = False,
     ) -> None:
-        """Start `width` bytes of each key, from `byte` on. What lies past a row's end arrives as zeros."""
+        """Start `width` bytes of each key, from `byte` on. What lies past a row's end arrives as zeros.
+
+        A `multicast` lands in both CTAs of a cluster, unless the way is COPY.
+        """
         address, place = slab + self.rows[0] * width, self.places[0]
         if self.way is Way.BOXES:
             corner = (place.page, place.row, head, byte)

@@ -19,6 +19,7 @@ KERNELS = {"narrow": mla_narrow.prepare, "wide": mla_wide.prepare}
 _NARROW_ROWS = {2: 64, 1: 32}  # by the bytes of Q: a request's tokens times heads, up to which that kernel is chosen
 _TAIL_ROWS = 32  # one narrow tile
 _TAIL_KEYS = 640  # for each SM, from which a launch of their own pays for those rows
+_LIKELY_KEYS = 4096  # of a request, at most: an engine's table has room for the model's whole context
 
 _E4M3 = torch.float8_e4m3fn
 Results = tuple[torch.Tensor, torch.Tensor]  # the output and the LSE
@@ -124,7 +125,7 @@ def _prepare(executor: Executor, call: MlaCall, forced: str | None) -> Callable[
         return _choose(executor, call, forced, splits_heads=False)
     counts = (1, max(_NARROW_ROWS[call.q_nope.itemsize] // call.heads, 1), mla_wide.ROWS // call.heads + 1)
     executor.rehearse(lambda dry: [_choose(dry, replace(call, max_seqlen_q=n), forced, True) for n in counts])
-    is_long = call.requests * call.max_keys >= _TAIL_KEYS * executor.target.sms
+    is_long = call.requests * min(call.max_keys, _LIKELY_KEYS) >= _TAIL_KEYS * executor.target.sms
     return _choose(executor, call, forced, splits_heads=is_long and call.cu_seqlens_q is None)
 
 

@@ -1,6 +1,6 @@
 """One call of `mla_decode`, `sparse_mla` or `selected_attention`, checked and brought to one form by views alone.
 
-Both kernels' launchers take it, and get from it the same `Queries`, `Keys`, `Mask`, `Logits` and `Factor`s.
+The kernels' launchers take it, and get from it the same `Queries`, `Keys`, `Mask`, `Logits` and `Factor`s.
 """
 
 from dataclasses import dataclass, replace

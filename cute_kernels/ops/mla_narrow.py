@@ -1,4 +1,4 @@
-"""MLA attention on the narrow kernel, which suits up to 64 query rows a request."""
+"""MLA attention on the narrow kernel, which suits few query rows a request."""
 
 from collections.abc import Callable
 

@@ -1,4 +1,4 @@
-"""MLA attention on the wide kernels, which suit more than 64 query rows a request. e4m3 Q has one of its own."""
+"""MLA attention on the wide kernels, which suit many query rows a request. e4m3 Q has one of its own."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -53,7 +53,7 @@ def _in_16_bits(call: MlaCall, way: "Way", heads: int, tokens: int) -> _Choice:
 
     config = WideConfig(call.q_nope.dtype, call.cache.latent.dtype, call.cache.rope.dtype, way, call.values is not None)
     tiling = Tiling(KEYS, heads, tokens, PAIR, EPILOGUE_TILES, _SPARE_PAIRS * config.separate_values)
-    query = {"latent": _words(call.q_nope), "rope": _words(call.q_rope)}
+    query = _query(call, torch.int32)
     scales = {"token_scales": call.token_scales, "channel_scales": call.channel_scales}
     return WideAttention(config), tiling, {"query": query, **scales}
 
@@ -63,11 +63,15 @@ def _in_8_bits(call: MlaCall, way: "Way", heads: int, tokens: int) -> _Choice:
     from cute_kernels.kernels.wide8.config import EPILOGUE_TILES, PAIR, TILE_KEYS
     from cute_kernels.kernels.wide8.kernel import Wide8Attention
 
-    query = {"latent": call.q_nope.view(torch.uint8), "rope": call.q_rope.view(torch.uint8)}
+    query = _query(call, torch.uint8)
     return Wide8Attention(way), Tiling(TILE_KEYS, heads, tokens, PAIR, EPILOGUE_TILES), {"query": query}
 
 
-def _words(q: torch.Tensor) -> torch.Tensor:
-    """A dimension of size 1 may have any stride, which `view` would refuse."""
-    strides = [step * (size > 1) for size, step in zip(q.shape, q.stride(), strict=True)]
-    return q.as_strided(q.shape, strides).view(torch.int32)
+def _query(call: MlaCall, dtype: torch.dtype) -> dict[str, torch.Tensor]:
+    """By the part of the key that it meets. A dimension of size 1 may have any stride, which `view` would refuse."""
+
+    def viewed(q: torch.Tensor) -> torch.Tensor:
+        strides = [step * (size > 1) for size, step in zip(q.shape, q.stride(), strict=True)]
+        return q.as_strided(q.shape, strides).view(dtype)
+
+    return {"latent": viewed(call.q_nope), "rope": viewed(call.q_rope)}

@@ -143,6 +143,6 @@ def test_heads_just_past_a_wide_tile_go_to_the_narrow_kernel_where_that_pays(pat
 @pytest.mark.parametrize("heads, tokens", [(16, 9), (33, 4), (72, 2), (130, 1)])
 def test_a_short_call_compiles_the_kernel_for_the_heads_past_a_wide_tile(heads, tokens):
     warm = kernels_of(SCALED.random([1], heads=heads).run).keys()
-    call = SCALED.random([1], heads=heads, tokens=tokens).call().replace(block_table=indices(0).expand(1, 2048))
+    call = SCALED.random([1] * 24, heads=heads, tokens=tokens).call().replace(block_table=indices(0).expand(24, 64))
     later = kernels_of(call.run, rehearses=False)
     assert later.keys() <= warm and {kernel.name for kernel in later.values()} >= {"mla_wide", "mla_decode"}

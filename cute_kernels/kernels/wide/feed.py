@@ -65,7 +65,7 @@ def _pass_on(cta: Cta, part: Part, tile: Int32, exists: Boolean, scale: Float32)
         if part.name == "latent":
             _write_mask(cta, tile, exists)
         if part == cta.config.value_part and not cta.config.way.zeroes_absent:
-            size = channels * cta.config.dtype.itemsize
+            size = channels * 2
             cutlass.if_generate(~exists, lambda: _rows(part.operand, stage).clear(key, size, share * size))
 
     if part.raw:

@@ -59,7 +59,7 @@ def _accumulate(cta: Cta, tile: Int32, tiles: Tiles) -> None:
     shape = mma.input_type(config.dtype), PAIR * ROWS, PAIR * _PV_COLUMNS
     p = mma.KMajor(cta.at["weights"])
     stage = cta.values.peek().address if config.separate_values else cta.values.oldest  # the QK has waited for it
-    slabs = _PV_COLUMNS * config.dtype.itemsize // mma.SWIZZLE
+    slabs = _PV_COLUMNS // mma.DEPTH
     cta.weighted.wait(tile)
     for i, column in enumerate(range(0, OUTPUT_COLUMNS, _PV_COLUMNS)):
         v = mma.NMajor(stage + i * slabs * config.value_part.operand.slab_bytes, mma.DEPTH, slabs)

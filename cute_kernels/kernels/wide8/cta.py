@@ -59,7 +59,7 @@ class Tiles:
 
     first: Int32
     end: Int32
-    item: Int32  # its own number
+    item: Int32  # the item's number
 
     def in_common(self, tile: Int32) -> Int32:
         """A tile's number among the stages of `common`, where each item's Q comes before its keys."""
@@ -147,4 +147,5 @@ class Cta:
 
     def weights(self, tile: Int32) -> tuple[Int32, Int32]:
         """Where P lies: in TMEM for this CTA's keys, and in shared memory for the peer's."""
-        return self.columns["weights"] + (tile & 1) * (KEYS // 4), self.at["weights"] + (tile & 1) * (ROWS * KEYS)
+        group = tile & (SOFTMAX_GROUPS - 1)
+        return self.columns["weights"] + group * (KEYS // 4), self.at["weights"] + group * (ROWS * KEYS)

@@ -19,7 +19,7 @@ def store_query(cta: Cta, item: Item, tiles: Tiles, signs: Int32) -> None:
     """`signs` is xored into every word. Rows past the item's become zeros, which never call for a rescale."""
 
     def store(column: Int32, words: Vector) -> None:
-        tmem.store(column, vector([word & kept ^ signs for word in words.to_elements()]), wait=False)
+        tmem.store(column, vector([(word & kept) ^ signs for word in words.to_elements()]), wait=False)
 
     row = 32 * warp_in_group() + lane_after(tiles.item)
     kept = -Int32(cta.p.schedule.row(item, row)[1])

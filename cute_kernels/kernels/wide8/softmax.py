@@ -4,6 +4,7 @@ Both accumulators take both CTAs' P. So all four must use one reference, and eac
 """
 
 from functools import partial
+from typing import Any
 
 import cutlass.cute as cute
 import torch
@@ -17,8 +18,9 @@ from cute_kernels.kernels.wide8.cta import Cta, Tiles
 from cute_kernels.kernels.wide8.query import store_query
 from pipelines import mma, tmem
 from pipelines.cluster import send_to_peer, store_in_both
+from pipelines.integers import divide
 from pipelines.loops import plain_range
-from pipelines.memory import load_shared, vector
+from pipelines.memory import Registers, load_shared, vector
 from pipelines.roles import group_in_cta, thread_in_group
 
 _SIGNS = 0x80808080 - 2**32
@@ -32,12 +34,15 @@ def softmax(cta: Cta) -> None:
 
 def _attend(cta: Cta, item: Item, tiles: Tiles, scale: Float32, signs: Int32) -> None:
     first = tiles.first + ((tiles.first ^ group_in_cta()) & 1)
+    # The table is read a turn ahead, and not from L1, which each wait for the other CTA empties.
+    entries = Registers.holding(*_look_up(cta, item, item.start + (first - tiles.first) * TILE_KEYS))
     if_generate(first == tiles.first, partial(store_query, cta, item, tiles, signs))
     softmax = RowSoftmax.start(KEYS, torch.float8_e4m3fn, scale)
     seen = cta.p.schedule.end_key(item, thread_in_group())
     for tile in plain_range(first, tiles.end, SOFTMAX_GROUPS):
         start = item.start + (tile - tiles.first) * TILE_KEYS
-        words = [_existing(cta, item, start + cta.rank * KEYS + key) for key in range(0, KEYS, WORD)]
+        words = _existing(cta, item, start, entries.get())
+        entries.set(*_look_up(cta, item, start + SOFTMAX_GROUPS * TILE_KEYS))
         _read_scores(cta, softmax, tile)
         softmax.keep(words, seen - start - cta.rank * KEYS)
         if not cta.way.zeroes_absent:
@@ -52,12 +57,20 @@ def _attend(cta: Cta, item: Item, tiles: Tiles, scale: Float32, signs: Int32) ->
     cta.summed.reach(tiles.item)
 
 
-def _existing(cta: Cta, item: Item, first: Int32) -> Int32:
-    """A bit for each of 32 positions that has a key."""
-    lane = cute.arch.lane_idx()
-    return cute.arch.warp_redux_sync(
-        Int32(cta.p.schedule.keys.place(item.sequence, first + lane).exists) << lane, "add"
-    )
+def _own_keys(cta: Cta, start: Int32) -> list[Int32]:
+    """Of the tile from position `start` on, those that this lane looks up: one for each word of the mask."""
+    return [start + cta.rank * KEYS + key + cute.arch.lane_idx() for key in range(0, KEYS, WORD)]
+
+
+def _look_up(cta: Cta, item: Item, start: Int32) -> list[Any]:
+    return [cta.p.schedule.keys.entry(item.sequence, key) for key in _own_keys(cta, start)]
+
+
+def _existing(cta: Cta, item: Item, start: Int32, entries: list[Any]) -> list[Int32]:
+    """A bit for each of this CTA's positions in the tile that has a key."""
+    found = zip(_own_keys(cta, start), entries, strict=True)
+    places = (cta.p.schedule.keys.place(item.sequence, key, entry=entry) for key, entry in found)
+    return [cute.arch.warp_redux_sync(Int32(place.exists) << cute.arch.lane_idx(), "add") for place in places]
 
 
 def _read_scores(cta: Cta, softmax: RowSoftmax, tile: Int32) -> None:
@@ -70,10 +83,10 @@ def _read_scores(cta: Cta, softmax: RowSoftmax, tile: Int32) -> None:
 
 def _clear_values(cta: Cta, tile: Int32, tiles: Tiles, keys: Int32) -> None:
     """The last box brings rows past the tile's `keys`, with a thread for each. The QK has finished with them."""
-    key = thread_in_group()
+    rank, row = divide(thread_in_group(), KEYS)
     peers = cta.block(cta.common.address_at(tiles.in_common(tile)), 1 - cta.rank)
-    block = Int32(select_(key >> 6 == cta.rank, cta.own.address_at(tiles.in_own(tile)), peers))
-    if_generate(key >= keys, lambda: Rows(block, mma.SWIZZLE, SLAB).clear(key & (KEYS - 1), CHANNELS))
+    block = Int32(select_(rank == cta.rank, cta.own.address_at(tiles.in_own(tile)), peers))
+    if_generate(thread_in_group() >= keys, lambda: Rows(block, mma.SWIZZLE, SLAB).clear(row, CHANNELS))
     cute.arch.fence_view_async_shared()
 
 
