@@ -111,8 +111,9 @@ def attention(
         seq_lens=seq_lens,
         cu_seqlens_q=cu_seqlens_q,
         cu_seqlens_k=cu_seqlens_k,
+        kernel=kernel,
     )
-    attention_launch.run(executor, call, kernel)
+    attention_launch.run(executor, call)
     return (out, lse) if return_lse else out
 
 

@@ -17,13 +17,13 @@ KERNELS: dict[str, ModuleType] = {"decode": attention_decode, "prefill": attenti
 _BREAK_EVEN = {64: (3, 2), 128: (3, 2), 192: (3, 2), 256: (3, 1), 512: (2, 1)}
 
 
-def run(executor: Executor, call: AttentionCall, forced: str | None) -> None:
+def run(executor: Executor, call: AttentionCall) -> None:
     if call.out.numel() == 0 or call.k.numel() == 0 or call.max_seqlen_k == 0 or call.requests == 0:
         call.out.zero_()  # a tensor map cannot describe an empty tensor
         call.lse.fill_(-math.inf) if call.sinks is None else call.lse.copy_(call.sinks)
         return
     checks.check_room(call.max_seqlen_k)
-    able = _able(call, forced)
+    able = _able(call)
     executor.rehearse(lambda dry: _prepare_variants(dry, call, able))
     shares = _shares(executor, call) if len(able) > 1 else {able[0]: call}
     starts = [KERNELS[name].prepare(executor, share) for name, share in shares.items()]
@@ -31,8 +31,8 @@ def run(executor: Executor, call: AttentionCall, forced: str | None) -> None:
         start()
 
 
-def _able(call: AttentionCall, forced: str | None) -> list[str]:
-    refusals = {name: kernel.refusal(call) for name, kernel in KERNELS.items() if forced in (None, name)}
+def _able(call: AttentionCall) -> list[str]:
+    refusals = {name: kernel.refusal(call) for name, kernel in KERNELS.items() if call.kernel in (None, name)}
     if able := [name for name, why in refusals.items() if why is None]:
         return able
     raise ValueError("; and ".join(f"the {name} kernel cannot take this call: {why}" for name, why in refusals.items()))
@@ -51,11 +51,9 @@ def _shares(executor: Executor, call: AttentionCall) -> dict[str, AttentionCall]
     few, spare = _token_limits(executor, call)
     if call.max_seqlen_q <= few or call.q.shape[0] * call.q.shape[1] <= spare:
         return {"decode": call}
-    is_ragged, keys_vary = call.cu_seqlens_q is not None, call.seq_lens is not None or call.cu_seqlens_k is not None
-    if call.requests > 1 and (is_ragged or (keys_vary and call.max_seqlen_q < spare)):
+    if call.requests > 1 and call.cu_seqlens_q is not None:
         # Only the device knows the lengths, so both kernels start and each passes over the other's requests.
-        shared = dataclasses.replace(call, share=(few, spare), max_seqlen_q=few if is_ragged else call.max_seqlen_q)
-        return dict.fromkeys(KERNELS, shared)
+        return dict.fromkeys(KERNELS, dataclasses.replace(call, share=(few, 0), max_seqlen_q=few))
     return {"prefill": call}
 
 
@@ -65,6 +63,7 @@ def _token_limits(executor: Executor, call: AttentionCall) -> tuple[int, int]:
     tokens_a_tile = Fraction(rows, call.kv_heads * call.group)  # of all heads
     if call.cu_seqlens_q is not None:  # groups of heads are not cut to fill the tiles
         tokens_a_tile = Fraction(max(rows // call.group, 1), call.kv_heads * -(-call.group // rows))
-    _, prefill = attention_prefill.plan(executor, call)
-    few = item_tiles * prefill.head_tiles * tokens_a_tile
+    from cute_kernels.kernels.prefill.schedule import heads_in_box
+
+    few = item_tiles * call.heads // heads_in_box(attention_prefill.config_of(call), call.group) * tokens_a_tile
     return max(int(few), 1), int(sm_tiles * executor.target.sms * tokens_a_tile)

@@ -10,7 +10,6 @@ from cute_kernels.runtime.executor import Executor
 
 if TYPE_CHECKING:
     from cute_kernels.kernels.prefill.config import PrefillConfig
-    from cute_kernels.kernels.prefill.schedule import Schedule
 
 
 def refusal(call: AttentionCall) -> str | None:
@@ -27,15 +26,11 @@ def refusal(call: AttentionCall) -> str | None:
     return None if call.block_table is None else Keys.refusal("k", call.page_size)
 
 
-def plan(executor: Executor, call: AttentionCall) -> tuple["PrefillConfig", "Schedule"]:
-    from cute_kernels.kernels.paging import Keys
-    from cute_kernels.kernels.prefill.config import BLOCK_KEYS, PrefillConfig
-    from cute_kernels.kernels.prefill.schedule import Schedule
-    from cute_kernels.kernels.queries import Queries, Share
-    from cute_kernels.kernels.softmax import Mask
+def config_of(call: AttentionCall) -> "PrefillConfig":
+    from cute_kernels.kernels.prefill.config import PrefillConfig
 
     key_groups, value_groups = _multiplied(call.k_scale), _multiplied(call.v_scale)
-    config = PrefillConfig(
+    return PrefillConfig(
         call.q.dtype,
         call.k.dtype,
         call.head_dim,
@@ -43,23 +38,26 @@ def plan(executor: Executor, call: AttentionCall) -> tuple["PrefillConfig", "Sch
         key_group=None if key_groups is None else call.head_dim // key_groups.shape[3],
         value_group=None if value_groups is None else call.value_dim // value_groups.shape[3],
     )
-    queries = Queries.of(executor, call.q, call.cu_seqlens_q, Share.of(False, call.share))
-    keys = Keys.of(executor, call.k, call.block_table, call.seq_lens, call.cu_seqlens_k, BLOCK_KEYS)
-    mask = Mask.of(call.causal, call.window)
-    return config, Schedule.plan(config, queries, keys, mask, call.heads, call.group, executor.target.sms)
 
 
 def prepare(executor: Executor, call: AttentionCall) -> Callable[[], None]:
     from cute_kernels.kernels import loader
     from cute_kernels.kernels.optional import OptionalTensor
+    from cute_kernels.kernels.paging import Keys
+    from cute_kernels.kernels.prefill.config import BLOCK_KEYS
     from cute_kernels.kernels.prefill.feed import Source
     from cute_kernels.kernels.prefill.kernel import PrefillAttention
     from cute_kernels.kernels.prefill.results import Results
-    from cute_kernels.kernels.softmax import Logits
+    from cute_kernels.kernels.prefill.schedule import Schedule
+    from cute_kernels.kernels.queries import Queries, Share
+    from cute_kernels.kernels.softmax import Logits, Mask
 
-    config, schedule = plan(executor, call)
+    config, mask = config_of(call), Mask.of(call.causal, call.window)
+    queries = Queries.of(executor, call.q, call.cu_seqlens_q, Share.of(False, call.share))
+    keys = Keys.of(executor, call.k, call.block_table, call.seq_lens, call.cu_seqlens_k, BLOCK_KEYS)
+    schedule = Schedule.plan(executor, config, queries, keys, mask, call.out, call.group, call.kernel is None)
     k, v = (loader.Source.of(loader.Way.BOXES, loader.rows_of(cache)) for cache in (call.k, call.v))
-    return executor.prepare(
+    attend = executor.prepare(
         PrefillAttention(config),
         query=call.q,
         keys=Source(k, _multiplied(call.k_scale)),
@@ -72,6 +70,15 @@ def prepare(executor: Executor, call: AttentionCall) -> Callable[[], None]:
         schedule=schedule,
         results=Results.of(call.out, call.lse),
     )
+    # Prepared even when this call has no use for it, so that a warm-up at one batch size covers them all.
+    merge = schedule.splits.prepare_merge(executor, call.out, call.lse)
+
+    def start() -> None:
+        attend()
+        if schedule.splits_keys:
+            merge()
+
+    return start
 
 
 def _folded(scale: Scale | None) -> torch.Tensor | None:

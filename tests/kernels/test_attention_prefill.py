@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import ptxcheck
+from cute_kernels.ops import attention_launch
 from ptxcheck.cost.counts import Tally
-from tests.accuracy import BOUND, assert_rows_within, same_bits
+from tests.accuracy import BOUND, LSE_BOUND, assert_rows_within, same_bits
 from tests.kernels.attention_cases import E4M3, E5M2, INT8, Attention
 from tests.kernels.cases import BF16, DEVICE, FP16, also, indices, poisoned
 from tests.kernels.launches import ONLY_IN_PTXCHECK
@@ -109,17 +110,22 @@ def real_rows(case, name, positions):
     return rows * scale.repeat_interleave(rows.shape[-1] // scale.shape[-1], -1)
 
 
-@EVERY_FORMAT
-def test_query_aimed_at_one_key_returns_its_value(run, format):
-    # The ends of the sequence, of pages of 16, of each CTA's 64 keys, and of tiles of 128.
-    targets = indices([0, 1, 15, 16, 63, 64, 127, 128, 191, 192, 255, 256, 271, 272, 274]).long()
-    case = problem(format, [275], len(targets), heads=1, pow2=True)
+def aimed(format, length, positions):
+    """A problem with a query for each of these keys, and their values."""
+    targets = indices(positions).long()
+    case = problem(format, [length], len(targets), heads=1, pow2=True)
     if isinstance(scale := case.options["k_scale"], torch.Tensor):
         scale.fill_(2**-5)  # or a longer key could score higher than the one aimed at
     keys = real_rows(case, "k", targets)[:, 0]
     aims = keys / keys.norm(dim=1, keepdim=True)
-    out, _ = run(case.replace(q=aims[None, :, None].to(case.q.dtype), softmax_scale=40.0))
-    assert_rows_within(out[0], real_rows(case, "v", targets), BOUND[case.q.dtype])
+    return case.replace(q=aims[None, :, None].to(case.q.dtype), softmax_scale=40.0), real_rows(case, "v", targets)
+
+
+@EVERY_FORMAT
+def test_query_aimed_at_one_key_returns_its_value(run, format):
+    # The ends of the sequence, of pages of 16, of each CTA's 64 keys, and of tiles of 128.
+    case, values = aimed(format, 275, [0, 1, 15, 16, 63, 64, 127, 128, 191, 192, 255, 256, 271, 272, 274])
+    assert_rows_within(run(case)[0][0], values, BOUND[case.q.dtype])
 
 
 @pytest.mark.parametrize("seed", [0, also(1), also(2)])
@@ -217,6 +223,67 @@ def test_strided_views_give_the_same_bits(run):
     results = run(strided, out=padded[:, :, 1:5, 8:136])
     assert all(map(same_bits, results, run(clean)))
     assert padded.isnan().sum() == padded.numel() - results[0].numel()
+
+
+@pytest.fixture
+def split(kernels, monkeypatch):
+    """As if the operator had chosen this kernel for every request, which lets it split keys."""
+    monkeypatch.setattr(attention_launch, "_shares", lambda _, call: {"prefill": call})
+
+    def run(case, sms, seed=0, **extra):
+        with kernels(seed, sms) as report:
+            results = case.run(**extra)
+        assert not report or report.launches[1].counts["global bytes stored"] > 0  # the merge had work
+        return results
+
+    return run
+
+
+SPLITS = {
+    "two parts of two Q tiles": ("128", 4, [2100], 70, {"sinks": True}),
+    "a last round of one item": ("64", 4, [2000, 2000, 2000], 3, {}),
+    "parts that a Q tile does not see": ("128", 10, [1700], 400, {"heads": 1, "causal": True, "window": 1200}),
+    "ragged": ("192", 10, [1500, 0, 9, 1300], [3, 2, 0, 5], {"causal": True, "sinks": True, "padding": 2}),
+    "groups that leave rows empty": ("256", 6, [1700], 45, {"heads": 3, "layout": "ragged", "softcap": 9.0}),
+    "folded rows": ("512", 6, [1700], 20, {"causal": True, "sinks": True, "layout": "dense"}),
+}
+
+
+@pytest.mark.parametrize("format, sms, lengths, tokens, options", SPLITS.values(), ids=SPLITS)
+def test_keys_split_over_idle_pairs(split, format, sms, lengths, tokens, options):
+    case = problem(format, lengths, tokens, **options)
+    case.check(*split(case, sms))
+
+
+def test_query_aimed_at_a_key_beside_a_cut_returns_its_value(split):
+    """Wherever the cuts fall, they are between tiles."""
+    case, values = aimed("128", 1665, [key for edge in range(128, 1665, 128) for key in (edge - 1, edge)])
+    out, lse = split(case, sms=10)
+    assert_rows_within(out[0], values, BOUND[case.q.dtype])
+    torch.testing.assert_close(lse, case.expected()[1], atol=LSE_BOUND, rtol=0)
+
+
+def test_zero_query_counts_each_key_of_every_part_once(split):
+    """More items than a warp has lanes, so later pairs pass over two warpfuls of them, some cut, in their first round."""
+    lengths = [1, 2000, *[0] * 29, 900, 130, *[0] * 31, 1100]
+    case = problem("128", lengths, 1)
+    case.q.zero_()
+    out, lse = split(case, sms=148)
+    case.check(out, lse)
+    torch.testing.assert_close(lse[:, 0, 0].double(), indices(lengths).double().log(), atol=1e-5, rtol=0)
+
+
+def test_split_keys_give_the_same_bits_in_any_schedule_and_output(split):
+    case = problem("128", [1700], 9)
+    case.options["block_table"][0, 40:] = -1  # the last part has no keys at all
+    results = split(case, sms=6)
+    case.check(*results)
+    assert all(map(same_bits, results, split(case, 6, seed=1, out=poisoned(1, 9, 4, 136, dtype=BF16)[..., 8:])))
+
+
+def test_a_caller_who_names_this_kernel_gets_the_same_bits_on_any_grid(run):
+    case = problem("128", [1700], 9)
+    assert all(map(same_bits, run(case), run(case, sms=8)))
 
 
 REFUSALS = {

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 import cutlass
 import cutlass.cute as cute
 import torch
-from cutlass import Float32, Int32, select_
+from cutlass import Boolean, Float32, Int32, Int64, select_
 
+from cute_kernels.kernels.merge import Splits
 from cute_kernels.kernels.prefill.config import LANES
-from cute_kernels.kernels.prefill.schedule import own_half
+from cute_kernels.kernels.prefill.schedule import Item, Row, own_half
 from cute_kernels.kernels.row_softmax import times
 from pipelines import tmem
-from pipelines.memory import SECTOR_BYTES, TensorArgument, vector
+from pipelines.memory import SECTOR_BYTES, GlobalTensor, TensorArgument, vector
 
 _COLUMNS = 64  # in registers at a time. In a folded row they are one CTA's half of a panel of V
 
@@ -27,25 +28,31 @@ class Results:
         offsets = (out.data_ptr(), *(stride * out.itemsize for stride in out.stride()[:-1]))
         return cls(out, lse, int(all(offset % SECTOR_BYTES == 0 for offset in offsets)))
 
+    def of_row(self, item: Item, row: Row, splits: Splits) -> "Results":
+        """Where one row goes: to the caller, or to the merge."""
+
+        def either(whole: GlobalTensor, split: GlobalTensor) -> GlobalTensor:
+            part = split.part((item.opens, item.worker, row.in_item))
+            address = select_(item.worker < 0, whole.part(row.index).address, part.address)
+            return GlobalTensor(whole.dtype, Int64(address), (Int64(1),))
+
+        return Results(either(self.out, splits.values), either(self.lse, splits.lse), self.whole_sectors)
+
     @cute.jit
     def store(
-        self,
-        config: cutlass.Constexpr,
-        row: cutlass.Constexpr,
-        accumulator: Int32,
-        factor: Float32,
-        lse: Float32,
+        self, config: cutlass.Constexpr, exists: Boolean, accumulator: Int32, factor: Float32, lse: Float32
     ) -> None:
+        """For the results of one row."""
         half = own_half(config)
-        if row.exists & (half == 0):
-            self.lse.store(row.index, lse)
+        if exists & (half == 0):
+            self.lse.store((0,), lse)
         for first in cutlass.range(0, config.own_channels, _COLUMNS, unroll=1):
             (values,) = tmem.load([accumulator + first], _COLUMNS)
-            if row.exists:
+            if exists:
                 rounded = times(values, factor).to(self.out.dtype).bitcast(Int32)
                 # An item without keys never wrote its accumulator, so a product with zero would not do.
                 words = [Int32(select_(factor == 0, 0, word)) for word in rounded.to_elements()]
-                out, channel = self.out.part(row.index), first * (LANES // config.rows) + half * _COLUMNS
+                out, channel = self.out, first * (LANES // config.rows) + half * _COLUMNS
                 if self.whole_sectors != 0:
                     for i in cutlass.range_constexpr(0, len(words), 8):
                         out.store_sector((channel + 2 * i,), vector(words[i : i + 8]))

@@ -46,11 +46,11 @@ def _attend(cta: cutlass.Constexpr, item: cutlass.Constexpr) -> None:
             if is_stale:
                 rescale(output, config.own_channels, factor)
 
-    factor, lse = own.finish(sink_logit(p.sinks, row.index[2], row.exists))
+    factor, lse = own.finish(sink_logit(p.sinks, row.index[2], row.exists & (item.opens != 0)))
     factor = factor * p.out_scale * _of_head(p.value_scales, item)
     weights.drain()
     tmem.fence_after_sync()
-    p.results.store(config, row, output, factor, lse)
+    p.results.of_row(item, row, p.schedule.splits).store(config, row.exists, output, factor, lse)
     tmem.fence_before_sync()
 
 
