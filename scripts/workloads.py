@@ -163,22 +163,23 @@ def _merge_states() -> object:
 def _prefill(
     dim: int, stored: torch.dtype, tokens: list[int], lengths: list[int], gap: int = 0, **options: Any
 ) -> object:
-    """Ragged queries on pages of 16, with `gap` channels between the output's rows."""
+    """On pages of 16, with `gap` channels between the output's rows. Queries are ragged, unless there is one request."""
+    pages = max(-(-max(lengths) // 16), 40)
     growth = torch.logspace(0, 1.5, 40)[:, None, None, None]  # later keys score higher, so that the softmax rescales
     k, v = (_random(40, 16, 1, dim) * growth).to(stored), _random(40, 16, 1, dim, std=9.0).to(stored)
     if stored is torch.int8:
         options |= {"k_scale": _random(40, 16, 1, 2), "v_scale": _random(40, 16, 1, 2)}
-    out = torch.zeros(sum(tokens), 2, dim + gap, dtype=torch.bfloat16)[..., :dim]
+    rows = (sum(tokens), 2) if len(tokens) > 1 else (1, *tokens, 2)
+    out = torch.zeros(*rows, dim + gap, dtype=torch.bfloat16)[..., :dim]
     return ck.attention(
-        _random(sum(tokens), 2, dim),
+        _random(*rows, dim),
         k,
         v,
-        block_table=torch.arange(40, dtype=torch.int32).expand(len(tokens), 40),
+        block_table=(torch.arange(pages, dtype=torch.int32) % 40).expand(len(tokens), pages),
         seq_lens=torch.tensor(lengths, dtype=torch.int32),
-        cu_seqlens_q=torch.tensor([0, *tokens]).cumsum(0).int(),
-        kernel="prefill",
+        cu_seqlens_q=torch.tensor([0, *tokens]).cumsum(0).int() if len(tokens) > 1 else None,
         out=out,
-        **options,
+        **{"kernel": "prefill", **options},
     )
 
 
@@ -233,7 +234,14 @@ WORKLOADS = (
     Workload("GQA decode in splits", 8, partial(_gqa_decode, 16, [0] * 130 + [900, 300], [0] * 130 + [1, 1])),
     *(
         Workload(f"{kind} prefill {name}", sms, partial(_prefill, dim, stored, **options))
-        for kind, dim, stored in (("16-bit", 64, torch.bfloat16), ("int8", 256, torch.int8))
-        for name, (sms, options) in _PREFILLS.items()
+        for kind, dim, stored, split_sms, tokens in (  # tokens for one item, and too many for the decode kernel
+            ("16-bit", 64, torch.bfloat16, 8, 140),
+            ("int8", 256, torch.int8, 4, 52),
+            ("folded", 512, torch.int8, 4, 40),
+        )
+        for name, (sms, options) in (
+            *_PREFILLS.items(),
+            ("in splits", (split_sms, {"tokens": [tokens], "lengths": [1930], "kernel": None})),
+        )
     ),
 )

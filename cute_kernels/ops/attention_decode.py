@@ -1,6 +1,7 @@
 """`attention` for a few query tokens a request, on the narrow kernel."""
 
 from collections.abc import Callable
+from fractions import Fraction
 from typing import TYPE_CHECKING
 
 import torch
@@ -33,6 +34,15 @@ def format_of(call: AttentionCall) -> "Format":
 
     k_scales, v_scales = (Scales.of(name, values) for name, values in _scales(call).items())
     return Format.separate(call.k, call.v, (k_scales, v_scales))
+
+
+def tokens_a_tile(call: AttentionCall) -> Fraction:
+    """How many tokens, with all their heads, there are to a row tile."""
+    from cute_kernels.kernels.split_kv import heads_in_tile
+
+    rows = format_of(call).max_rows
+    heads = heads_in_tile(call.group, call.max_seqlen_q if call.cu_seqlens_q is None else 1, rows)
+    return Fraction(rows // heads, call.kv_heads * -(-call.group // heads))
 
 
 def prepare(executor: Executor, call: AttentionCall) -> Callable[[], None]:

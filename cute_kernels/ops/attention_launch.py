@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 import math
-from fractions import Fraction
 from types import ModuleType
 
 from cute_kernels.ops import attention_decode, attention_prefill, checks
@@ -12,9 +11,10 @@ from cute_kernels.runtime.executor import Executor
 
 # Each has `refusal(call) -> str | None` and `prepare(executor, call) -> start`.
 KERNELS: dict[str, ModuleType] = {"decode": attention_decode, "prefill": attention_prefill}
-# By head size, how many of the decode kernel's row tiles take as long as the prefill kernel. First for each item of a
-# short request, which leaves a prefill tile part empty. Then for each SM, in a call that leaves most pairs idle.
-_BREAK_EVEN = {64: (3, 2), 128: (3, 2), 192: (3, 2), 256: (3, 1), 512: (2, 1)}
+# By head size, the decode kernel's work that takes as long as the prefill kernel. First in row tiles for each item of a
+# short request, which leaves a prefill tile part empty. Then in row tiles times keys for each SM, in a small call.
+_BREAK_EVEN = {64: (3, 2048), 128: (3, 2048), 192: (3, 2048), 256: (3, 1536), 512: (2, 1024)}
+_UNSPLIT_KEYS = 1024  # with fewer, both kernels' times fall with the keys
 
 
 def run(executor: Executor, call: AttentionCall) -> None:
@@ -59,11 +59,7 @@ def _shares(executor: Executor, call: AttentionCall) -> dict[str, AttentionCall]
 
 def _token_limits(executor: Executor, call: AttentionCall) -> tuple[int, int]:
     """The most tokens that the decode kernel takes, of one request and of a whole call."""
-    rows, (item_tiles, sm_tiles) = attention_decode.format_of(call).max_rows, _BREAK_EVEN[call.head_dim]
-    tokens_a_tile = Fraction(rows, call.kv_heads * call.group)  # of all heads
-    if call.cu_seqlens_q is not None:  # groups of heads are not cut to fill the tiles
-        tokens_a_tile = Fraction(max(rows // call.group, 1), call.kv_heads * -(-call.group // rows))
-    from cute_kernels.kernels.prefill.schedule import heads_in_box
-
-    few = item_tiles * call.heads // heads_in_box(attention_prefill.config_of(call), call.group) * tokens_a_tile
-    return max(int(few), 1), int(sm_tiles * executor.target.sms * tokens_a_tile)
+    tokens_a_tile, (item_tiles, sm_keys) = attention_decode.tokens_a_tile(call), _BREAK_EVEN[call.head_dim]
+    keys = max(min(call.max_seqlen_k, call.window or call.max_seqlen_k), _UNSPLIT_KEYS)
+    few = item_tiles * attention_prefill.head_tiles(call) * tokens_a_tile
+    return max(int(few), 1), executor.target.sms * sm_keys * tokens_a_tile // keys

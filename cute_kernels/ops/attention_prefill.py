@@ -40,6 +40,13 @@ def config_of(call: AttentionCall) -> "PrefillConfig":
     )
 
 
+def head_tiles(call: AttentionCall) -> int:
+    """The items of a short request."""
+    from cute_kernels.kernels.prefill.schedule import heads_in_box
+
+    return call.heads // heads_in_box(config_of(call), call.group)
+
+
 def prepare(executor: Executor, call: AttentionCall) -> Callable[[], None]:
     from cute_kernels.kernels import loader
     from cute_kernels.kernels.optional import OptionalTensor

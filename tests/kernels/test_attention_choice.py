@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import ptxcheck
-from cute_kernels.ops import attention_prefill
 from tests.accuracy import same_bits
 from tests.kernels.attention_cases import problem
 from tests.kernels.cases import also, indices, poisoned
@@ -21,7 +20,7 @@ from tests.kernels.launches import ONLY_IN_PTXCHECK
         ([32], 4, None, {"decode"}),
         ([33], 4, None, {"prefill"}),
         (24, 4, None, {"decode"}),
-        (25, 4, None, {"decode", "prefill"}),
+        (25, 4, None, {"prefill"}),
         (32, 4, None, {"prefill"}),
         (1, 128, None, {"decode"}),
         (96, 17, None, {"decode"}),  # the prefill kernel would take each of these heads on its own
@@ -69,24 +68,37 @@ def test_in_a_mixed_batch_each_request_gets_the_kernel_that_suits_it(kernels, pa
 
 @ONLY_IN_PTXCHECK
 @pytest.mark.parametrize(
-    ("lengths", "tokens", "split"),
+    ("lengths", "tokens", "options", "expected"),
     [
-        ([900, 70, 9], [28, 70, 1], {0, 2}),
-        also([90, 90], [40, 40], set()),
-        ([40, 900, 40], 30, {1}),
-        ([0, 0], 40, set()),
+        ([1024], 296, {}, "decode"),
+        ([8192], 37, {}, "decode merge"),
+        ([8192], 38, {}, "prefill merge"),
+        ([8192], 296, {"causal": True, "window": 1024}, "decode"),
+        ([2048], 1152, {}, "prefill"),  # 72 items nearly fill the 74 pairs
+        ([2048], 1153, {}, "prefill merge"),
+        ([2048], 1153, {"kernel": "prefill"}, "prefill"),
+        ([2048], 1153, {"causal": True, "window": 512}, "prefill"),
+        ([512], 1153, {}, "prefill"),
+        ([2048], 2048, {"causal": True}, "prefill"),  # its cheap items even out the last round
+        ([4096] * 9, 64, {"layout": "dense"}, "prefill"),
+        ([4096] * 9, 64, {}, "prefill merge"),  # only the device knows that these lengths are equal
+        ([2048] * 2, [400, 1], {}, "decode merge prefill merge"),
     ],
-    ids=["ragged", "even lengths", "dense", "no keys"],
 )
-def test_short_chunk_over_a_long_prefix_goes_to_the_kernel_that_splits_keys(monkeypatch, lengths, tokens, split):
-    case = problem(lengths, tokens, causal=True)
-    with ptxcheck.checking(sms=4):
-        case.check(*case.run())
-    monkeypatch.setattr(attention_prefill, "prepare", lambda *_: lambda: None)
-    with ptxcheck.checking(sms=4):
-        out, _ = case.run()
-    parts = out if isinstance(tokens, int) else out.split(tokens)
-    assert {request for request, part in enumerate(parts) if not part.isnan().all()} == split
+def test_a_merge_follows_the_prefill_kernel_only_where_it_may_pay(lengths, tokens, options, expected):
+    case = problem(lengths, tokens, heads=32, kv_heads=8, **options)
+    with ptxcheck.checking(execute=False) as report:
+        case.run()
+    names = (launch.kernel.removeprefix("attention_").removesuffix("_splits") for launch in report.launches)
+    assert " ".join(names) == expected
+
+
+def test_mixed_batch_in_which_both_kernels_split_keys(kernels):
+    case = problem([1700, 70, 900], [28, 70, 1], causal=True, sinks=True)
+    with kernels(sms=6) as report:
+        results = case.run()
+    case.check(*results)
+    assert not report or [launch.counts["global bytes stored"] > 0 for launch in report.launches] == [True] * 4
 
 
 @pytest.mark.parametrize("hint", [0, 1, 17, 10**6])

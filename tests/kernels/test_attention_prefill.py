@@ -264,7 +264,7 @@ def test_query_aimed_at_a_key_beside_a_cut_returns_its_value(split):
 
 
 def test_zero_query_counts_each_key_of_every_part_once(split):
-    """More items than a warp has lanes, so later pairs pass over two warpfuls of them, some cut, in their first round."""
+    """Later pairs pass over two warpfuls of items, some of them cut, before their first."""
     lengths = [1, 2000, *[0] * 29, 900, 130, *[0] * 31, 1100]
     case = problem("128", lengths, 1)
     case.q.zero_()

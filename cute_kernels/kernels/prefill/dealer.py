@@ -61,12 +61,12 @@ class Dealer:
             cost, (coming,) = coming, from_lane((lane + 1) & 31, costs)
             pair, is_cut = self._give(cost)
             if is_cut | (pair == _own_pair()):  # every planner passes every item, so the usual way is kept short
-                (opener,), first = self.cuts.get(), Int32(0)
-                while first < cost:
+                (opener,), first, more = self.cuts.get(), Int32(0), Boolean(True)
+                while more:
                     (worker,), end = self.cuts.get(), Int32(select_(is_cut, first + self.room.get()[0], cost))
                     if pair == _own_pair():
                         keep(lane, Part(first, end, Int32(select_(end - first == cost, -1, worker))))
-                    first = end
+                    first, more = end, is_cut
                     if is_cut:
                         self.cuts.set(worker + 1)
                         pair, is_cut = self._give(cost - first)

@@ -24,6 +24,7 @@ from cute_kernels.runtime.signature import MAX_LENGTH
 from pipelines import mma
 from pipelines.integers import ceil_divide, divide
 from pipelines.loops import nonempty_range, plain_range
+from pipelines.memory import Registers
 from pipelines.reduce import running_sums, warp_sum
 
 _SPARE = 2  # key tiles above the even share. Smaller parts are not worth their partial results
@@ -35,7 +36,6 @@ def plan(cta: cutlass.Constexpr) -> None:
     schedule, lane = cta.p.schedule, cute.arch.lane_idx()
     queries, level = schedule.queries.surveyed(schedule.keys), Int32(0)
     if schedule.splits_keys != 0:
-        _clear_records(schedule)
         level = _level(schedule, queries)
     dealer = Dealer.start(schedule.pairs, level)
     for first_request in nonempty_range(0, queries.spans, 32):
@@ -48,17 +48,21 @@ def plan(cta: cutlass.Constexpr) -> None:
             keep, announce = partial(_keep, cta, item_of), partial(_announce, schedule, item_of)
             dealer.deal(cutlass.min(total - first, 32), item_of(lane).cost, keep, announce)
     cta.items.close()
+    if (cute.arch.block_idx()[0] == 0) & (lane == 0):  # the other workers continue no item
+        schedule.splits.announce(Int32(0), None)
+        for worker in plain_range(dealer.cuts.get()[0] + 1, schedule.splits_keys * schedule.pairs + 1):
+            schedule.splits.announce(worker, None)
 
 
-@cute.jit
-def _level(schedule: cutlass.Constexpr, queries: cutlass.Constexpr[Queries]) -> Int32:
+def _level(schedule: Schedule, queries: Queries) -> Int32:
     """A pair's even share of the work. A request's middle item stands for all of them: an error costs only time."""
-    work = Float32(0)
-    for first in cutlass.range(0, queries.spans, 32, unroll=1):
+    work = Registers.holding(Float32(0))
+    for first in nonempty_range(0, queries.spans, 32):
         span, keys = queries.request(schedule.keys, first + cute.arch.lane_idx())
         token_tiles = ceil_divide(span.count, schedule.item_tokens)
-        work += Float32(token_tiles) * Float32(_item(schedule, span, keys, token_tiles >> 1, Int32(0)).cost)
-    share = warp_sum(work) * Float32(schedule.head_tiles.value) * cute.arch.rcp_approx(Float32(schedule.pairs))
+        middle = _item(schedule, span, keys, token_tiles >> 1, Int32(0))
+        work.set(work.get()[0] + Float32(token_tiles) * Float32(middle.cost))
+    share = warp_sum(*work.get()) * Float32(schedule.head_tiles.value) * cute.arch.rcp_approx(Float32(schedule.pairs))
     return Int32(cutlass.min(share, Float32(MAX_LENGTH))) + _SPARE
 
 
@@ -105,15 +109,9 @@ def _start(cta: Cta, item: Item) -> None:
     cta.query.to_pass.skip()
 
 
-def _clear_records(schedule: Schedule) -> None:
-    """The first CTA writes all the records for the merge."""
-    for worker in plain_range(cute.arch.lane_idx(), (schedule.pairs + 1) * Int32(cute.arch.block_idx()[0] == 0), 32):
-        schedule.splits.announce(worker, None)
-    cute.arch.sync_warp()
-
-
 def _announce(schedule: Schedule, item_of: Callable[[Int32], Item], lane: Int32, first: Int32, last: Int32) -> None:
     item, heads = item_of(lane), schedule.box_heads
     rows = (item.tokens * heads, heads, heads, item.batch, item.first_token, item.first_head)
-    for worker in plain_range(first + 1 + cute.arch.lane_idx(), last + 1, 32):
-        schedule.splits.announce(worker, Record(worker - first, last - first + 1, *rows))
+    with cute.arch.elect_one():
+        for worker in plain_range(first + 1, last + 1):
+            schedule.splits.announce(worker, Record(worker - first, last - first + 1, *rows))
