@@ -163,7 +163,7 @@ def _merge_states() -> object:
 def _prefill(
     dim: int, stored: torch.dtype, tokens: list[int], lengths: list[int], gap: int = 0, **options: Any
 ) -> object:
-    """On pages of 16, with `gap` channels between the output's rows. Queries are ragged, unless there is one request."""
+    """On pages of 16, with `gap` channels between the output's rows. Several requests are ragged."""
     pages = max(-(-max(lengths) // 16), 40)
     growth = torch.logspace(0, 1.5, 40)[:, None, None, None]  # later keys score higher, so that the softmax rescales
     k, v = (_random(40, 16, 1, dim) * growth).to(stored), _random(40, 16, 1, dim, std=9.0).to(stored)

@@ -316,9 +316,9 @@ def test_fully_masked_tiles_cost_nothing(window, tiles):
     assert launch.counts["MMA multiply-adds"] == tiles * 2 * 256 * 128 * 128
 
 
-@ONLY_IN_PTXCHECK
-def test_pairs_get_equal_shares_of_causal_work(monkeypatch):
-    """The items see 1 to 6 key tiles. Dealt in turn, they would give the pairs 9, 7 and 5."""
+@pytest.fixture
+def tiles(monkeypatch):
+    """For each cluster that runs, the key tiles of D 256 that it multiplies."""
     tiles, add = [], Tally.add
 
     def spy(tally, cluster):
@@ -327,8 +327,21 @@ def test_pairs_get_equal_shares_of_causal_work(monkeypatch):
         tiles.append((tally.total()["MMA multiply-adds"] - before) / (2 * 256 * 128 * 256))
 
     monkeypatch.setattr(Tally, "add", spy)
+    return tiles
+
+
+@ONLY_IN_PTXCHECK
+def test_pairs_get_equal_shares_of_causal_work(tiles):
+    """The items see 1 to 6 key tiles. Dealt in turn, they would give the pairs 9, 7 and 5."""
     counted(problem("256", [768], 768, heads=2, causal=True), sms=6)
     assert tiles == [7, 7, 7]
+
+
+@ONLY_IN_PTXCHECK
+def test_pairs_share_the_item_of_a_last_round(split, tiles):
+    """Whole items would give the pairs 28, 14 and 14."""
+    split(problem("256", [1792] * 4, 1), sms=6)
+    assert tiles[:3] == [20, 20, 16]
 
 
 def random_format(seed):
@@ -372,6 +385,17 @@ def random_call(seed, format):
 def test_random_calls(run, draw):
     case, sms = random_call(draw, list(FORMATS.values())[draw % len(FORMATS)])
     case.check(*run(case, draw, sms))
+
+
+@pytest.mark.parametrize("draw", [0, *map(also, range(1, 10))])
+def test_random_calls_that_split_keys(split, draw):
+    random = Random(draw)
+    lengths = [random.randrange(2200, 2600), *(random.choice([0, random.randrange(1200)]) for _ in range(3))]
+    tokens = [random.randrange(1, 150) for _ in lengths]
+    random.shuffle(lengths)
+    options = {"causal": draw % 2 == 0, "window": 2100 if draw % 4 == 0 else None, "sinks": draw % 3 == 0}
+    case = problem("128", lengths, tokens, heads=random.choice([1, 3, 4]), seed=draw, **options)
+    case.check(*split(case, random.choice([14, 24, 148]), draw))
 
 
 @pytest.mark.full

@@ -27,8 +27,6 @@ from pipelines.loops import nonempty_range, plain_range
 from pipelines.memory import Registers
 from pipelines.reduce import running_sums, warp_sum
 
-_SPARE = 2  # key tiles above the even share. Smaller parts are not worth their partial results
-
 
 @cute.jit
 def plan(cta: cutlass.Constexpr) -> None:
@@ -61,9 +59,11 @@ def _level(schedule: Schedule, queries: Queries) -> Int32:
         span, keys = queries.request(schedule.keys, first + cute.arch.lane_idx())
         token_tiles = ceil_divide(span.count, schedule.item_tokens)
         middle = _item(schedule, span, keys, token_tiles >> 1, Int32(0))
-        work.set(work.get()[0] + Float32(token_tiles) * Float32(middle.cost))
+        # A causal mask's costs rise in steps. Too low a level would leave the last item no room, and so whole.
+        cost = Float32(middle.cost) + 0.5 * Float32(schedule.mask.causal)
+        work.set(work.get()[0] + Float32(token_tiles) * cost)
     share = warp_sum(*work.get()) * Float32(schedule.head_tiles.value) * cute.arch.rcp_approx(Float32(schedule.pairs))
-    return Int32(cutlass.min(share, Float32(MAX_LENGTH))) + _SPARE
+    return Int32(cutlass.min(share, Float32(MAX_LENGTH))) + 1
 
 
 def _lanes_item(schedule: Schedule, span: Span, keys: Sequence, ends: Int32, owners: Int32, lane: Int32) -> Item:
