@@ -13,7 +13,7 @@ from cute_kernels.runtime.executor import Executor
 KERNELS: dict[str, ModuleType] = {"decode": attention_decode, "prefill": attention_prefill}
 # By head size, the decode kernel's work that takes as long as the prefill kernel. First in row tiles for each item of a
 # short request, which leaves a prefill tile part empty. Then in row tiles times keys for each SM, in a small call.
-_BREAK_EVEN = {64: (3, 2048), 128: (3, 2048), 192: (3, 2048), 256: (3, 1536), 512: (2, 1024)}
+_BREAK_EVEN = {64: (3, 1792), 128: (3, 1792), 192: (3, 1792), 256: (3, 1024), 512: (2, 1024)}
 _UNSPLIT_KEYS = 1024  # with fewer, both kernels' times fall with the keys
 
 

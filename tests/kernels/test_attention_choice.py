@@ -17,8 +17,8 @@ from tests.kernels.launches import ONLY_IN_PTXCHECK
     ("tokens", "heads", "hint", "expected"),
     [
         (1, 4, None, {"decode"}),
-        ([32], 4, None, {"decode"}),
-        ([33], 4, None, {"prefill"}),
+        ([28], 4, None, {"decode"}),
+        ([29], 4, None, {"prefill"}),
         (24, 4, None, {"decode"}),
         (25, 4, None, {"prefill"}),
         (32, 4, None, {"prefill"}),
@@ -44,7 +44,7 @@ def test_which_kernels_start(launches, tokens, heads, hint, expected):
 
 
 @ONLY_IN_PTXCHECK
-@pytest.mark.parametrize(("tokens", "expected"), [(16, "attention_decode"), (17, "attention_prefill")])
+@pytest.mark.parametrize(("tokens", "expected"), [(14, "attention_decode"), (15, "attention_prefill")])
 def test_fine_scales_halve_the_decode_kernels_tile_and_so_its_share(launches, tokens, expected):
     with ptxcheck.checking(sms=2):
         problem([120], tokens, heads=4, scales=32).run()
@@ -70,10 +70,10 @@ def test_in_a_mixed_batch_each_request_gets_the_kernel_that_suits_it(kernels, pa
 @pytest.mark.parametrize(
     ("lengths", "tokens", "options", "expected"),
     [
-        ([1024], 296, {}, "decode"),
-        ([8192], 37, {}, "decode merge"),
-        ([8192], 38, {}, "prefill merge"),
-        ([8192], 296, {"causal": True, "window": 1024}, "decode"),
+        ([1024], 259, {}, "decode merge"),
+        ([8192], 32, {}, "decode merge"),
+        ([8192], 33, {}, "prefill merge"),
+        ([8192], 259, {"causal": True, "window": 1024}, "decode merge"),
         ([2048], 1152, {}, "prefill"),  # 72 items nearly fill the 74 pairs
         ([2048], 1153, {}, "prefill merge"),
         ([2048], 1153, {"kernel": "prefill"}, "prefill"),

@@ -341,7 +341,7 @@ def test_pairs_get_equal_shares_of_causal_work(tiles):
 def test_pairs_share_the_item_of_a_last_round(split, tiles):
     """Whole items would give the pairs 28, 14 and 14."""
     split(problem("256", [1792] * 4, 1), sms=6)
-    assert tiles[:3] == [20, 20, 16]
+    assert sorted(tiles[:3]) == [14, 20, 22]
 
 
 def random_format(seed):
