@@ -9,7 +9,7 @@ from typing import Any
 import cutlass
 import cutlass.cute as cute
 import torch
-from cutlass import Boolean, Float32, Int32, Vector, select_
+from cutlass import Boolean, Float32, Int32, Int64, Vector, select_
 
 from cute_kernels.kernels.softmax import LOG2_E, NO_KEY_YET, exp2, log2
 from cute_kernels.runtime.executor import Executor
@@ -17,7 +17,7 @@ from cute_kernels.runtime.launch import Launch
 from pipelines import pdl
 from pipelines.integers import divide
 from pipelines.loops import plain_range
-from pipelines.memory import Registers, TensorArgument, vector
+from pipelines.memory import GlobalTensor, Registers, TensorArgument, vector
 
 State = tuple[Float32, Vector]
 _THREADS, _BLOCKS_PER_SM = 256, 4
@@ -75,6 +75,31 @@ class Splits:
         """One thread of each worker calls this, with None and then perhaps with a record."""
         words = [Int32(0)] * _RECORD_WORDS if record is None else list(vars(record).values())
         self.records.store((worker, 0), vector(words))
+
+    def destination(
+        self, is_whole: Boolean, out: GlobalTensor, lse: GlobalTensor, index: tuple[Int32, ...], part: tuple[Int32, ...]
+    ) -> tuple[GlobalTensor, GlobalTensor]:
+        """Where one row's channels and LSE go: to `index` in the caller's tensors, or to `part` in these."""
+
+        def either(whole: GlobalTensor, split: GlobalTensor) -> GlobalTensor:
+            address = select_(is_whole, whole.part(index).address, split.part(part).address)
+            return GlobalTensor(whole.dtype, Int64(address), (Int64(1),))
+
+        return either(out, self.values), either(lse, self.lse)
+
+    def with_merge(
+        self, executor: Executor, attend: Callable[[], None], out: torch.Tensor, lse: torch.Tensor, may_split: bool
+    ) -> Callable[[], None]:
+        """The call that starts a prepared attention kernel, and then the merge if keys may be split."""
+        # Prepared even when this call has no use for it, so that a warm-up at one batch size covers them all.
+        merge = self.prepare_merge(executor, out, lse)
+
+        def start() -> None:
+            attend()
+            if may_split:
+                merge()
+
+        return start
 
     def prepare_merge(self, executor: Executor, out: torch.Tensor, lse: torch.Tensor) -> Callable[[], None]:
         """In one wave of CTAs, since a second would wait out every latency again."""

@@ -15,7 +15,7 @@ from functools import partial, reduce
 import cutlass
 import cutlass.cute as cute
 import torch
-from cutlass import Boolean, Int32, Int64, select_
+from cutlass import Boolean, Int32, select_
 
 from cute_kernels.kernels.items import Items
 from cute_kernels.kernels.merge import Record, Splits
@@ -151,16 +151,8 @@ class Schedule:
     def with_merge(
         self, executor: Executor, attend: Callable[[], None], out: torch.Tensor, lse: torch.Tensor
     ) -> Callable[[], None]:
-        """The call that starts the prepared attention kernel, and then the merge if any keys may be split."""
-        # Prepared even when this call has no use for it, so that a warm-up at one batch size covers them all.
-        merge = self.splits.prepare_merge(executor, out, lse)
-
-        def start() -> None:
-            attend()
-            if self.teams > 1 and self.keys.max_length > 1 << self.key_shift:
-                merge()
-
-        return start
+        may_split = self.teams > 1 and self.keys.max_length > 1 << self.key_shift
+        return self.splits.with_merge(executor, attend, out, lse, may_split)
 
     @property
     def worker(self) -> Int32:
@@ -170,13 +162,8 @@ class Schedule:
         self, item: Item, row: Int32, out: GlobalTensor, lse: GlobalTensor
     ) -> tuple[Boolean, GlobalTensor, GlobalTensor]:
         """Whether the item has such a row, and where its channels and its LSE go: to the caller, or to the merge."""
-        (index, exists), part = self.row(item, row), (item.opens, self.worker, row)
-
-        def either(whole: GlobalTensor, split: GlobalTensor) -> GlobalTensor:
-            address = select_(item.is_whole, whole.part(index).address, split.part(part).address)
-            return GlobalTensor(whole.dtype, Int64(address), (Int64(1),))
-
-        return exists, either(out, self.splits.values), either(lse, self.splits.lse)
+        index, exists = self.row(item, row)
+        return exists, *self.splits.destination(item.is_whole, out, lse, index, (item.opens, self.worker, row))
 
     def row(self, item: Item, row: Int32) -> tuple[tuple[Int32, Int32, Int32], Boolean]:
         """A tile row's index in Q, and whether the item has such a row."""
@@ -198,7 +185,7 @@ class Schedule:
 
     def for_each_item(self, work: Callable[[Item], None]) -> None:
         """One warp of each CTA calls this. It also tells the merge which unit the worker continues, if any."""
-        replace(self, queries=self.queries.surveyed(self.keys))._for_each_item(work)
+        replace(self, queries=self.queries.surveyed())._for_each_item(work)
 
     @cute.jit
     def _for_each_item(self, work: cutlass.Constexpr[Callable[[Item], None]]) -> None:

@@ -42,7 +42,7 @@ class AttentionCall:
     sinks: torch.Tensor | None  # [heads]
     max_seqlen_q: int  # for ragged queries a hint, on which no result may depend
     kernel: str | None  # the caller's choice. With "prefill" no keys are split, so bits do not depend on the batch
-    share: tuple[int, int] | None = None  # if both kernels start, the `few` and `spare` of paging.Share
+    share: tuple[int, ...] = ()  # if both kernels start, the least and the most tokens of a request that this one takes
 
     @property
     def requests(self) -> int:

@@ -60,7 +60,7 @@ def prepare(executor: Executor, call: AttentionCall) -> Callable[[], None]:
         q={"q": call.q},
         cache={"k": call.k, "v": call.v},
         scales=_scales(call) if format.scales else {},
-        queries=Queries.of(executor, call.q, call.cu_seqlens_q, Share.of(True, call.share)),
+        queries=Queries.of(executor, call.q, call.cu_seqlens_q, Share(*call.share)),
         keys=Keys.of(executor, call.k, call.block_table, call.seq_lens, call.cu_seqlens_k, BOX_ROWS),
         mask=Mask.of(call.causal, call.window),
         logits=Logits.of(call.softmax_scale, call.softcap),

@@ -48,12 +48,15 @@ def _prepare_variants(executor: Executor, call: AttentionCall, able: list[str]) 
 
 def _shares(executor: Executor, call: AttentionCall) -> dict[str, AttentionCall]:
     """The kernels to launch for a call that both can take, each with its share of the requests."""
-    few, spare = _token_limits(executor, call)
-    if call.max_seqlen_q <= few or call.q.shape[0] * call.q.shape[1] <= spare:
+    few, small_call = _token_limits(executor, call)
+    if call.max_seqlen_q <= few or call.q.shape[0] * call.q.shape[1] <= small_call:
         return {"decode": call}
     if call.requests > 1 and call.cu_seqlens_q is not None:
         # Only the device knows the lengths, so both kernels start and each passes over the other's requests.
-        return dict.fromkeys(KERNELS, dataclasses.replace(call, share=(few, 0), max_seqlen_q=few))
+        return {
+            "decode": dataclasses.replace(call, share=(0, few), max_seqlen_q=few),
+            "prefill": dataclasses.replace(call, share=(few + 1, call.q.shape[1])),
+        }
     return {"prefill": call}
 
 

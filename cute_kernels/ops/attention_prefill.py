@@ -60,7 +60,7 @@ def prepare(executor: Executor, call: AttentionCall) -> Callable[[], None]:
     from cute_kernels.kernels.softmax import Logits, Mask
 
     config, mask = config_of(call), Mask.of(call.causal, call.window)
-    queries = Queries.of(executor, call.q, call.cu_seqlens_q, Share.of(False, call.share))
+    queries = Queries.of(executor, call.q, call.cu_seqlens_q, Share(*call.share))
     keys = Keys.of(executor, call.k, call.block_table, call.seq_lens, call.cu_seqlens_k, BLOCK_KEYS)
     schedule = Schedule.plan(executor, config, queries, keys, mask, call.out, call.group, call.kernel is None)
     k, v = (loader.Source.of(loader.Way.BOXES, loader.rows_of(cache)) for cache in (call.k, call.v))
@@ -77,15 +77,7 @@ def prepare(executor: Executor, call: AttentionCall) -> Callable[[], None]:
         schedule=schedule,
         results=Results.of(call.out, call.lse),
     )
-    # Prepared even when this call has no use for it, so that a warm-up at one batch size covers them all.
-    merge = schedule.splits.prepare_merge(executor, call.out, call.lse)
-
-    def start() -> None:
-        attend()
-        if schedule.splits_keys:
-            merge()
-
-    return start
+    return schedule.splits.with_merge(executor, attend, call.out, call.lse, bool(schedule.splits_keys))
 
 
 def _folded(scale: Scale | None) -> torch.Tensor | None:

@@ -32,7 +32,7 @@ from pipelines.reduce import running_sums, warp_sum
 def plan(cta: cutlass.Constexpr) -> None:
     """The lanes read 32 requests at a time, and then make 32 of their items at a time."""
     schedule, lane = cta.p.schedule, cute.arch.lane_idx()
-    queries, level = schedule.queries.surveyed(schedule.keys), Int32(0)
+    queries, level = schedule.queries.surveyed(), Int32(0)
     if schedule.splits_keys != 0:
         level = _level(schedule, queries)
     dealer = Dealer.start(schedule.pairs, level)

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 import cutlass
 import cutlass.cute as cute
 import torch
-from cutlass import Boolean, Float32, Int32, Int64, select_
+from cutlass import Boolean, Float32, Int32, select_
 
 from cute_kernels.kernels.merge import Splits
 from cute_kernels.kernels.prefill.config import LANES
 from cute_kernels.kernels.prefill.schedule import Item, Row, own_half
 from cute_kernels.kernels.row_softmax import times
 from pipelines import tmem
-from pipelines.memory import SECTOR_BYTES, GlobalTensor, TensorArgument, vector
+from pipelines.memory import SECTOR_BYTES, TensorArgument, vector
 
 _COLUMNS = 64  # in registers at a time. In a folded row they are one CTA's half of a panel of V
 
@@ -29,14 +29,8 @@ class Results:
         return cls(out, lse, int(all(offset % SECTOR_BYTES == 0 for offset in offsets)))
 
     def of_row(self, item: Item, row: Row, splits: Splits) -> "Results":
-        """Where one row goes: to the caller, or to the merge."""
-
-        def either(whole: GlobalTensor, split: GlobalTensor) -> GlobalTensor:
-            part = split.part((item.opens, item.worker, row.in_item))
-            address = select_(item.worker < 0, whole.part(row.index).address, part.address)
-            return GlobalTensor(whole.dtype, Int64(address), (Int64(1),))
-
-        return Results(either(self.out, splits.values), either(self.lse, splits.lse), self.whole_sectors)
+        part = (item.opens, item.worker, row.in_item)
+        return Results(*splits.destination(item.worker < 0, self.out, self.lse, row.index, part), self.whole_sectors)
 
     @cute.jit
     def store(
