@@ -50,6 +50,7 @@ def _smoothed(device: Device, *, tokens: int, heads: int) -> Problem:
 
 
 _mla, _gqa, _prolog, _output, _glm = (kind.random for kind in (MlaDecode, Attention, MlaProlog, MlaOutput, GlmQkv))
+_prefilled = partial(Series, _gqa, sample_sms=8)  # two SMs would miss the merge of the prefill kernel's parts
 _FP8 = {"format": "fp8", "dtype": torch.float8_e4m3fn}
 # Neighbouring sizes lie on the two sides of a change of kernel, of tile, or of the number of waves.
 SERIES = {
@@ -57,16 +58,15 @@ SERIES = {
     "mla-keys": Series(_mla, {"batch": 16, "heads": 16}, "keys", (128, 129, 8192)),
     "mla-heads": Series(_mla, {"batch": 37, "keys": 8192}, "heads", (4, 16, 17, 32, 33, 64, 65, 128, 129)),
     "mla-tokens": Series(_mla, {"batch": 37, "heads": 16, "keys": 2048}, "tokens", (1, 4, 5, 8, 9, 10)),
-    "mla-e4m3": Series(_mla, {"batch": 37, "keys": 8192, **_FP8}, "heads", (32, 33, 64, 128)),
-    "gqa-batch": Series(_gqa, {"tokens": 64, "keys": 4096}, "batch", (1, 4, 5, 9, 10)),
+    "mla-e4m3": Series(_mla, {"batch": 37, "keys": 8192, **_FP8}, "heads", (32, 33, 64, 128, 129)),
+    "mla-bf16": Series(_mla, {"batch": 37, "keys": 4096, "format": "auto"}, "heads", (64, 65, 128, 129)),
     "gqa-keys": Series(_gqa, {"batch": 1, "tokens": 1}, "keys", (128, 129, 65536)),
     "gqa-heads": Series(_gqa, {"batch": 18, "tokens": 4, "keys": 2048}, "heads", (8, 32, 40, 64, 72, 128, 136)),
-    "gqa-tokens": Series(_gqa, {"batch": 18, "keys": 2048}, "tokens", (1, 8, 9, 16, 17, 24, 25, 64, 65)),
-    "gqa-fine": Series(_gqa, {"batch": 18, "keys": 1024, "group": 32}, "tokens", (12, 13)),
-    "gqa-17-heads": Series(_gqa, {"batch": 17, "keys": 1024, "heads": 17, "kv_heads": 1}, "tokens", (4, 96, 97)),
-    # Two SMs would see only the request's last, short item.
-    "gqa-chunk": Series(_gqa, {"batch": 1, "keys": 2048}, "tokens", (1, 296, 297), sample_sms=8),
-    "gqa-prompt": Series(_gqa, {"batch": 1, "keys": 2048}, "tokens", (384, 1152, 1153)),
+    "gqa-batch": _prefilled({"tokens": 64, "keys": 4096}, "batch", (1, 2, 4, 5, 9, 10)),
+    "gqa-tokens": _prefilled({"batch": 18, "keys": 2048}, "tokens", (1, 8, 9, 16, 17, 24, 25, 64, 65)),
+    "gqa-fine": _prefilled({"batch": 18, "keys": 1024, "group": 32}, "tokens", (12, 13)),
+    "gqa-17-heads": _prefilled({"batch": 17, "keys": 1024, "heads": 17, "kv_heads": 1}, "tokens", (4, 96, 97)),
+    "gqa-prompt": _prefilled({"batch": 1, "keys": 2048}, "tokens", (1, 129, 130, 384, 1152, 1153)),
     "prolog-heads": Series(_prolog, {"tokens": 8}, "heads", (4, 32, 33, 74, 75)),
     "prolog-tokens": Series(_prolog, {"heads": 128}, "tokens", (8, 64, 65, 128, 129, 256, 257)),
     "prolog-tp8": Series(_prolog, {"heads": 16}, "tokens", (1, 32, 33, 64, 65, 256, 257, 512, 513)),
@@ -78,14 +78,8 @@ SERIES = {
     "glm-tp8": Series(_glm, {"heads": 12}, "tokens", (1, 8, 9, 32, 33, 128, 129, 512)),
     "glm-tokens": Series(_glm, {"heads": 96, "kv_heads": 8}, "tokens", (8, 32, 33)),
 }
-# The cliffs that docs/scaling.md explains, each with the factor between its two times that it may not pass.
-KNOWN = {
-    ("mla-heads", 128, 129): 2.0,
-    ("gqa-batch", 9, 10): 1.9,
-    ("gqa-prompt", 1152, 1153): 1.6,
-    ("prolog-tokens", 256, 257): 1.8,
-    ("glm-tokens", 32, 33): 1.65,
-}
+# The steps to a second tile that docs/scaling.md explains, each with the factor between its times that it may not pass.
+KNOWN = {("mla-e4m3", 128, 129): 1.85, ("mla-bf16", 128, 129): 1.85, ("gqa-tokens", 64, 65): 1.6}
 
 
 def cliffs(times: Mapping[int, float]) -> dict[tuple[int, int], float]:

@@ -24,12 +24,12 @@ def test_each_known_cliff_lies_between_points_of_its_series():
     assert all({small, large} <= set(sweep.SERIES[name].sizes) for name, small, large in sweep.KNOWN)
 
 
-@pytest.mark.parametrize(("beyond", "step", "fails"), [(9, 1.8, False), (9, 2.5, True), (4, 2.5, True)])
+@pytest.mark.parametrize(("beyond", "step", "fails"), [(128, 1.8, False), (128, 2.5, True), (32, 1.8, True)])
 def test_a_cliff_fails_the_sweep_unless_it_is_known_and_no_larger(monkeypatch, capsys, beyond, step, fails):
-    monkeypatch.setattr("sys.argv", ["sweep", "gqa-batch"])
+    monkeypatch.setattr("sys.argv", ["sweep", "mla-e4m3"])
     monkeypatch.setattr(sweep.Series, "time", lambda _, size: step if size > beyond else 1)
     if fails:
-        with pytest.raises(SystemExit, match=f"gqa-batch, {beyond} to {beyond + 1}"):
+        with pytest.raises(SystemExit, match=f"mla-e4m3, {beyond} to {beyond + 1}"):
             sweep.main()
     else:
         sweep.main()

@@ -126,8 +126,11 @@ class Schedule:
         splits_keys = may_split and pairs > 1 and _gain(queries, keys, mask, item_tokens, items / pairs) > _MERGE_COST
         workers = pairs + 1 if splits_keys else 1
         splits = Splits.allocate(executor, workers, 1, item_tokens * box_heads, out.shape[3], out.dtype)
-        sizes = (box_heads, box_tokens, *map(Divisor.of, (group, item_tokens, head_tiles)))
-        return cls(queries, keys, mask, *sizes, pairs if splits_keys else min(pairs, items), int(splits_keys), splits)
+        by_group, by_tokens, by_tiles = map(Divisor.of, (group, item_tokens, head_tiles))
+        used = pairs if splits_keys else min(pairs, items)
+        return cls(
+            queries, keys, mask, box_heads, box_tokens, by_group, by_tokens, by_tiles, used, int(splits_keys), splits
+        )
 
     def first_token(self, query_tile: int | Int32, rank: int | Int32) -> Int32:
         """Of one CTA's box, counted from its item's first."""
