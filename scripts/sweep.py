@@ -78,8 +78,13 @@ SERIES = {
     "glm-tp8": Series(_glm, {"heads": 12}, "tokens", (1, 8, 9, 32, 33, 128, 129, 512)),
     "glm-tokens": Series(_glm, {"heads": 96, "kv_heads": 8}, "tokens", (8, 32, 33)),
 }
-# The steps to a second tile that docs/scaling.md explains, each with the factor between its times that it may not pass.
-KNOWN = {("mla-e4m3", 128, 129): 1.85, ("mla-bf16", 128, 129): 1.85, ("gqa-tokens", 64, 65): 1.6}
+# The steps that docs/scaling.md explains, each with the factor between its two times that it may not pass.
+KNOWN = {
+    ("mla-e4m3", 128, 129): 1.85,
+    ("mla-bf16", 128, 129): 1.85,
+    ("gqa-tokens", 64, 65): 1.6,
+    ("prolog-smoothed", 32, 33): 1.2,
+}
 
 
 def cliffs(times: Mapping[int, float]) -> dict[tuple[int, int], float]:

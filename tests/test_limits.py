@@ -60,9 +60,9 @@ def sparse_mla(tokens=1, heads=16, keys=2048, slots=2**20):
     return ck.sparse_mla(*mla((tokens,), heads, slots), indices, softmax_scale=0.1, return_lse=True)
 
 
-def attention(requests=1, tokens=1, heads=64, kv_heads=8, keys=4096, slots=2**20, page=16):
-    (leading, table), cache = paged(requests, tokens, keys, page), meta(slots // page, page, kv_heads, 128, dtype=E4M3)
-    return ck.attention(meta(*leading, heads, 128), cache, cache, **table, causal=True, return_lse=True)
+def attention(requests=1, tokens=1, heads=64, kv_heads=8, keys=4096, slots=2**20, page=16, dim=128):
+    (leading, table), cache = paged(requests, tokens, keys, page), meta(slots // page, page, kv_heads, dim, dtype=E4M3)
+    return ck.attention(meta(*leading, heads, dim), cache, cache, **table, causal=True, return_lse=True)
 
 
 def named(rows):
@@ -89,6 +89,11 @@ def named(rows):
 )
 def test_sizes_beyond_any_engines_are_taken_with_little_scratch(call, sizes):
     assert scratch_of(call, **sizes) <= 24 * MIB
+
+
+@pytest.mark.parametrize("kv_heads", [1, 8])
+def test_the_most_scratch_is_that_of_both_attention_kernels_at_the_largest_head(kv_heads):
+    assert 24 * MIB < scratch_of(attention, requests=8, tokens=512, heads=32, kv_heads=kv_heads, dim=512) < 29 * MIB
 
 
 @pytest.mark.parametrize(

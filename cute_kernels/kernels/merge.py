@@ -72,7 +72,7 @@ class Splits:
         return cls(values, lse, executor.empty((teams * team_size, _RECORD_WORDS), torch.int32), team_size)
 
     def announce(self, worker: Int32, record: Record | None) -> None:
-        """One thread of each worker calls this, with None and then perhaps with a record."""
+        """One thread calls this for each worker, in every launch. A later call replaces an earlier one."""
         words = [Int32(0)] * _RECORD_WORDS if record is None else list(vars(record).values())
         self.records.store((worker, 0), vector(words))
 

@@ -41,7 +41,7 @@ class AttentionCall:
     softcap: float | None
     sinks: torch.Tensor | None  # [heads]
     max_seqlen_q: int  # for ragged queries a hint, on which no result may depend
-    kernel: str | None  # the caller's choice. With "prefill" no keys are split, so bits do not depend on the batch
+    kernel: str | None  # the caller's choice. With "prefill" no keys are split
     share: tuple[int, ...] = ()  # if both kernels start, the least and the most tokens of a request that this one takes
 
     @property
