@@ -12,7 +12,7 @@ from tests.witnesses.coverage import witnessed
 
 # The kinds of finding that the manual lists. Any other witness must have none.
 FINDINGS = {
-    r"matmul|tma-pair|roles|across-ctas-in-role": {"race"},
+    r"matmul|tma-pair|commit-multicast|roles|across-ctas-in-role": {"race"},
     r"flashinfer": {"race", "mbarrier", "lifetime", "tmem"},
 }
 
