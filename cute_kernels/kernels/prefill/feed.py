@@ -21,7 +21,7 @@ from cute_kernels.kernels.paging import Keys, Place
 from cute_kernels.kernels.prefill.config import BLOCK_KEYS, CONVERTER_WARPS, KEYS, Cut, PrefillConfig
 from cute_kernels.kernels.prefill.schedule import Item
 from pipelines.barriers import BarrierPool
-from pipelines.integers import divide
+from pipelines.integers import clamp, divide
 from pipelines.loops import nonempty_range
 from pipelines.memory import TensorArgument, element_type
 from pipelines.ring import Mma, Relay, Ring, Tma, Warps
@@ -108,7 +108,9 @@ class Feed:
         return [self._corner(tile, block)[0] + _own_row() for block in range(self.cut.key_blocks)]
 
     def _entries(self, item: Item, tile: Int32) -> list[Any]:
-        return [self.keys.entry(item.keys, key) for key in self._own_keys(tile)]
+        entries = [self.keys.entry(item.keys, key) for key in self._own_keys(tile)]
+        # To hold 64 bits each would spill. Narrowing waits for the load, so 32-bit entries are left as they are.
+        return [clamp(entry, -1, self.keys.pages) if entry.width == 64 else entry for entry in entries]
 
     def _look_up(self, item: Item, tile: Int32, entries: list[Any]) -> tuple[list[Boolean], list[Any]]:
         """Whether each of this thread's keys exists, and their scales in the order of `Cut.scales`."""
