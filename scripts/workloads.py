@@ -50,7 +50,7 @@ def _prolog(tokens: int, hidden: int, rank: int, heads: int) -> object:
 
 
 _SHORT, _LONG = [900, 0, 130, 1, 0, 0, 0], [4100, 300]  # more items than their ring holds; 17 parts and 2
-_MIXED = [520, 0, 1, 300, *[0] * 7]  # on two SMs: one split, and more items than their ring holds
+_MIXED = [768, 650, 520, 0, 1, 300, *[0] * 7]  # on two SMs: one split, and more items than their ring holds
 
 
 def _mla_cache(format: str, **options: Any) -> ck.MlaCache:
@@ -67,8 +67,9 @@ def _decode(heads: int, lengths: list[int], dtype: torch.dtype) -> object:
 
 
 def _e4m3_decode(lengths: list[int]) -> object:
-    """Ragged queries, after 130 requests that have none."""
-    table, seq_lens = torch.arange(12).int().expand(130 + len(lengths), 12), torch.tensor([0] * 130 + lengths).int()
+    """Ragged queries, after 130 requests that have none. Scores rise and fall."""
+    seq_lens = torch.tensor([0] * 130 + lengths).int()
+    table = torch.arange(12).roll(4).int().expand(len(seq_lens), 12)
     starts = (torch.arange(len(table) + 1) - 130).clamp_min(0).int()
     q_nope, q_rope = (_random(len(lengths), 8, width, dtype=torch.float8_e4m3fn) for width in (512, 64))
     return ck.mla_decode(
@@ -79,7 +80,7 @@ def _e4m3_decode(lengths: list[int]) -> object:
 def _sparse(counts: list[int]) -> object:
     """On an int8 cache with a scale for each channel. Every seventh index is invalid, and scores rise and fall."""
     scale, rope_scale = (_random(width, dtype=torch.float32, std=0.2) for width in (512, 64))
-    slots = torch.arange(768).roll(256).int().masked_fill(torch.arange(768) % 7 == 0, -1).expand(len(counts), 768)
+    slots = torch.arange(768).roll(256).int().masked_fill(torch.arange(768) % 7 == 3, -1).expand(len(counts), 768)
     q_nope, q_rope = (_random(len(counts), 24, width) for width in (512, 64))
     cache = _mla_cache("int8", scale=scale, rope_scale=rope_scale)
     return ck.sparse_mla(q_nope, q_rope, cache, slots, softmax_scale=0.1, counts=torch.tensor(counts).int())
@@ -114,7 +115,7 @@ def _gqa_decode(heads: int, lengths: list[int], tokens: list[int], **options: An
         v,
         k_scale=growth,
         v_scale=growth.flip(0),
-        block_table=(torch.arange(240, dtype=torch.int32) % 48).expand(len(lengths), 240),
+        block_table=(torch.arange(320, dtype=torch.int32) % 48).expand(len(lengths), 320),
         seq_lens=torch.tensor(lengths, dtype=torch.int32),
         cu_seqlens_q=torch.tensor([0, *tokens], dtype=torch.int32).cumsum(0, dtype=torch.int32),
         max_seqlen_q=2,
@@ -221,7 +222,7 @@ WORKLOADS = (
     Workload("32-row decode on one SM", 1, partial(_decode, 24, _SHORT, torch.float16)),
     Workload("32-row decode in splits", 19, partial(_decode, 24, _LONG, torch.float16)),
     Workload(
-        "GQA decode on one SM", 1, partial(_gqa_decode, 6, [2700, *_SHORT[1:]], [2, 1, 3, 0, 4, 4, 0], softcap=30.0)
+        "GQA decode on one SM", 1, partial(_gqa_decode, 6, [5100, *_SHORT[1:]], [2, 1, 3, 0, 4, 4, 0], softcap=30.0)
     ),
     *(
         Workload(f"wide {format} decode {name}", sms, partial(_wide_decode, format, dtype, lengths, tokens, gap))
