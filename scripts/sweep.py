@@ -57,6 +57,7 @@ SERIES = {
     "mla-batch": Series(_mla, {"heads": 128, "keys": 1024}, "batch", (1, 37, 38, 128)),
     "mla-keys": Series(_mla, {"batch": 16, "heads": 16}, "keys", (128, 129, 8192)),
     "mla-heads": Series(_mla, {"batch": 37, "keys": 8192}, "heads", (4, 16, 17, 32, 33, 64, 65, 128, 129)),
+    "mla-heads-64": Series(_mla, {"batch": 64, "keys": 8192}, "heads", (32, 33)),
     "mla-tokens": Series(_mla, {"batch": 37, "heads": 16, "keys": 2048}, "tokens", (1, 4, 5, 8, 9, 10)),
     "mla-e4m3": Series(_mla, {"batch": 37, "keys": 8192, **_FP8}, "heads", (32, 33, 64, 128, 129)),
     "mla-bf16": Series(_mla, {"batch": 37, "keys": 4096, "format": "auto"}, "heads", (64, 65, 128, 129)),
@@ -80,6 +81,7 @@ SERIES = {
 }
 # The steps that docs/scaling.md explains, each with the factor between its two times that it may not pass.
 KNOWN = {
+    ("mla-heads-64", 32, 33): 1.65,
     ("mla-e4m3", 128, 129): 1.85,
     ("mla-bf16", 128, 129): 1.85,
     ("gqa-tokens", 64, 65): 1.6,
