@@ -81,7 +81,6 @@ SERIES = {
 }
 # The steps that docs/scaling.md explains, each with the factor between its two times that it may not pass.
 KNOWN = {
-    ("mla-heads-64", 32, 33): 1.65,
     ("mla-e4m3", 128, 129): 1.85,
     ("mla-bf16", 128, 129): 1.85,
     ("gqa-tokens", 64, 65): 1.6,

@@ -14,7 +14,7 @@ import torch
 from cutlass import Float32, Int32, Vector, if_generate, select_
 
 from cute_kernels.kernels.softmax import NO_KEY_YET, exp2, finish, raised, rounded
-from pipelines import tmem
+from pipelines import floats, tmem
 from pipelines.barriers import NamedBarrier
 from pipelines.integers import clamp
 from pipelines.loops import nonempty_range
@@ -124,9 +124,7 @@ def _bits_below(count: Int32) -> Int32:
 
 
 def times(values: Vector, factor: Float32) -> Vector:
-    elements = values.to_elements()
-    pairs = zip(elements[::2], elements[1::2], strict=True)
-    return vector([x for pair in pairs for x in cute.arch.mul_packed_f32x2(pair, (factor, factor))])
+    return vector(floats.multiply(values.to_elements(), factor))
 
 
 def rescale(accumulator: Int32, columns: int, factor: Float32) -> None:

@@ -18,7 +18,7 @@ from cute_kernels.kernels.narrow.factors import Factors
 from cute_kernels.kernels.narrow.format import KEYS
 from cute_kernels.kernels.narrow.results import output_column, store_rows
 from cute_kernels.kernels.softmax import HEADROOM, NO_KEY_YET, exp2, finish, is_past, raised, rounded, sink_logit
-from pipelines import tmem
+from pipelines import floats, tmem
 from pipelines.integers import clamp
 from pipelines.memory import Registers, load_shared, store_shared, swizzled, vector
 from pipelines.reduce import broadcast
@@ -57,7 +57,7 @@ def _attend(factors: cutlass.Constexpr, cta: cutlass.Constexpr, item: cutlass.Co
             _raise_references(cta, rows, [logit + bias for logit in logits.get()], tile > item.start)
             excess.set(*_excess(logits, rows))
         probabilities = [exp2(x) for x in excess.get()]
-        rows.sums.set(*map(operator.add, rows.sums.get(), probabilities))
+        rows.sums.set(*floats.add(rows.sums.get(), probabilities))
         _write_weights(cta, probabilities, value_scales)
 
     total = cta.reducer.reduce(rows.sums.get(), operator.add)
@@ -80,9 +80,9 @@ def _scaled_scores(cta: Cta, factors: Factors, scales: list[Float32]) -> list[Fl
     total: list[Float32] = []
     for group, factor in enumerate(factors.scores):
         with cta.scores.wait() as scores:
-            (part,) = tmem.load([scores.address], cta.config.rows)
+            part = tmem.load([scores.address], cta.config.rows)[0].to_elements()
         scale = factor * scales[group] if group < len(scales) else factor
-        total = [cute.math.fma(x, scale, total[i]) if group else x * scale for i, x in enumerate(part.to_elements())]
+        total = floats.fma(part, scale, total) if group else floats.multiply(part, scale)
     return total
 
 
@@ -113,7 +113,7 @@ def _bias(cta: Cta, scales: list[Float32]) -> Float32:
 
 
 def _excess(logits: Registers, rows: _Rows) -> list[Float32]:
-    return list(map(operator.sub, logits.get(), rows.references.get()))
+    return floats.subtract(logits.get(), rows.references.get())
 
 
 @cute.jit
@@ -144,4 +144,4 @@ def _write_weights(cta: Cta, probabilities: list[Float32], scales: list[Float32]
             for row in range(0, rows, at_once):
                 byte = (copy * rows + row) * dtype.itemsize
                 address = swizzled(weights.address + tile * KEYS * row_bytes, thread_in_group(), byte, row_bytes)
-                store_shared(address, rounded([p * scale for p in probabilities[row : row + at_once]], dtype))
+                store_shared(address, rounded(floats.multiply(probabilities[row : row + at_once], scale), dtype))

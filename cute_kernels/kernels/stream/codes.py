@@ -8,6 +8,7 @@ import torch
 from cutlass import Float32, Int32, Vector, select_
 
 from cute_kernels.reference.cache import LARGEST
+from pipelines import floats
 from pipelines.memory import vector
 from pipelines.quantise import to_bytes
 
@@ -54,9 +55,5 @@ def scale_for(peak: Float32, stored: torch.dtype) -> Float32:
 
 
 def smoothed(values: Vector, smooth: Vector | None) -> list[Float32]:
-    floats = values.to(Float32).to_elements()
-    if smooth is None:
-        return list(floats)
-    factors = smooth.to_elements()
-    pairs = ((tuple(floats[i : i + 2]), tuple(factors[i : i + 2])) for i in range(0, len(floats), 2))
-    return [product for pair in pairs for product in cute.arch.mul_packed_f32x2(*pair)]
+    wide = values.to(Float32).to_elements()
+    return list(wide) if smooth is None else floats.multiply(wide, smooth.to_elements())

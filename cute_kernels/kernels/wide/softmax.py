@@ -18,7 +18,7 @@ from cute_kernels.kernels.softmax import sink_logit
 from cute_kernels.kernels.split_kv import Item
 from cute_kernels.kernels.wide.config import KEYS, OUTPUT_COLUMNS, ROWS, SOFTMAX_GROUPS
 from cute_kernels.kernels.wide.cta import Cta, Tiles
-from pipelines import mma, tmem
+from pipelines import floats, mma, tmem
 from pipelines.barriers import NamedBarrier
 from pipelines.loops import plain_range
 from pipelines.memory import load_shared, store_shared, vector
@@ -52,8 +52,7 @@ def _read_scores(cta: Cta, softmax: RowSoftmax, tile: Int32) -> Int32:
     kept, sent = tmem.load([cta.columns["scores"] + half * _OWN_KEYS for half in (_half(), 1 - _half())], _OWN_KEYS)
     cta.scores_read.reach(tile)
     existing = load_shared(cta.mask(tile) + _half() * (_OWN_KEYS // 8), Int32)
-    sums = map(cute.arch.add_packed_f32x2, _pairs(kept.to_elements()), _pairs(_trade(cta, tile, sent.to_elements())))
-    softmax.scores.set(*(x for pair in sums for x in pair))
+    softmax.scores.set(*floats.add(kept.to_elements(), _trade(cta, tile, sent.to_elements())))
     return existing
 
 
@@ -70,10 +69,6 @@ def _trade(cta: Cta, tile: Int32, scores: list[Float32]) -> list[Float32]:
     quads = [load_shared(box(thread_in_group(), key), Float32, 4) for key in range(0, _OWN_KEYS, 4)]
     cta.traded.reach(tile)
     return [score for quad in quads for score in quad.to_elements()]
-
-
-def _pairs(values: list[Float32]) -> list[tuple[Float32, Float32]]:
-    return list(zip(values[::2], values[1::2], strict=True))
 
 
 def _follow(cta: Cta, softmax: RowSoftmax, tile: Int32, continues: Boolean) -> Float32:
