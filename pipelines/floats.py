@@ -18,4 +18,3 @@ def _by_pairs(operation: Callable[..., _Values], first: _Values, *others: _Value
 add = partial(_by_pairs, cute.arch.add_packed_f32x2)
 subtract = partial(_by_pairs, cute.arch.sub_packed_f32x2)
 multiply = partial(_by_pairs, cute.arch.mul_packed_f32x2)
-fma = partial(_by_pairs, cute.arch.fma_packed_f32x2)

@@ -77,12 +77,13 @@ def _read_scales(cta: Cta) -> tuple[Boolean, list[Float32], list[Float32]]:
 
 
 def _scaled_scores(cta: Cta, factors: Factors, scales: list[Float32]) -> list[Float32]:
+    """Not by pairs, which would spill with 32 rows and four groups."""
     total: list[Float32] = []
     for group, factor in enumerate(factors.scores):
         with cta.scores.wait() as scores:
-            part = tmem.load([scores.address], cta.config.rows)[0].to_elements()
+            (part,) = tmem.load([scores.address], cta.config.rows)
         scale = factor * scales[group] if group < len(scales) else factor
-        total = floats.fma(part, scale, total) if group else floats.multiply(part, scale)
+        total = [cute.math.fma(x, scale, total[i]) if group else x * scale for i, x in enumerate(part.to_elements())]
     return total
 
 
