@@ -28,6 +28,7 @@ MORE_CONFIGURATIONS = {
     "e5m2, 256": (32, {"kv": E5M2, "dim": 256, "scales": (64, 256)}),
     "e4m3, 256 in groups": (16, {"kv": E4M3, "dim": 256, "scales": ("token", 64)}),
     "e4m3, 512 in the finest groups": (16, {"kv": E4M3, "dim": 512, "scales": 32}),
+    "int8, 512, the finest groups in K alone": (16, {"kv": INT8, "dim": 512, "scales": (32, 512)}),
     "16-bit, 192 and 128": (16, {"kv": None, "dim": 192, "value_dim": 128, "dtype": FP16}),
     "16-bit, 512": (32, {"kv": None, "dim": 512, "dtype": FP16}),
 }

@@ -20,11 +20,13 @@ from cute_kernels.kernels.narrow.results import output_column, store_rows
 from cute_kernels.kernels.softmax import HEADROOM, NO_KEY_YET, exp2, finish, is_past, raised, rounded, sink_logit
 from pipelines import floats, tmem
 from pipelines.integers import clamp
+from pipelines.loops import plain_range
 from pipelines.memory import Registers, load_shared, store_shared, swizzled, vector
 from pipelines.reduce import broadcast
 from pipelines.roles import thread_in_group
 
 _MAX_SCALE_EXPONENT = 60  # keeps probabilities, which carry the inverse of the scale, well inside fp32
+_MOST_UNROLLED = 5  # groups of the key, as in `fp8_ds_mla`. Any more are an even number
 
 
 @dataclass(frozen=True)
@@ -77,14 +79,18 @@ def _read_scales(cta: Cta) -> tuple[Boolean, list[Float32], list[Float32]]:
 
 
 def _scaled_scores(cta: Cta, factors: Factors, scales: list[Float32]) -> list[Float32]:
-    """Not by pairs, which would spill with 32 rows and four groups."""
-    total: list[Float32] = []
-    for group, factor in enumerate(factors.scores):
-        with cta.scores.wait() as scores:
-            (part,) = tmem.load([scores.address], cta.config.rows)
-        scale = factor * scales[group] if group < len(scales) else factor
-        total = [cute.math.fma(x, scale, total[i]) if group else x * scale for i, x in enumerate(part.to_elements())]
-    return total
+    """Many groups go in a loop, or the assembler would load ahead until it spilled. So it would with paired FMAs."""
+    products = [factor * scales[i] if i < len(scales) else factor for i, factor in enumerate(factors.scores)]
+    coming, total = Registers.holding(*products), Registers.holding(*[Float32(0)] * cta.config.rows)
+    step = 2 if len(products) > _MOST_UNROLLED else len(products)
+    for _ in plain_range(0, len(products), step):
+        now, later = coming.get()[:step], coming.get()[step:]
+        for scale in now:
+            with cta.scores.wait() as scores:
+                (part,) = tmem.load([scores.address], cta.config.rows)
+            total.set(*(cute.math.fma(x, scale, y) for x, y in zip(part.to_elements(), total.get(), strict=True)))
+        coming.set(*later, *now)
+    return total.get()
 
 
 @cute.jit
