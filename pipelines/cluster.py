@@ -81,31 +81,31 @@ class ClusterReducer:
 
 @dataclass(frozen=True)
 class Mailboxes:
-    """Each half warp of one warpgroup trades a value with the same half warp of every CTA.
+    """Each run of `lanes` threads in one warpgroup trades a value with the same run of every CTA.
 
     Turns use two boxes. A CTA that has heard from everyone may send for its next turn while a peer still reads this
     one's, but cannot get further ahead without that peer.
     """
 
-    ROWS = GROUP_THREADS // 16
-
     size: int
-    mail: Int32  # [turn][row][source rank]
+    lanes: int
+    mail: Int32  # [turn][run][source rank]
     arrived: Int32
     turn: Registers
 
     @classmethod
-    def bytes(cls, size: int) -> int:
-        return 2 * cls.ROWS * size * 4
+    def bytes(cls, size: int, lanes: int) -> int:
+        return 2 * GROUP_THREADS // lanes * size * 4
 
     @classmethod
-    def create(cls, pool: BarrierPool, size: int, mail: Int32) -> "Mailboxes":
-        return cls(size, mail, pool.take(2, cls.ROWS * size), Registers.holding(Int32(0)))
+    def create(cls, pool: BarrierPool, size: int, lanes: int, mail: Int32) -> "Mailboxes":
+        assert size <= lanes, "each lane sends to one CTA"
+        return cls(size, lanes, mail, pool.take(2, GROUP_THREADS // lanes * size), Registers.holding(Int32(0)))
 
     def trade(self, value: Float32) -> list[Float32]:
         """Returns every CTA's, in rank order. It also orders this warpgroup's earlier accesses to shared memory."""
-        (turn,), peer = self.turn.get(), thread_in_group() & 15
-        row = self.mail + ((turn & 1) * self.ROWS + (thread_in_group() >> 4)) * self.size * 4
+        (turn,), (run, peer) = self.turn.get(), divide(thread_in_group(), self.lanes)
+        row = self.mail + ((turn & 1) * (GROUP_THREADS // self.lanes) + run) * self.size * 4
         arrived = self.arrived + (turn & 1) * MBARRIER_BYTES
 
         def send() -> None:

@@ -91,6 +91,11 @@ class StreamConfig:
         return self.split * GROUP_WARPS if self.split == 8 else COLUMNS
 
     @property
+    def trading_lanes(self) -> int:
+        """The input threads that stand for one token when a cluster trades a value for each."""
+        return GROUP_THREADS // FEW_TOKENS if self.input is Input.QUANTISED else 16
+
+    @property
     def threads(self) -> int:
         return (self.sides + 2) * GROUP_THREADS
 
@@ -146,14 +151,14 @@ class StreamConfig:
 
     @property
     def _buffers(self) -> dict[str, int]:
-        quantised = self.input is Input.QUANTISED
+        quantised, trades = self.input is Input.QUANTISED, self.split > 1 and self.input is not Input.LOADED
         return {
             "activations": self._activation_stages * self.tile_bytes,
             "chain": self.sides * self.chain_bytes,
             "widened": WIDENED_STAGES * 2 * self.tile_bytes * self.widened,
             "raw": 3 * (TABLES_BYTES + 2 * self.tile_bytes) * quantised,
             "inbox": self.sides * ClusterReducer.inbox_bytes(self.exchanged) * (self.split > 1),
-            "mail": Mailboxes.bytes(self.split) * (self.split > 1 and self.input is not Input.LOADED),
+            "mail": Mailboxes.bytes(self.split, self.trading_lanes) * trades,
             "factors": self.factor_stages * self.tokens * 4,
             "notes": 2 * self.tokens * 4 * quantised,
             "scratch": self.scratch_bytes,

@@ -116,7 +116,7 @@ class Cta:
                 issuer,
             ),
             reducer() if config.split > 1 else None,
-            Mailboxes.create(pool, config.split, at["mail"]) if sizes["mail"] else None,
+            Mailboxes.create(pool, config.split, config.trading_lanes, at["mail"]) if sizes["mail"] else None,
         )
         pool.publish(config.cluster)
         if config.input is Input.COMPUTED:  # a stage for each slab, so that the input stays in place from item to item

@@ -2,14 +2,13 @@
 
 import dataclasses
 from collections.abc import Iterator
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int16, Int32, if_generate
+from cutlass import Float32, Int16, Int32, if_generate, select_
 
 from cute_kernels.kernels.stream.codes import LANES, SPAN, Scale, scale_for, smoothed
 from cute_kernels.kernels.stream.config import FEW_TOKENS, SLAB, TABLE_BYTES, TABLES_BYTES, Input, StreamConfig
@@ -127,30 +126,35 @@ class Activations:
         config = feed.config
         if config.blocks and not self.norm:
             return
-        with nullcontext() if config.blocks else feed.factors.acquire() as factors:
-            for column, source in _columns(feed):
-                factor = self.norm and self._factor(feed, source)
-                if self.norm:
-                    _note(feed, feed.notes + FEW_TOKENS * 4, column, factor)
-                if factors is not None:
-                    scale = scale_for(self._token_peak(feed, feed.item.place(source), factor), config.weights)
-                    for table in (feed.notes, factors.address):
-                        _note(feed, table, column, scale)
+        # A half warp takes its tokens in turn, and leaves each one's peak with a quarter of its lanes.
+        own = (thread_in_group() >> 4) + (thread_in_group() >> 2 & 3) * _AT_ONCE
+        peak = Registers.holding(Float32(0))
+        for column, source in _columns(feed):
+            factor = self.norm and self._factor(feed, source)
+            if self.norm:
+                _note(feed, feed.notes + FEW_TOKENS * 4, column, factor)
+            if not config.blocks:
+                new = self._token_peak(feed, feed.item.place(source), factor)
+                peak.set(Float32(select_(column == own, new, *peak.get())))
+        if not config.blocks:
+            peaks = feed.mailboxes.trade(*peak.get()) if self._reads_parts(config) else peak.get()
+            scale = scale_for(largest_magnitude(peaks, 1), config.weights)
+            with feed.factors.acquire() as factors:
+                for table in (feed.notes, factors.address):
+                    store_shared_if(thread_in_group() & 3 == 0, table + own * 4, scale)
         feed.barrier.sync()
 
+    def _reads_parts(self, config: StreamConfig) -> bool:
+        """Where the peak takes the row itself, each CTA of a cluster reads its part."""
+        return config.split > 1 and (self.rows is not None or self.peaks.dtype.width == 16)
+
     def _token_peak(self, feed: Feed, place: tuple[Int32, Int32], factor: Any) -> Float32:
-        is_split, first, end = feed.config.split > 1, feed.first * SLAB, feed.end * SLAB
-
-        def over_cluster(own: Float32) -> Float32:
-            """Where a whole row must be read, each CTA reads its part."""
-            return largest_magnitude(feed.mailboxes.trade(own), 1) if is_split else own
-
+        first, end = feed.first * SLAB, feed.end * SLAB
         if self.rows:
             rows = dataclasses.replace(self.rows, first=first, depth=cutlass.min(end, self.rows.depth))
-            return over_cluster(largest_magnitude([rows.peak(place, factor, LANES, _ROW_BATCH)], LANES))
-        if self.peaks.dtype.width == 16 and is_split:  # the row itself
-            count = cutlass.min(end, self.peak_count) - first
-            return over_cluster(_peak(self.peaks.part(place).moved(first * 2), count))
+            return largest_magnitude([rows.peak(place, factor, LANES, _ROW_BATCH)], LANES)
+        if self._reads_parts(feed.config):
+            return _peak(self.peaks.part(place).moved(first * 2), cutlass.min(end, self.peak_count) - first)
         peak = _peak(self.peaks.part(place), self.peak_count)
         return (peak * factor).to(element_type(feed.config.dtype)).to(Float32) if self.norm else peak
 
