@@ -16,6 +16,7 @@ from cute_kernels.kernels.prefill.schedule import Item, Row, own_half, own_row
 from cute_kernels.kernels.row_softmax import WORD, Partners, RowSoftmax, bits_between, rescale, times
 from cute_kernels.kernels.softmax import Logits, sink_logit
 from pipelines import mma, tmem
+from pipelines.loops import plain_range
 from pipelines.memory import GlobalTensor, vector
 from pipelines.reduce import Combine
 from pipelines.ring import Ring
@@ -34,6 +35,8 @@ def _attend(cta: cutlass.Constexpr, item: cutlass.Constexpr) -> None:
     logits = replace(p.logits, scale=p.logits.scale * _of_head(p.key_scales, item))
     own = _Softmax.start(config, row, logits, cta.partners)
     entry = p.schedule.keys.entry(item.keys, _probed_key(config, first), MIN_PAGE_SIZE)
+    if cutlass.const_expr(not config.is_folded):
+        end = _skip_if_idle(row, scores, weights, first, end)
     for tile in cutlass.range(first, end, unroll=1):
         page = p.schedule.keys.place(item.keys, _probed_key(config, tile), MIN_PAGE_SIZE, entry)
         entry = p.schedule.keys.entry(item.keys, _probed_key(config, tile + 1), MIN_PAGE_SIZE)
@@ -52,6 +55,18 @@ def _attend(cta: cutlass.Constexpr, item: cutlass.Constexpr) -> None:
     tmem.fence_after_sync()
     p.results.of_row(item, row, p.schedule.splits).store(config, row.exists, output, factor, lse)
     tmem.fence_before_sync()
+
+
+def _skip_if_idle(row: Row, scores: Ring, weights: Ring, first: Int32, end: Int32) -> Int32:
+    """A warp without rows only passes the stages on, which leaves TMEM's port to the others. Returns its new `end`.
+
+    Its lanes of P and of the output may hold anything. A folded row's warps cannot do this, since they meet each tile.
+    """
+    is_idle = cute.arch.vote_all_sync(~row.exists)
+    for _ in plain_range(first, select_(is_idle, end, first)):
+        scores.skip()
+        weights.hand_over()
+    return Int32(select_(is_idle, first, end))
 
 
 def _of_head(scales: GlobalTensor | None, item: Item) -> Float32:
