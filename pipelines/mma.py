@@ -81,7 +81,7 @@ def multiply(
     a: KMajor | NMajor | InTmem,
     b: KMajor | NMajor,
     dtype: type[Numeric],
-    m: int,
+    m: int | Int32,
     n: int | Int32,
     accumulate: bool | Boolean,
     *,
@@ -92,19 +92,19 @@ def multiply(
 ) -> None:
     """Start accumulator[m, n] (+)= a[m, DEPTH] · b[n, DEPTH]ᵀ. A whole warp calls this, and one thread issues.
 
-    Row i lands in lane i when m is 128. When m is 64, each warp's first 16 lanes hold 16 rows. When m is 256,
-    the leader of a CTA pair issues for both: each CTA has half the rows of a, of b and of the accumulator.
-    With `pair` it does so for an m of 128. Lanes 0 to 63 of each CTA then hold its rows against the leader's half of b,
-    and lanes 64 to 127 against the other half, in the same columns. An `a` in TMEM is read from the result's own lane.
+    Row i lands in lane i when m is 128. When m is 64, each warp's first 16 lanes hold 16 rows. With `pair`,
+    the leader of a CTA pair issues for both, and m is 256 or 128: each CTA has half the rows of a, of b and of the
+    accumulator. At 128, lanes 0 to 63 of each CTA hold its rows against the leader's half of b, and lanes 64 to 127
+    against the other half, in the same columns. An `a` in TMEM is read from the result's own lane.
     `depth` may be less or more than DEPTH, in steps of 16. 8-bit tiles are twice as deep, and int8 sums are int32.
     """
     kind, sums = {Int8: ("int8", Int32), Float8E4M3FN: ("f8f6f4", Float32)}.get(dtype, ("f16", Float32))
     a_major, b_major = (int(isinstance(tile, NMajor)) for tile in (a, b))
-    shape = primitives.Tcgen05InstrDesc.build(
-        c_dtype=sums, a_dtype=dtype, b_dtype=dtype, a_major=a_major, b_major=b_major, m_dim=m
+    types = primitives.Tcgen05InstrDesc.build(
+        c_dtype=sums, a_dtype=dtype, b_dtype=dtype, a_major=a_major, b_major=b_major
     )
-    shape = shape | (Int32(n) >> 3 << 17)  # the builder takes only a constant N
-    group = "cta_2" if pair or m == 256 else "cta_1"
+    shape = types | (Int32(m) >> 4 << 24) | (Int32(n) >> 3 << 17)  # the builder takes only a constant M and N
+    group = "cta_2" if pair else "cta_1"
     tmem.fence_after_sync(loc=loc)  # orders the MMAs after the waits that gave this warp their operands
     with cute.arch.elect_one():
         for i, step in enumerate(range(depth.start // _STEP, depth.stop // _STEP)):

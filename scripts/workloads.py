@@ -87,22 +87,22 @@ def _sparse(counts: list[int]) -> object:
 
 
 def _wide_decode(format: str, dtype: torch.dtype, lengths: list[int], tokens: list[int], gap: int) -> object:
-    """40 heads, with `gap` channels between the output's rows."""
+    """28 heads, with `gap` channels between the output's rows."""
     cache = ck.MlaCache.allocate(12, 64, format)
     growth = torch.logspace(-1, 1, 768)[:, None]
     cache.write(torch.arange(768), _random(768, 512) * growth, _random(768, 64))
     table = (torch.arange(20, dtype=torch.int32) % 12).expand(len(lengths), 20)
     return ck.mla_decode(
-        _random(sum(tokens), 40, 512, dtype=dtype),
-        _random(sum(tokens), 40, 64, dtype=dtype),
+        _random(sum(tokens), 28, 512, dtype=dtype),
+        _random(sum(tokens), 28, 64, dtype=dtype),
         cache,
         table,
         torch.tensor(lengths, dtype=torch.int32),
         softmax_scale=0.1,
         cu_seqlens_q=torch.tensor([0, *tokens]).cumsum(0).int(),
-        max_seqlen_q=2,
+        max_seqlen_q=3,
         kernel="wide",
-        out=torch.zeros(sum(tokens), 40, 512 + gap, dtype=torch.bfloat16)[..., :512],
+        out=torch.zeros(sum(tokens), 28, 512 + gap, dtype=torch.bfloat16)[..., :512],
     )
 
 
@@ -228,8 +228,8 @@ WORKLOADS = (
         Workload(f"wide {format} decode {name}", sms, partial(_wide_decode, format, dtype, lengths, tokens, gap))
         for format, dtype, keys in (("fp8_ds_mla", torch.bfloat16, 64), ("fp8", torch.float8_e4m3fn, 128))
         for name, sms, lengths, tokens, gap in (
-            ("on one pair", 2, [9 * keys + 1, 0, 1, keys + 5, 0], [2, 1, 1, 3, 1], 8),
-            ("in splits", 10, [0] * 130 + [600], [0] * 130 + [1], 0),
+            ("on one pair", 2, [9 * keys + 1, 0, 1, 7 * keys + 5, 0], [3, 2, 3, 1, 1], 8),
+            ("in splits", 10, [0] * 130 + [600], [0] * 130 + [3], 0),
         )
     ),
     Workload("GQA decode in splits", 8, partial(_gqa_decode, 16, [0] * 130 + [900, 300], [0] * 130 + [1, 1])),

@@ -46,10 +46,18 @@ class Tiling:
     spare: float = 0.0  # the share of the workers that may stand idle, if that saves splitting requests of one length
 
 
-def heads_in_tile(heads: int, tokens: int, rows: int) -> int:
-    """So that tiles of `rows` cover a request in the fewest: 32 of 96 heads, for 4 tokens and 128 rows."""
+def heads_in_tile(heads: int, tokens: int, rows: int, short: int = 0) -> int:
+    """So that tiles of `rows` cover a request in the fewest: 32 of 96 heads, for 4 tokens and 128 rows.
+
+    Heads are cut evenly, unless another cut leaves a last tile of at most `short` rows, which costs less.
+    """
+
+    def cost(n: int) -> tuple[int, bool]:
+        last_rows = (heads % n or n) * (tokens % (rows // n) or rows // n)
+        return -(-heads // n) * -(-tokens // (rows // n)), last_rows > short
+
     even_parts = (-(-heads // parts) for parts in range(-(-heads // rows), heads + 1))
-    return min(even_parts, key=lambda n: -(-heads // n) * -(-tokens // (rows // n)))
+    return min((*even_parts, *range(min(heads, rows), 0, -1)), key=cost)
 
 
 @dataclass(frozen=True)
@@ -78,6 +86,10 @@ class Item:
     @property
     def is_whole(self) -> Boolean:
         return (self.opens != 0) & (self.followers == 0)
+
+    @property
+    def rows(self) -> Int32:
+        return self.tokens * self.heads
 
 
 @dataclass(frozen=True)
@@ -169,6 +181,11 @@ class Schedule:
         """A tile row's index in Q, and whether the item has such a row."""
         token, head = divide(row, self.by["heads"])
         return (item.batch, item.token + token, item.head + head), (token < item.tokens) & (head < item.heads)
+
+    def nth_row(self, item: Item, n: Int32) -> Int32:
+        """The tile row that is the nth of those that the item has. Past the last, it is one that the item lacks."""
+        token, head = divide(cutlass.min(n, item.rows), item.heads)
+        return token * self.box_heads + head
 
     def end_key(self, item: Item, row: Int32) -> Int32:
         """The position after the last that a tile row sees."""

@@ -23,13 +23,12 @@ _Choice = tuple[Kernel, "Tiling", dict[str, Any]]  # with the arguments that onl
 def prepare(executor: Executor, call: MlaCall) -> Callable[[], None]:
     from cute_kernels.kernels.loader import Source, Way, rows_of
     from cute_kernels.kernels.optional import OptionalTensor
-    from cute_kernels.kernels.split_kv import Schedule, heads_in_tile
+    from cute_kernels.kernels.split_kv import Schedule
 
     keys, tokens = call.keys(executor, _BOX_ROWS), call.max_seqlen_q
     parts = {name: rows_of(part, call.cache.layout == "PA_NZ") for name, part in call.parts.items()}
-    way, heads = Way.choose(keys, *parts.values()), heads_in_tile(call.heads, tokens, ROWS)
-    choose = _in_8_bits if call.q_nope.itemsize == 1 else _in_16_bits
-    kernel, tiling, arguments = choose(call, way, heads, min(ROWS // heads, tokens))
+    way = Way.choose(keys, *parts.values())
+    kernel, tiling, arguments = (_in_8_bits if call.q_nope.itemsize == 1 else _in_16_bits)(call, way)
     schedule = Schedule.plan(executor, tiling, call.queries(executor), keys, call.mask(), call.out, 1, tokens)
     attend = executor.prepare(
         kernel,
@@ -46,25 +45,33 @@ def prepare(executor: Executor, call: MlaCall) -> Callable[[], None]:
     return schedule.with_merge(executor, attend, call.out, call.lse)
 
 
-def _in_16_bits(call: MlaCall, way: "Way", heads: int, tokens: int) -> _Choice:
+def _in_16_bits(call: MlaCall, way: "Way") -> _Choice:
     from cute_kernels.kernels.split_kv import Tiling
-    from cute_kernels.kernels.wide.config import EPILOGUE_TILES, KEYS, PAIR, WideConfig
+    from cute_kernels.kernels.wide.config import EPILOGUE_TILES, KEYS, PAIR, SHORT_ROWS, WideConfig
     from cute_kernels.kernels.wide.kernel import WideAttention
 
     config = WideConfig(call.q_nope.dtype, call.cache.latent.dtype, call.cache.rope.dtype, way, call.values is not None)
-    tiling = Tiling(KEYS, heads, tokens, PAIR, EPILOGUE_TILES, _SPARE_PAIRS * config.separate_values)
+    tiling = Tiling(KEYS, *_tile(call, SHORT_ROWS), PAIR, EPILOGUE_TILES, _SPARE_PAIRS * config.separate_values)
     query = _query(call, torch.int32)
     scales = {"token_scales": call.token_scales, "channel_scales": call.channel_scales}
     return WideAttention(config), tiling, {"query": query, **scales}
 
 
-def _in_8_bits(call: MlaCall, way: "Way", heads: int, tokens: int) -> _Choice:
+def _in_8_bits(call: MlaCall, way: "Way") -> _Choice:
     from cute_kernels.kernels.split_kv import Tiling
-    from cute_kernels.kernels.wide8.config import EPILOGUE_TILES, PAIR, TILE_KEYS
+    from cute_kernels.kernels.wide8.config import EPILOGUE_TILES, PAIR, SHORT_ROWS, TILE_KEYS
     from cute_kernels.kernels.wide8.kernel import Wide8Attention
 
-    query = _query(call, torch.uint8)
-    return Wide8Attention(way), Tiling(TILE_KEYS, heads, tokens, PAIR, EPILOGUE_TILES), {"query": query}
+    tiling = Tiling(TILE_KEYS, *_tile(call, SHORT_ROWS), PAIR, EPILOGUE_TILES)
+    return Wide8Attention(way), tiling, {"query": _query(call, torch.uint8)}
+
+
+def _tile(call: MlaCall, short_rows: int) -> tuple[int, int]:
+    """Its heads and tokens. To cut heads for a short tile would cost a ragged batch's shorter requests another."""
+    from cute_kernels.kernels.split_kv import heads_in_tile
+
+    heads = heads_in_tile(call.heads, call.max_seqlen_q, ROWS, short_rows if call.cu_seqlens_q is None else 0)
+    return heads, min(ROWS // heads, call.max_seqlen_q)
 
 
 def _query(call: MlaCall, dtype: torch.dtype) -> dict[str, torch.Tensor]:

@@ -77,6 +77,17 @@ def test_any_head_count_with_splits_and_several_tokens(passes, path, heads, toke
     passes(path.random([270], heads=heads, tokens=tokens), sms=148)
 
 
+@pytest.mark.parametrize(
+    "heads, tokens, sms",
+    [(32, 5, 2), (43, 3, 8), *(also(*sizes, 6) for sizes in ((33, 1), (64, 3), (96, 2), (129, 1), (161, 1), (16, 9)))],
+)
+@paths(PLAIN.replace(kernel="wide"), WIDE8, full=[path.replace(kernel="wide") for path in (BY_CHANNEL, SCALED, NZ)])
+def test_short_row_tiles_between_full_ones(passes, path, heads, tokens, sms):
+    """A short tile is the last tokens, or the last heads of every token, whose rows do not lie together."""
+    sinks = torch.linspace(-4, 9, heads, device=DEVICE)
+    passes(path.random([270, 0, 2], heads=heads, tokens=tokens, sinks=sinks), sms, seed=heads)
+
+
 @pytest.mark.parametrize("page", [16, 4096, *map(also, (1, 2, 4, 8, 32, 128, 256, 512, 1024, 2048))])
 @paths(SCALED, WIDE8)
 def test_any_page_size(passes, path, page):
@@ -95,9 +106,10 @@ def test_bnsd_of_any_length(passes, path, length, has_table):
     passes(case)
 
 
+@pytest.mark.parametrize("heads", [3, also(13)])
 @paths(SCALED, full=(FP8,))
-def test_more_new_tokens_than_keys_with_and_without_the_mask(passes, path):
-    case = path.random([2, 130], heads=3, tokens=5)
+def test_more_new_tokens_than_keys_with_and_without_the_mask(passes, path, heads):
+    case = path.random([2, 130], heads=heads, tokens=5)
     out, _ = passes(case)
     assert (out[0, :3] == 0).all()
     case.options["causal"] = False
@@ -177,11 +189,12 @@ def test_pages_outside_the_pool_are_skipped_and_lengths_are_clamped(passes, path
     passes(case.replace(table=table, lengths=indices([far, 140], dtype)), sms=2)
 
 
+@pytest.mark.parametrize("heads", [5, 35])
 @paths(SCALED)
-def test_views_as_an_engine_has_them_give_the_same_bits(kernels, path):
+def test_views_as_an_engine_has_them_give_the_same_bits(kernels, path, heads):
     """One layer of a pool that has a head dimension, Q with its heads first, and `out` inside a larger buffer."""
     layer = ck.MlaCache.wrap(poisoned(6, 3, 64, 1, 656, dtype=torch.float8_e4m3fn)[:, 1], "fp8_ds_mla")
-    clean, strided = (path.random([140, 30], tokens=2, heads=5, cache=cache).call() for cache in (None, layer))
+    clean, strided = (path.random([140, 30], tokens=2, heads=heads, cache=cache).call() for cache in (None, layer))
     q = torch.cat([clean.arguments[name] for name in ("q_nope", "q_rope")], -1)
     q = q.permute(2, 1, 0, 3).contiguous().permute(2, 1, 0, 3)
     strided = strided.replace(
@@ -190,9 +203,9 @@ def test_views_as_an_engine_has_them_give_the_same_bits(kernels, path):
         block_table=clean.arguments["block_table"].T.contiguous().T,
         seq_lens=clean.arguments["seq_lens"].repeat_interleave(2)[::2],
     )
-    padded = poisoned(2, 2, 7, 528, dtype=BF16)
+    padded = poisoned(2, 2, heads + 2, 528, dtype=BF16)
     with kernels(sms=4):
-        expected, results = clean.run(), strided.run(out=padded[:, :, 1:6, 8:520])
+        expected, results = clean.run(), strided.run(out=padded[:, :, 1:-1, 8:520])
     assert all(map(same_bits, results, expected))
     assert padded.isnan().sum() == padded.numel() - results[0].numel()
 

@@ -140,6 +140,26 @@ def test_heads_just_past_a_wide_tile_go_to_the_narrow_kernel_where_that_pays(pat
     assert [launch.kernel for launch in report.launches if launch.kernel != "merge_splits"] == kernels
 
 
+@pytest.mark.parametrize(
+    "path, heads, tokens, tiles",
+    [
+        (PLAIN, 32, 5, 1 + 11 / 17),
+        (PLAIN, 48, 3, 1 + 11 / 17),
+        (PLAIN, 161, 1, 2),
+        (FP8, 64, 3, 1.5),
+        (FP8, 96, 2, 1.5),
+        (FP8, 193, 1, 2),
+    ],
+    ids=str,
+)
+def test_a_short_last_tile_takes_fewer_multiplications(path, heads, tokens, tiles):
+    """In 16 bits it has the 576 channels of QK and a quarter of PV's 512. In e4m3 it has half of both."""
+    case = path.random([256], heads=heads, tokens=tokens)
+    with ptxcheck.checking(sms=2) as report:
+        case.check(*case.run())
+    assert report.launches[0].counts["MMA multiply-adds"] == round(tiles * 128 * 256 * (576 + 512))
+
+
 @pytest.mark.parametrize("heads, tokens", [(16, 9), (33, 4), (72, 2), (130, 1)])
 def test_a_short_call_compiles_the_kernel_for_the_heads_past_a_wide_tile(heads, tokens):
     warm = kernels_of(SCALED.random([1], heads=heads).run).keys()

@@ -72,11 +72,11 @@ def test_fp16_survives_tiny_and_huge_scales(kernels, path, size):
     case.check(*results)
 
 
-@pytest.mark.parametrize("direction", [1, also(-1)])
+@pytest.mark.parametrize("direction, heads", [(1, None), (1, 29), also(-1, None)])
 @paths(PLAIN, FP8, full=[ANY_SCALE])
-def test_scores_that_keep_rising_or_falling(kernels, path, direction):
+def test_scores_that_keep_rising_or_falling(kernels, path, direction, heads):
     """From rows that never rescale to rows that always do. An e4m3 P must not saturate while its maximum lags."""
-    case, rope = path.random([512], softmax_scale=4.0), torch.zeros(512, 64, device=DEVICE)
+    case, rope = path.random([512], heads=heads, softmax_scale=4.0), torch.zeros(512, 64, device=DEVICE)
     rope[:, 0] = direction * torch.linspace(-5, 5, 512, device=DEVICE)
     case.write(0, Random(**RANDOM).normal(512, 512), rope)
     case.q /= 32

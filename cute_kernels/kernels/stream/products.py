@@ -42,7 +42,8 @@ def _multiply_slab(
                 b = mma.KMajor(cta.chain_slab(chain, slab) if chained else cta.widened_tokens(stage, half))
                 mma.multiply(accumulators[0].address, a, b, dtype, ROWS, n, half > 0 or accumulate)
         return
-    multiply = partial(mma.multiply, dtype=mma.input_type(share.stored), m=ROWS * config.sides, accumulate=accumulate)
+    dtype, m = mma.input_type(share.stored), ROWS * config.sides
+    multiply = partial(mma.multiply, dtype=dtype, m=m, accumulate=accumulate, pair=config.pair)
     with nullcontext() if chained else cta.activations.wait() as stage:
         tokens = mma.KMajor(cta.chain_slab(chain, slab) if stage is None else stage.address)
         for accumulator, product in zip(accumulators, share.products, strict=True):
@@ -50,6 +51,6 @@ def _multiply_slab(
                 tile = mma.NMajor(weights.address, SLAB // 2) if config.transposed else mma.KMajor(weights.address)
                 if config.pair and not chained:
                     full = partial(multiply, accumulator.address, tokens, tile, n=config.sides * product.rows)
-                    if_generate(n > SHORT_TOKENS, full, partial(full, m=config.sides * SHORT_TOKENS, pair=True))
+                    if_generate(n > SHORT_TOKENS, full, partial(full, m=config.sides * SHORT_TOKENS))
                 else:
                     multiply(accumulator.address, tile, tokens, n=config.sides * n)

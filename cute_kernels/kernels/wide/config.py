@@ -16,8 +16,10 @@ from pipelines.roles import GROUP_THREADS
 
 PAIR = 2
 ROWS = 64  # of Q. Each has two TMEM lanes, 64 apart: one for each CTA's stage
+SHORT_ROWS = 32  # an item with no more is *short*: every warp has all its rows, and its PV has channels on M
 CHANNELS = {"latent": LATENT // PAIR, "rope": ROPE // PAIR, "value": LATENT // PAIR}
 OUTPUT_COLUMNS = LATENT // PAIR
+PART_COLUMNS = 128  # of the output, from one product. Its N of 256 is the most that there is
 KEYS = 64  # of a tile
 RAW_STAGES = 3
 LAG = 2  # tiles from a QK to its PV, since a softmax takes longer than one tile's products

@@ -6,7 +6,7 @@ from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32
+from cutlass import Boolean, Float32, Int32, select_
 
 from cute_kernels.kernels.factor import Factor, largest_scale
 from cute_kernels.kernels.items import Items
@@ -21,6 +21,7 @@ from cute_kernels.kernels.wide.config import (
     PAIR,
     PREFETCHED_TILES,
     ROWS,
+    SHORT_ROWS,
     SOFTMAX_GROUPS,
     WARPS,
     Part,
@@ -31,9 +32,18 @@ from pipelines.integers import ceil_divide
 from pipelines.memory import GlobalTensor, Registers
 from pipelines.milestones import Milestone
 from pipelines.ring import Mma, Party, Relay, Ring, Warps
-from pipelines.roles import GROUP_WARPS
+from pipelines.roles import GROUP_WARPS, warp_in_group
 
 _EXPONENT, _LEAST_NORMAL = 0x7F800000, 0x00800000  # as bits of an fp32
+
+
+def own_half() -> Int32:
+    """Of the TMEM lanes."""
+    return warp_in_group() >> 1
+
+
+def is_short(item: Item) -> Boolean:
+    return item.rows <= SHORT_ROWS
 
 
 @dataclass(frozen=True)
@@ -138,9 +148,10 @@ class Cta:
 
         self.items.for_each(number)
 
-    def row(self, lane: Int32) -> Int32:
+    def row(self, item: Item, lane: Int32) -> Int32:
         """Which of an item's rows a TMEM lane has."""
-        return self.rank * ROWS + (lane & (ROWS - 1))
+        in_short = self.p.schedule.nth_row(item, lane & (SHORT_ROWS - 1))
+        return Int32(select_(is_short(item), in_short, self.rank * ROWS + (lane & (ROWS - 1))))
 
     def mask(self, tile: Int32) -> Int32:
         """The address of a tile's bits, which say which of its keys exist."""

@@ -4,6 +4,8 @@ Each CTA has 64 of the rows, and half the channels of every key, which serve as 
 the leader's stage and lanes 64 to 127 the other CTA's. For V that is the two halves of a row's output. For K it is two
 halves of each score, which the row's two threads trade and add, so that each has half of the keys.
 
+A *short* item has at most 32 rows. Every softmax warp of both CTAs then has all of them, and PV is transposed.
+
     warps  role        in           takes from           gives to
     0-7    softmax     softmax.py   scores, masks        weights; the output. The two warpgroups take alternate tiles
     8-11   feeder      feed.py      what the loader has  query, masks, and each part's operands

@@ -9,29 +9,27 @@ from functools import partial
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Int32, if_generate
+from cutlass import Boolean, Int32, if_generate
 
-from cute_kernels.kernels.wide.config import KEYS, LAG, OUTPUT_COLUMNS, PAIR, ROWS, Part
-from cute_kernels.kernels.wide.cta import Cta, Tiles
+from cute_kernels.kernels.wide.config import KEYS, LAG, OUTPUT_COLUMNS, PAIR, PART_COLUMNS, ROWS, SHORT_ROWS, Part
+from cute_kernels.kernels.wide.cta import Cta, Tiles, is_short
 from pipelines import mma
 from pipelines.loops import nonempty_range
 from pipelines.ring import Party
-
-_PV_COLUMNS = 128  # of one product, whose N of 256 is the most that there is
 
 
 @cute.jit
 def multiply(cta: cutlass.Constexpr, item: cutlass.Constexpr, tiles: cutlass.Constexpr) -> None:
     if (cta.rank == 0) & (tiles.first < tiles.end):
-        _alternate(cta, tiles)
+        _alternate(cta, tiles, is_short(item))
 
 
-def _alternate(cta: Cta, tiles: Tiles) -> None:
+def _alternate(cta: Cta, tiles: Tiles, short: Boolean) -> None:
     cta.query.peek()
     for tile in nonempty_range(tiles.first, tiles.end + LAG):
         if_generate(tile < tiles.end, partial(_score, cta, tile))
         if_generate(tile == tiles.end - 1, cta.query.release)
-        if_generate(tile - LAG >= tiles.first, partial(_accumulate, cta, tile - LAG, tiles))
+        if_generate(tile - LAG >= tiles.first, partial(_accumulate, cta, tile - LAG, tiles, short))
 
 
 def _score(cta: Cta, tile: Int32) -> None:
@@ -54,15 +52,21 @@ def _add_part(cta: Cta, part: Part, stage: Int32, accumulate: bool) -> None:
     mma.multiply(cta.columns["scores"], q, k, *shape, accumulate, depth=depth, pair=True)
 
 
-def _accumulate(cta: Cta, tile: Int32, tiles: Tiles) -> None:
-    config = cta.config
-    shape = mma.input_type(config.dtype), PAIR * ROWS, PAIR * _PV_COLUMNS
-    p = mma.KMajor(cta.at["weights"])
+def _accumulate(cta: Cta, tile: Int32, tiles: Tiles, short: Boolean) -> None:
+    """A short item takes the transpose, Vᵀ·Pᵀ, from the same two tiles in a quarter of the cycles."""
+    config, p, slabs = cta.config, mma.KMajor(cta.at["weights"]), PART_COLUMNS // mma.DEPTH
     stage = cta.values.peek().address if config.separate_values else cta.values.oldest  # the QK has waited for it
-    slabs = _PV_COLUMNS // mma.DEPTH
+    multiply = partial(mma.multiply, dtype=mma.input_type(config.dtype), accumulate=tile > tiles.first, pair=True)
+
+    def add_parts(transposed: bool) -> None:
+        for i, column in enumerate(range(0, OUTPUT_COLUMNS, PART_COLUMNS)):
+            v = mma.NMajor(stage + i * slabs * config.value_part.operand.slab_bytes, mma.DEPTH, slabs)
+            if transposed:
+                multiply(cta.columns["output"] + column, v, p, m=PAIR * PART_COLUMNS, n=SHORT_ROWS)
+            else:
+                multiply(cta.columns["output"] + column, p, v, m=PAIR * ROWS, n=PAIR * PART_COLUMNS)
+
     cta.weighted.wait(tile)
-    for i, column in enumerate(range(0, OUTPUT_COLUMNS, _PV_COLUMNS)):
-        v = mma.NMajor(stage + i * slabs * config.value_part.operand.slab_bytes, mma.DEPTH, slabs)
-        mma.multiply(cta.columns["output"] + column, p, v, *shape, tile > tiles.first, pair=True)
+    if_generate(short, partial(add_parts, transposed=True), partial(add_parts, transposed=False))
     cta.values.release()
     cta.accumulated.reach(tile)  # both CTAs wait for this commit, so no earlier one lands after they exit

@@ -12,7 +12,7 @@ from cutlass import Float32, Int32, Int64, Vector, select_
 
 from cute_kernels.kernels.split_kv import Item
 from cute_kernels.kernels.wide.config import CHANNELS, Part
-from cute_kernels.kernels.wide.cta import Cta
+from cute_kernels.kernels.wide.cta import Cta, own_half
 from pipelines import tmem
 from pipelines.convert import pack
 from pipelines.loops import lane_after, nonempty_range
@@ -81,7 +81,8 @@ class QueryLoader:
 
     def _index(self, item: Item, lane: Int32) -> list[Int32]:
         """A row that the item does not have repeats its first."""
-        (index, exists), first = self.cta.p.schedule.row(item, self.cta.row(lane)), (item.batch, item.token, item.head)
+        index, exists = self.cta.p.schedule.row(item, self.cta.row(item, lane))
+        first = item.batch, item.token, item.head
         return [Int32(select_(exists, *choices)) for choices in zip(index, first, strict=True)]
 
     def _rows(self, part: Part, indices: list[list[Int32]], lane: Int32) -> list[GlobalTensor]:
@@ -93,7 +94,7 @@ class QueryLoader:
         return CHANNELS[part.name] // 2
 
     def _first_word(self, part: Part, lane: Int32) -> Int32:
-        return (warp_in_group() >> 1) * self._words(part) + (lane & 3) * 2
+        return own_half() * self._words(part) + (lane & 3) * 2
 
 
 def _lanes() -> list[Int32]:

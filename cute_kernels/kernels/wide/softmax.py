@@ -11,13 +11,14 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, select_
 
-from cute_kernels.kernels import row_results
 from cute_kernels.kernels.converter import Rows
-from cute_kernels.kernels.row_softmax import RowSoftmax, positive, rescale
+from cute_kernels.kernels.row_results import Results
+from cute_kernels.kernels.row_softmax import RowSoftmax, positive
 from cute_kernels.kernels.softmax import sink_logit
 from cute_kernels.kernels.split_kv import Item
-from cute_kernels.kernels.wide.config import KEYS, OUTPUT_COLUMNS, ROWS, SOFTMAX_GROUPS
-from cute_kernels.kernels.wide.cta import Cta, Tiles
+from cute_kernels.kernels.wide import output
+from cute_kernels.kernels.wide.config import KEYS, PAIR, ROWS, SHORT_ROWS, SOFTMAX_GROUPS
+from cute_kernels.kernels.wide.cta import Cta, Tiles, is_short, own_half
 from pipelines import floats, mma, tmem
 from pipelines.barriers import NamedBarrier
 from pipelines.loops import plain_range
@@ -32,16 +33,12 @@ def softmax(cta: Cta) -> None:
     cta.for_each_item(partial(_attend, scale=positive(cta.logit_scale()), out_scale=cta.p.out_factor.load()))
 
 
-def _half() -> Int32:
-    return warp_in_group() >> 1
-
-
 def _attend(cta: Cta, item: Item, tiles: Tiles, scale: Float32, out_scale: Float32) -> None:
     softmax = RowSoftmax.start(_OWN_KEYS, cta.config.dtype, scale)
-    seen = cta.p.schedule.end_key(item, cta.row(thread_in_group())) - item.start - _half() * _OWN_KEYS
+    seen = cta.p.schedule.end_key(item, cta.row(item, thread_in_group())) - item.start - own_half() * _OWN_KEYS
     for tile in plain_range(tiles.first + ((tiles.first ^ group_in_cta()) & 1), tiles.end, SOFTMAX_GROUPS):
         softmax.keep([_read_scores(cta, softmax, tile)], seen - (tile - tiles.first) * KEYS)
-        _write_weights(cta, softmax, tile, _follow(cta, softmax, tile, tile > tiles.first))
+        _write_weights(cta, softmax, tile, _follow(cta, softmax, tile, tile > tiles.first), is_short(item))
     _store_rows(cta, item, tiles, softmax, out_scale)
 
 
@@ -49,9 +46,10 @@ def _read_scores(cta: Cta, softmax: RowSoftmax, tile: Int32) -> Int32:
     """A thread ends up with half of the tile's keys. Returns the bits that say which of them exist."""
     cta.scored.wait(tile)
     tmem.fence_after_sync()
-    kept, sent = tmem.load([cta.columns["scores"] + half * _OWN_KEYS for half in (_half(), 1 - _half())], _OWN_KEYS)
+    halves = own_half(), 1 - own_half()
+    kept, sent = tmem.load([cta.columns["scores"] + half * _OWN_KEYS for half in halves], _OWN_KEYS)
     cta.scores_read.reach(tile)
-    existing = load_shared(cta.mask(tile) + _half() * (_OWN_KEYS // 8), Int32)
+    existing = load_shared(cta.mask(tile) + own_half() * (_OWN_KEYS // 8), Int32)
     softmax.scores.set(*floats.add(kept.to_elements(), _trade(cta, tile, sent.to_elements())))
     return existing
 
@@ -92,29 +90,28 @@ def _top(cta: Cta, tile: Int32) -> Float32:
     return cute.arch.fmax(load_shared(own, Float32), load_shared(own + ROWS * 4, Float32))
 
 
-def _write_weights(cta: Cta, softmax: RowSoftmax, tile: Int32, factor: Float32) -> None:
+def _write_weights(cta: Cta, softmax: RowSoftmax, tile: Int32, factor: Float32, short: Boolean) -> None:
+    """A short item's PV takes the first 16 rows of each CTA's buffer, so the second CTA swaps its halves."""
     ((_, words),) = softmax.weights()
+    row = (thread_in_group() & (ROWS - 1)) ^ Int32(short) * cta.rank * (SHORT_ROWS // PAIR)
     cta.accumulated.wait(tile - 1)
     tmem.fence_after_sync()
-    Rows(cta.at["weights"], mma.SWIZZLE).store(thread_in_group() & (ROWS - 1), words, _half() * (mma.SWIZZLE // 2))
+    Rows(cta.at["weights"], mma.SWIZZLE).store(row, words, own_half() * (mma.SWIZZLE // 2))
     is_raised = ~cute.arch.vote_all_sync(factor == 1)
-    cutlass.if_generate(is_raised, partial(rescale, cta.columns["output"], OUTPUT_COLUMNS, factor))
+    cutlass.if_generate(is_raised, partial(output.rescale, cta.columns["output"], factor, short))
     cta.weighted.reach(tile)
 
 
 def _store_rows(cta: Cta, item: Item, tiles: Tiles, softmax: RowSoftmax, out_scale: Float32) -> None:
-    """Each of a row's four threads has a quarter of its channels."""
-    p, row, share = cta.p, cta.row(thread_in_group()), group_in_cta() * row_results.COLUMNS
+    p, row, short = cta.p, cta.row(item, thread_in_group()), is_short(item)
     index, exists = p.schedule.row(item, row)
     sink = sink_logit(p.sinks, index[2], exists & (item.opens != 0))
     factor, lse = softmax.finish(sink, _total(cta, softmax, tiles))
-    results = row_results.Results(*p.schedule.destination(item, row, p.out, p.lse))
-    column, channel = cta.columns["output"] + share, _half() * OUTPUT_COLUMNS + share
-    results.store_lse(channel == 0, lse)
+    results = Results(*p.schedule.destination(item, row, p.out, p.lse))
+    results.store_lse(cute.arch.thread_idx()[0] < select_(short, (1 - cta.rank) * SHORT_ROWS, ROWS), lse)
     cta.accumulated.wait(tiles.end - 1)
     tmem.fence_after_sync()
-    cutlass.if_generate(tiles.first == tiles.end, partial(row_results.clear, column))
-    results.store(column, channel, factor * out_scale, p.channel_scales.get("latent"))
+    output.store(cta, tiles, results, factor * out_scale, short)
     tmem.fence_before_sync()
     _BOTH_GROUPS.sync()  # either group's next P lets the whole accumulator be overwritten
 

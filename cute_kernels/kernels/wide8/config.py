@@ -10,6 +10,7 @@ from pipelines.memory import SharedLayout
 
 PAIR = 2
 ROWS = 128
+SHORT_ROWS = 64  # an item with no more is multiplied with this M, which takes as long and half the work
 KEYS = 64  # of a tile, which this CTA scores. The other CTA scores as many
 TILE_KEYS = PAIR * KEYS
 CHANNELS = LATENT // PAIR  # of the output

@@ -6,7 +6,7 @@ from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32
+from cutlass import Float32, Int32, select_
 
 from cute_kernels.kernels.factor import Factor
 from cute_kernels.kernels.items import Items
@@ -23,6 +23,7 @@ from cute_kernels.kernels.wide8.config import (
     QUERY_STAGES,
     ROPE_STAGES,
     ROWS,
+    SHORT_ROWS,
     SOFTMAX_GROUPS,
     STAGES,
     TILE_KEYS,
@@ -140,6 +141,15 @@ class Cta:
             done.set(end, items + 1)
 
         self.items.for_each(number)
+
+    def operand_row(self, item: Item, lane: Int32) -> Int32:
+        """The row of a product that lands in a TMEM lane. A short one leaves out each warp's last 16 lanes."""
+        in_short = (lane & 16) << 2 | (lane >> 5) << 4 | lane & 15
+        return Int32(select_(item.rows <= SHORT_ROWS, in_short, lane))
+
+    def row(self, item: Item, lane: Int32) -> Int32:
+        """Which of an item's rows a TMEM lane has."""
+        return self.p.schedule.nth_row(item, self.operand_row(item, lane))
 
     def block(self, stage: Int32, rank: Int32) -> Int32:
         """In a stage of `common`: the keys that this rank scores, by the channels that the other accumulates."""

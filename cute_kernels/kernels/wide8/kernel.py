@@ -2,7 +2,7 @@
 
 Each CTA has all the rows. It scores half of a tile's keys, and accumulates half of the output's channels. So it needs
 its own keys whole, and its own channels of the peer's keys. One multicast brings the bytes that both need, and the two
-send each other P.
+send each other P. A *short* item, of at most 64 rows, is multiplied with M = 64.
 
     warps  role        in           takes from                  gives to
     0-7    softmax     softmax.py   Q in common and own; scores Q in TMEM; weights, sums. Two groups alternate tiles

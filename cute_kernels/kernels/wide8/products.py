@@ -6,10 +6,10 @@ Scores have one buffer, which the softmax empties during that PV. The accumulato
 from functools import partial
 
 import cutlass.cute as cute
-from cutlass import Boolean, Float8E4M3FN, Int32, if_generate
+from cutlass import Boolean, Float8E4M3FN, Int32, if_generate, select_
 
 from cute_kernels.kernels.split_kv import Item
-from cute_kernels.kernels.wide8.config import CHANNELS, KEYS, LAG, PARTS, QUERY_STAGES, ROWS, SLAB
+from cute_kernels.kernels.wide8.config import CHANNELS, KEYS, LAG, PARTS, QUERY_STAGES, ROWS, SHORT_ROWS, SLAB
 from cute_kernels.kernels.wide8.cta import Cta, Tiles
 from cute_kernels.reference.cache import ROPE
 from pipelines import mma
@@ -17,20 +17,21 @@ from pipelines.loops import nonempty_range
 
 
 def multiply(cta: Cta, item: Item, tiles: Tiles) -> None:
+    m = Int32(select_(item.rows <= SHORT_ROWS, SHORT_ROWS, ROWS))
     cta.queried.wait(tiles.item)
     for ring in (cta.own, *[cta.common] * QUERY_STAGES):
         ring.release()
     for tile in nonempty_range(tiles.first, tiles.end + LAG):
-        if_generate(tile < tiles.end, partial(_score, cta, tile, tiles))
+        if_generate(tile < tiles.end, partial(_score, cta, m, tile, tiles))
         if_generate(tile - LAG == tiles.first, partial(cta.drained.wait, tiles.item - 1))
-        if_generate(tile - LAG >= tiles.first, partial(_accumulate, cta, tile - LAG, tile - LAG > tiles.first))
+        if_generate(tile - LAG >= tiles.first, partial(_accumulate, cta, m, tile - LAG, tile - LAG > tiles.first))
 
 
-def _score(cta: Cta, tile: Int32, tiles: Tiles) -> None:
+def _score(cta: Cta, m: Int32, tile: Int32, tiles: Tiles) -> None:
     """In the order in which the loads were started. PV hands back the stages of the latent."""
 
     def add(q: Int32, k: mma.KMajor, channels: int, accumulate: bool = True) -> None:
-        shape = Float8E4M3FN, ROWS, KEYS
+        shape = Float8E4M3FN, m, KEYS
         mma.multiply(cta.columns["scores"], mma.InTmem(q), k, *shape, accumulate, depth=range(channels // 2))
 
     with cta.rope.wait() as stage:
@@ -43,9 +44,9 @@ def _score(cta: Cta, tile: Int32, tiles: Tiles) -> None:
     cta.scored.reach(tile)
 
 
-def _accumulate(cta: Cta, tile: Int32, continues: Boolean) -> None:
+def _accumulate(cta: Cta, m: Int32, tile: Int32, continues: Boolean) -> None:
     """By parts, so that each is at rest for longer than the QK, and long enough to be rescaled."""
-    (own, sent), shape = cta.weights(tile), (Float8E4M3FN, ROWS, mma.SWIZZLE)
+    (own, sent), shape = cta.weights(tile), (Float8E4M3FN, m, mma.SWIZZLE)
     cta.sent.wait(tile)
     cute.arch.fence_view_async_shared()  # the peer wrote P in the generic proxy
     for part, weighted, accumulated in zip(PARTS, cta.weighted, cta.accumulated, strict=True):

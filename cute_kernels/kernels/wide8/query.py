@@ -21,8 +21,9 @@ def store_query(cta: Cta, item: Item, tiles: Tiles, signs: Int32) -> None:
     def store(column: Int32, words: Vector) -> None:
         tmem.store(column, vector([(word & kept) ^ signs for word in words.to_elements()]), wait=False)
 
-    row = 32 * warp_in_group() + lane_after(tiles.item)
+    row = cta.row(item, 32 * warp_in_group() + lane_after(tiles.item))
     kept = -Int32(cta.p.schedule.row(item, row)[1])
+    row &= kept
     cta.compared.wait(tiles.first - 1)  # so the last QK has finished with the old Q
     tmem.fence_after_sync()
     store(cta.columns["rope"], Rows(cta.own.peek_at(tiles.in_own(tiles.first) - 1), ROPE).load(row, ROPE))

@@ -21,7 +21,7 @@ def store_results(cta: Cta) -> None:
 
 
 def _store(cta: Cta, item: Item, tiles: Tiles, out_scale: Float32) -> None:
-    p, row = cta.p, thread_in_group()
+    p, row = cta.p, cta.row(item, thread_in_group())
     index, exists = p.schedule.row(item, row)
     sink = sink_logit(p.sinks, index[2], exists & (item.opens != 0))
     results = Results(*p.schedule.destination(item, row, p.out, p.lse))

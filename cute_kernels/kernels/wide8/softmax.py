@@ -38,7 +38,7 @@ def _attend(cta: Cta, item: Item, tiles: Tiles, scale: Float32, signs: Int32) ->
     entries = Registers.holding(*_look_up(cta, item, item.start + (first - tiles.first) * TILE_KEYS))
     if_generate(first == tiles.first, partial(store_query, cta, item, tiles, signs))
     softmax = RowSoftmax.start(KEYS, torch.float8_e4m3fn, scale)
-    seen = cta.p.schedule.end_key(item, thread_in_group())
+    seen = cta.p.schedule.end_key(item, cta.row(item, thread_in_group()))
     for tile in plain_range(first, tiles.end, SOFTMAX_GROUPS):
         start = item.start + (tile - tiles.first) * TILE_KEYS
         words = _existing(cta, item, start, entries.get())
@@ -48,7 +48,7 @@ def _attend(cta: Cta, item: Item, tiles: Tiles, scale: Float32, signs: Int32) ->
         if not cta.way.zeroes_absent:
             if_generate(item.end - start < TILE_KEYS, partial(_clear_values, cta, tile, tiles, item.end - start))
         factors = _by_half_warps(_follow(cta, softmax, tile, tile > tiles.first))
-        _write_weights(cta, softmax, tile)
+        _write_weights(cta, softmax, tile, cta.operand_row(item, thread_in_group()))
         _rescale(cta, tile, factors)
 
     cta.sums_read.wait(tiles.item - 1)
@@ -107,13 +107,13 @@ def _follow(cta: Cta, softmax: RowSoftmax, tile: Int32, continues: Boolean) -> F
     return Float32(select_(continues, softmax.follow(top(tile)), 1.0))
 
 
-def _write_weights(cta: Cta, softmax: RowSoftmax, tile: Int32) -> None:
+def _write_weights(cta: Cta, softmax: RowSoftmax, tile: Int32, row: Int32) -> None:
     (column, inbox), own = cta.weights(tile), list[Int32]()
     cta.accumulated[-1].wait(tile - SOFTMAX_GROUPS)
     for first, words in softmax.weights():
         own += words.to_elements()
         for key in range(first, first + WORD, 16):
-            send_to_peer(Rows(inbox, KEYS).at(thread_in_group(), key), own[key // 4 :][:4], cta.sent.barrier(tile))
+            send_to_peer(Rows(inbox, KEYS).at(row, key), own[key // 4 :][:4], cta.sent.barrier(tile))
     cta.sent.reach(tile)
     tmem.fence_after_sync()
     tmem.store(column, vector(own), wait=False)
