@@ -50,17 +50,18 @@ def _smoothed(device: Device, *, tokens: int, heads: int) -> Problem:
 
 
 _mla, _gqa, _prolog, _output, _glm = (kind.random for kind in (MlaDecode, Attention, MlaProlog, MlaOutput, GlmQkv))
+_decoded = partial(Series, _mla, sample_sms=4)  # one pair would miss the merge, and a request's second row tile
 _prefilled = partial(Series, _gqa, sample_sms=8)  # two SMs would miss the merge of the prefill kernel's parts
 _FP8 = {"format": "fp8", "dtype": torch.float8_e4m3fn}
 # Neighbouring sizes lie on the two sides of a change of kernel, of tile, or of the number of waves.
 SERIES = {
-    "mla-batch": Series(_mla, {"heads": 128, "keys": 1024}, "batch", (1, 37, 38, 128)),
-    "mla-keys": Series(_mla, {"batch": 16, "heads": 16}, "keys", (128, 129, 8192)),
-    "mla-heads": Series(_mla, {"batch": 37, "keys": 8192}, "heads", (4, 16, 17, 32, 33, 64, 65, 128, 129)),
-    "mla-heads-64": Series(_mla, {"batch": 64, "keys": 8192}, "heads", (32, 33)),
-    "mla-tokens": Series(_mla, {"batch": 37, "heads": 16, "keys": 2048}, "tokens", (1, 4, 5, 8, 9, 10)),
-    "mla-e4m3": Series(_mla, {"batch": 37, "keys": 8192, **_FP8}, "heads", (32, 33, 64, 128, 129)),
-    "mla-bf16": Series(_mla, {"batch": 37, "keys": 4096, "format": "auto"}, "heads", (64, 65, 128, 129)),
+    "mla-batch": _decoded({"heads": 128, "keys": 1024}, "batch", (1, 37, 38, 128)),
+    "mla-keys": _decoded({"batch": 16, "heads": 16}, "keys", (128, 129, 8192)),
+    "mla-heads": _decoded({"batch": 37, "keys": 8192}, "heads", (4, 16, 17, 32, 33, 64, 65, 128, 129)),
+    "mla-heads-64": _decoded({"batch": 64, "keys": 8192}, "heads", (32, 33)),
+    "mla-tokens": _decoded({"batch": 37, "heads": 16, "keys": 2048}, "tokens", (1, 4, 5, 8, 9, 10)),
+    "mla-e4m3": _decoded({"batch": 37, "keys": 8192, **_FP8}, "heads", (32, 33, 64, 65, 128, 129, 192, 193)),
+    "mla-bf16": _decoded({"batch": 37, "keys": 4096, "format": "auto"}, "heads", (64, 65, 128, 129, 160, 161)),
     "gqa-keys": Series(_gqa, {"batch": 1, "tokens": 1}, "keys", (128, 129, 65536)),
     "gqa-heads": Series(_gqa, {"batch": 18, "tokens": 4, "keys": 2048}, "heads", (8, 32, 40, 64, 72, 128, 136)),
     "gqa-batch": _prefilled({"tokens": 64, "keys": 4096}, "batch", (1, 2, 4, 5, 9, 10)),
@@ -78,12 +79,6 @@ SERIES = {
     "output-int8": Series(_output, {"heads": 16, "int8": True}, "tokens", (1, 32, 33)),
     "glm-tp8": Series(_glm, {"heads": 12}, "tokens", (1, 8, 9, 32, 33, 128, 129, 512)),
     "glm-tokens": Series(_glm, {"heads": 96, "kv_heads": 8}, "tokens", (8, 32, 33)),
-}
-# The steps that docs/scaling.md explains, each with the factor between its two times that it may not pass.
-KNOWN = {
-    ("mla-e4m3", 128, 129): 1.85,
-    ("mla-bf16", 128, 129): 1.85,
-    ("gqa-tokens", 64, 65): 1.6,
 }
 
 
@@ -104,17 +99,17 @@ def main() -> None:
     if unknown := [name for name in names if name not in SERIES]:
         parser.error(f"there is no series {unknown[0]}; choose from {', '.join(SERIES)}")
 
-    new = []
+    failures = []
     print("| Series | Varies | Size: modelled µs | Cliffs |\n|---|---|---|---|")
     for name in names:
         series = SERIES[name]
         times = {size: series.time(size) for size in series.sizes}
-        found = {f"{a} to {b}: {x:.2f}×": x <= KNOWN.get((name, a, b), 0) for (a, b), x in cliffs(times).items()}
-        new += [f"{name}, {cliff}" for cliff, is_known in found.items() if not is_known]
+        found = [f"{small} to {large}: {factor:.2f}×" for (small, large), factor in cliffs(times).items()]
+        failures += [f"{name}, {cliff}" for cliff in found]
         points = ", ".join(f"{size}: {time:.1f}" for size, time in times.items())
         print(f"| {name} | {series.varies} | {points} | {', '.join(found)} |", flush=True)
-    if new:
-        sys.exit(f"Cliffs that are new or have grown: {'; '.join(new)}")
+    if failures:
+        sys.exit(f"Cliffs: {'; '.join(failures)}")
 
 
 if __name__ == "__main__":

@@ -20,20 +20,13 @@ def test_the_rule(times, expected):
     assert sweep.cliffs(times) == pytest.approx(expected)
 
 
-def test_each_known_cliff_lies_between_points_of_its_series():
-    assert all({small, large} <= set(sweep.SERIES[name].sizes) for name, small, large in sweep.KNOWN)
-
-
-@pytest.mark.parametrize(("beyond", "step", "fails"), [(128, 1.8, False), (128, 2.5, True), (32, 1.8, True)])
-def test_a_cliff_fails_the_sweep_unless_it_is_known_and_no_larger(monkeypatch, capsys, beyond, step, fails):
+def test_a_cliff_fails_the_sweep(monkeypatch):
     monkeypatch.setattr("sys.argv", ["sweep", "mla-e4m3"])
-    monkeypatch.setattr(sweep.Series, "time", lambda _, size: step if size > beyond else 1)
-    if fails:
-        with pytest.raises(SystemExit, match=f"mla-e4m3, {beyond} to {beyond + 1}"):
-            sweep.main()
-    else:
+    monkeypatch.setattr(sweep.Series, "time", lambda _, size: 1.5 if size > 128 else 1)
+    sweep.main()
+    monkeypatch.setattr(sweep.Series, "time", lambda _, size: 1.6 if size > 128 else 1)
+    with pytest.raises(SystemExit, match=r"mla-e4m3, 128 to 129: 1\.60×"):
         sweep.main()
-    assert f"{beyond} to {beyond + 1}: {step:.2f}×" in capsys.readouterr().out
 
 
 @pytest.mark.full
