@@ -50,7 +50,8 @@ def _smoothed(device: Device, *, tokens: int, heads: int) -> Problem:
 
 
 _mla, _gqa, _prolog, _output, _glm = (kind.random for kind in (MlaDecode, Attention, MlaProlog, MlaOutput, GlmQkv))
-_decoded = partial(Series, _mla, sample_sms=4)  # one pair would miss the merge, and a request's second row tile
+# Pairs 0 and 37: one of each of a request's two row tiles, or of the two parts of its keys.
+_decoded = partial(Series, _mla, sample_sms=4)
 _prefilled = partial(Series, _gqa, sample_sms=8)  # two SMs would miss the merge of the prefill kernel's parts
 _FP8 = {"format": "fp8", "dtype": torch.float8_e4m3fn}
 # Neighbouring sizes lie on the two sides of a change of kernel, of tile, or of the number of waves.
@@ -95,7 +96,9 @@ def cliffs(times: Mapping[int, float]) -> dict[tuple[int, int], float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("series", nargs="*", help=f"default: all of {', '.join(SERIES)}")
-    names = parser.parse_args().series or list(SERIES)
+    parser.add_argument("--batch", type=int, help="in place of the series' own, where they fix one")
+    options = parser.parse_args()
+    names = options.series or list(SERIES)
     if unknown := [name for name in names if name not in SERIES]:
         parser.error(f"there is no series {unknown[0]}; choose from {', '.join(SERIES)}")
 
@@ -103,6 +106,8 @@ def main() -> None:
     print("| Series | Varies | Size: modelled µs | Cliffs |\n|---|---|---|---|")
     for name in names:
         series = SERIES[name]
+        if options.batch and "batch" in series.fixed:
+            series = dataclasses.replace(series, fixed=series.fixed | {"batch": options.batch})
         times = {size: series.time(size) for size in series.sizes}
         found = [f"{small} to {large}: {factor:.2f}×" for (small, large), factor in cliffs(times).items()]
         failures += [f"{name}, {cliff}" for cliff in found]
