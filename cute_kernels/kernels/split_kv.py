@@ -57,7 +57,7 @@ def heads_in_tile(heads: int, tokens: int, rows: int, short: int = 0) -> int:
         return -(-heads // n) * -(-tokens // (rows // n)), last_rows > short
 
     even_parts = (-(-heads // parts) for parts in range(-(-heads // rows), heads + 1))
-    return min((*even_parts, *range(min(heads, rows), 0, -1)), key=cost)
+    return min((*even_parts, *range(min(heads, rows) if short else 0, 0, -1)), key=cost)
 
 
 @dataclass(frozen=True)

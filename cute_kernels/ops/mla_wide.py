@@ -67,7 +67,7 @@ def _in_8_bits(call: MlaCall, way: "Way") -> _Choice:
 
 
 def _tile(call: MlaCall, short_rows: int) -> tuple[int, int]:
-    """Its heads and tokens. To cut heads for a short tile would cost a ragged batch's shorter requests another."""
+    """A tile's heads and tokens. A ragged batch keeps even cuts: others could cost its shorter requests a tile more."""
     from cute_kernels.kernels.split_kv import heads_in_tile
 
     heads = heads_in_tile(call.heads, call.max_seqlen_q, ROWS, short_rows if call.cu_seqlens_q is None else 0)

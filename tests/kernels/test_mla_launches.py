@@ -2,11 +2,13 @@
 
 import itertools
 
+import numpy as np
 import pytest
 import torch
 
 import ptxcheck
 from ptxcheck.cost.counts import Tally
+from ptxcheck.machine.tensor_memory import TensorMemory
 from scripts.cases.mla_decode import MlaDecode
 from scripts.cases.sparse_mla import SelectedAttention, SparseMla
 from tests.kernels.cases import FP16, also, indices
@@ -158,6 +160,21 @@ def test_a_short_last_tile_takes_fewer_multiplications(path, heads, tokens, tile
     with ptxcheck.checking(sms=2) as report:
         case.check(*case.run())
     assert report.launches[0].counts["MMA multiply-adds"] == round(tiles * 128 * 256 * (576 + 512))
+
+
+def test_infinities_in_lanes_that_a_short_product_leaves_out_cause_no_rescale(monkeypatch):
+    case, allocate, stored = WIDE8.random([700], heads=64), TensorMemory.allocate, []
+
+    def allocate_and_fill(tmem, first, columns, site):
+        allocate(tmem, first, columns, site)
+        tmem.cells[:, first : first + columns] = np.float32(stale).view(np.uint32)
+
+    monkeypatch.setattr(TensorMemory, "allocate", allocate_and_fill)
+    for stale in (0, np.inf):  # noqa: B007 (the allocation reads it)
+        with ptxcheck.checking(sms=2) as report:
+            case.check(*case.run())
+        stored.append(report.launches[0].counts["TMEM bytes stored"])
+    assert stored[0] == stored[1]
 
 
 @pytest.mark.parametrize("heads, tokens", [(16, 9), (33, 4), (72, 2), (130, 1)])

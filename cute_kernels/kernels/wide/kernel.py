@@ -5,6 +5,7 @@ the leader's stage and lanes 64 to 127 the other CTA's. For V that is the two ha
 halves of each score, which the row's two threads trade and add, so that each has half of the keys.
 
 A *short* item has at most 32 rows. Every softmax warp of both CTAs then has all of them, and PV is transposed.
+The copies of a row get the same bits, so one's P goes with another's sum and rescale.
 
     warps  role        in           takes from           gives to
     0-7    softmax     softmax.py   scores, masks        weights; the output. The two warpgroups take alternate tiles

@@ -6,7 +6,7 @@ from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32, select_
+from cutlass import Boolean, Float32, Int32, select_
 
 from cute_kernels.kernels.factor import Factor
 from cute_kernels.kernels.items import Items
@@ -39,6 +39,10 @@ from pipelines.milestones import Milestone
 from pipelines.ring import Mma, Multicast, Ring, Warps
 from pipelines.roles import GROUP_WARPS
 from pipelines.tma import TmaMap
+
+
+def is_short(item: Item) -> Boolean:
+    return item.rows <= SHORT_ROWS
 
 
 @dataclass(frozen=True)
@@ -143,9 +147,12 @@ class Cta:
         self.items.for_each(number)
 
     def operand_row(self, item: Item, lane: Int32) -> Int32:
-        """The row of a product that lands in a TMEM lane. A short one leaves out each warp's last 16 lanes."""
+        """The row of a product that lands in a TMEM lane.
+
+        A short product fills each warp's first 16 lanes. The others get rows 64 to 127, which it does not read.
+        """
         in_short = (lane & 16) << 2 | (lane >> 5) << 4 | lane & 15
-        return Int32(select_(item.rows <= SHORT_ROWS, in_short, lane))
+        return Int32(select_(is_short(item), in_short, lane))
 
     def row(self, item: Item, lane: Int32) -> Int32:
         """Which of an item's rows a TMEM lane has."""

@@ -10,14 +10,14 @@ from cutlass import Boolean, Float8E4M3FN, Int32, if_generate, select_
 
 from cute_kernels.kernels.split_kv import Item
 from cute_kernels.kernels.wide8.config import CHANNELS, KEYS, LAG, PARTS, QUERY_STAGES, ROWS, SHORT_ROWS, SLAB
-from cute_kernels.kernels.wide8.cta import Cta, Tiles
+from cute_kernels.kernels.wide8.cta import Cta, Tiles, is_short
 from cute_kernels.reference.cache import ROPE
 from pipelines import mma
 from pipelines.loops import nonempty_range
 
 
 def multiply(cta: Cta, item: Item, tiles: Tiles) -> None:
-    m = Int32(select_(item.rows <= SHORT_ROWS, SHORT_ROWS, ROWS))
+    m = Int32(select_(is_short(item), SHORT_ROWS, ROWS))
     cta.queried.wait(tiles.item)
     for ring in (cta.own, *[cta.common] * QUERY_STAGES):
         ring.release()

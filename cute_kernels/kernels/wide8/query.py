@@ -23,7 +23,7 @@ def store_query(cta: Cta, item: Item, tiles: Tiles, signs: Int32) -> None:
 
     row = cta.row(item, 32 * warp_in_group() + lane_after(tiles.item))
     kept = -Int32(cta.p.schedule.row(item, row)[1])
-    row &= kept
+    row &= kept  # one that the item lacks may lie past the box
     cta.compared.wait(tiles.first - 1)  # so the last QK has finished with the old Q
     tmem.fence_after_sync()
     store(cta.columns["rope"], Rows(cta.own.peek_at(tiles.in_own(tiles.first) - 1), ROPE).load(row, ROPE))

@@ -132,7 +132,8 @@ def _rescale(cta: Cta, tile: Int32, factors: dict[int, Float32]) -> None:
         for column, values in zip(columns, tmem.load_by_halves(first, columns, WORD), strict=True):
             tmem.store_by_halves(first, column, times(values, factor))
 
-    needs = [~cute.arch.vote_all_sync(factor == 1) for factor in factors.values()]
+    # Lanes that a short product leaves out may hold infinities, whose factor is NaN.
+    needs = [~cute.arch.vote_all_sync(~(factor < 1)) for factor in factors.values()]
     for part, accumulated, weighted in zip(PARTS, cta.accumulated, cta.weighted, strict=True):
         accumulated.wait(tile - 1)
         tmem.fence_after_sync()
