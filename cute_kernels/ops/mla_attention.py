@@ -18,7 +18,7 @@ from cute_kernels.runtime.executor import Executor, executor_for
 KERNELS = {"narrow": mla_narrow.prepare, "wide": mla_wide.prepare}
 _NARROW_ROWS = {2: 64, 1: 32}  # by the bytes of Q: a request's tokens times heads, up to which that kernel is chosen
 _TAIL_ROWS = 32  # one narrow tile
-_TAIL_KEYS = 640  # for each SM, from which a launch of their own pays for those rows
+_TAIL_KEYS = 768  # for each SM, from which a launch of their own pays for those rows
 _LIKELY_KEYS = 4096  # of a request, at most: an engine's table has room for the model's whole context
 
 _E4M3 = torch.float8_e4m3fn

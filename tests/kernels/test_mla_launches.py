@@ -127,11 +127,11 @@ def test_a_wide_kernel_is_chosen_above_64_rows_a_request_or_32_in_e4m3(path, hea
 @pytest.mark.parametrize(
     "path, tokens, keys, kernels",
     [
-        (SCALED, 9, 700, ["mla_wide", "mla_decode"]),
-        (SCALED, 9, 500, ["mla_wide"]),
-        (SCALED, 10, 700, ["mla_wide"]),
-        (SCALED, [9, 1, 0], 700, ["mla_wide"]),
-        (PLAIN, 9, 700, ["mla_wide"]),
+        (SCALED, 9, 720, ["mla_wide", "mla_decode"]),
+        (SCALED, 9, 700, ["mla_wide"]),
+        (SCALED, 10, 720, ["mla_wide"]),
+        (SCALED, [9, 1, 0], 720, ["mla_wide"]),
+        (PLAIN, 9, 720, ["mla_wide"]),
     ],
     ids=["two heads", "few keys", "too many rows", "ragged", "no conversion"],
 )
@@ -180,6 +180,6 @@ def test_infinities_in_lanes_that_a_short_product_leaves_out_cause_no_rescale(mo
 @pytest.mark.parametrize("heads, tokens", [(16, 9), (33, 4), (72, 2), (130, 1)])
 def test_a_short_call_compiles_the_kernel_for_the_heads_past_a_wide_tile(heads, tokens):
     warm = kernels_of(SCALED.random([1], heads=heads).run).keys()
-    call = SCALED.random([1] * 24, heads=heads, tokens=tokens).call().replace(block_table=indices(0).expand(24, 64))
+    call = SCALED.random([1] * 28, heads=heads, tokens=tokens).call().replace(block_table=indices(0).expand(28, 64))
     later = kernels_of(call.run, rehearses=False)
     assert later.keys() <= warm and {kernel.name for kernel in later.values()} >= {"mla_wide", "mla_decode"}
