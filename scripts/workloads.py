@@ -228,7 +228,7 @@ WORKLOADS = (
         Workload(f"wide {format} decode {name}", sms, partial(_wide_decode, format, dtype, lengths, tokens, gap))
         for format, dtype, keys in (("fp8_ds_mla", torch.bfloat16, 64), ("fp8", torch.float8_e4m3fn, 128))
         for name, sms, lengths, tokens, gap in (
-            ("on one pair", 2, [9 * keys + 1, 0, 1, 7 * keys + 5, 0], [3, 2, 3, 1, 1], 8),
+            ("on one pair", 2, [9 * keys + 1, 0, 1, 7 * keys + 5, 0], [3, 2, 4, 1, 1], 8),
             ("in splits", 10, [0] * 130 + [600], [0] * 130 + [3], 0),
         )
     ),
