@@ -22,6 +22,7 @@ from scripts.cases.mla_decode import MlaDecode
 from scripts.cases.mla_output import MlaOutput
 from scripts.cases.mla_prolog import MlaProlog
 from scripts.cases.problem import Device
+from scripts.cases.sparse_mla import SelectedAttention, SparseMla
 from scripts.model import model
 
 _STEEPEST = 1.5  # the most that time may grow, over the growth in work
@@ -52,6 +53,8 @@ def _smoothed(device: Device, *, tokens: int, heads: int) -> Problem:
 _mla, _gqa, _prolog, _output, _glm = (kind.random for kind in (MlaDecode, Attention, MlaProlog, MlaOutput, GlmQkv))
 # Pairs 0 and 37: one of each of a request's two row tiles, or of the two parts of its keys.
 _decoded = partial(Series, _mla, sample_sms=4)
+_sparse = partial(Series, SparseMla.random, sample_sms=4)
+_selected = partial(Series, partial(SelectedAttention.random, tokens=1), sample_sms=4)
 _prefilled = partial(Series, _gqa, sample_sms=8)  # two SMs would miss the merge of the prefill kernel's parts
 _FP8 = {"format": "fp8", "dtype": torch.float8_e4m3fn}
 # Neighbouring sizes lie on the two sides of a change of kernel, of tile, or of the number of waves.
@@ -63,6 +66,11 @@ SERIES = {
     "mla-tokens": _decoded({"batch": 37, "heads": 16, "keys": 2048}, "tokens", (1, 4, 5, 8, 9, 10)),
     "mla-e4m3": _decoded({"batch": 37, "keys": 8192, **_FP8}, "heads", (32, 33, 64, 65, 128, 129, 192, 193)),
     "mla-bf16": _decoded({"batch": 37, "keys": 4096, "format": "auto"}, "heads", (64, 65, 128, 129, 160, 161)),
+    "sparse-tokens": _sparse({"heads": 128, "topk": 2048}, "tokens", (1, 37, 38, 74, 75, 148)),
+    "sparse-heads": _sparse({"tokens": 37, "topk": 2048}, "heads", (4, 32, 33, 64, 65, 128, 129)),
+    "sparse-topk": _sparse({"tokens": 37, "heads": 128}, "topk", (128, 129, 2048)),
+    "selected-batch": _selected({"heads": 128, "topk": 2048}, "batch", (1, 37, 38, 74, 75)),
+    "selected-heads": _selected({"batch": 37, "topk": 2048}, "heads", (4, 32, 33, 64, 65, 128, 129)),
     "gqa-keys": Series(_gqa, {"batch": 1, "tokens": 1}, "keys", (128, 129, 65536)),
     "gqa-heads": Series(_gqa, {"batch": 18, "tokens": 4, "keys": 2048}, "heads", (8, 32, 40, 64, 72, 128, 136)),
     "gqa-batch": _prefilled({"tokens": 64, "keys": 4096}, "batch", (1, 2, 4, 5, 9, 10)),
