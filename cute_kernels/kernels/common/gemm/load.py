@@ -8,12 +8,13 @@ from functools import partial
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Int32, if_generate
+from cutlass import Int32, if_generate, select_
 
 from cute_kernels.kernels.common.gemm.config import SLAB, Input
 from cute_kernels.kernels.common.gemm.cta import CtaWork, GemmCta, WeightTile
 from cute_kernels.pipelines import pdl
 from cute_kernels.pipelines.integers import divide
+from cute_kernels.pipelines.loops import plain_range
 from cute_kernels.pipelines.memory import Registers
 
 
@@ -63,8 +64,8 @@ def _keep_ahead(cta: GemmCta, first_item: list[CtaWork], position: int, loaded: 
     ahead = cta.config.prefetching.ahead
     batch = cta.config.prefetching.batch
     # The first batch asks for the whole lead, and later ones only for its far end.
-    is_new = (cute.arch.lane_idx() >= ahead - batch) | (loaded == batch)
-    boxes = _prefetch_weights(cta, first_item, loaded, is_new, from_position=position)
+    skipped = Int32(select_(loaded == batch, 0, ahead - batch))
+    boxes = _prefetch_weights(cta, first_item, loaded, skipped, from_position=position)
 
     # Any sooner, and the next kernel's weights would compete with these.
     schedule = cta.operator.schedule
@@ -77,16 +78,17 @@ def _prefetch_weights(
     cta: GemmCta,
     item_work: list[CtaWork],
     first_box: int | Int32,
-    wanted: bool | Boolean,
+    skipped: int | Int32 = 0,
     from_position: int = 0,
 ) -> Int32:
-    """Ask L2 for an item's boxes from `first_box` on, a lane for each. Returns how many it has.
+    """Ask L2 for a lead of boxes from `first_box` on, less the `skipped`. Returns the item's count.
 
     Boxes are numbered in the order of their loads: by work, pass, slab, and joined product. The
     work before `from_position` is known to be loaded, and gets no code.
     """
     lane = cute.arch.lane_idx()
     boxes_so_far = 0
+    requests = []
     for position, work in enumerate(item_work):
         slabs = work.end_slab - work.first_slab
         box = first_box + lane - boxes_so_far
@@ -101,9 +103,14 @@ def _prefetch_weights(
             pass_index, slab = divide(slab, slabs)
         for i, tile in enumerate(work.tiles_of_pass(pass_index)):
             corner = _weight_corner(cta, work, tile, work.first_slab + slab)
-            asks = (lane < cta.config.prefetching.ahead) & wanted
-            asks_for_tile = asks & (box >= 0) & (box < boxes) & (product_index == i)
-            if_generate(asks_for_tile, partial(tile.product.weights.prefetch_box, corner))
+            is_own = (box >= 0) & (box < boxes) & (product_index == i)
+            requests.append((is_own, partial(tile.product.weights.prefetch_box, corner)))
+
+    # Each lane has found a box. They take turns, so that no CTA's last box gets into HBM's queue
+    # ahead of another's first.
+    for turn in plain_range(skipped, cta.config.prefetching.ahead):
+        for is_own, prefetch in requests:
+            if_generate(is_own & (lane == turn), prefetch)
     return boxes_so_far
 
 
@@ -122,7 +129,7 @@ def load_activations(cta: GemmCta) -> None:
         # The weights' ring cannot move until the tokens' scales are known. The earlier kernel has
         # no more use for L2 now, so double the weight loader's lead.
         asked_for = config.prefetching.batch + config.prefetching.ahead
-        _prefetch_weights(cta, cta.first_item_work(side=0), asked_for, wanted=True)
+        _prefetch_weights(cta, cta.first_item_work(side=0), asked_for)
 
     ring = cta.activations if config.input is Input.LOADED else cta.raw
     for work in cta.all_work(cta.side):
@@ -142,15 +149,17 @@ def _prefetch_second_item(cta: GemmCta) -> None:
     schedule = cta.operator.schedule
     second = schedule.first_item(cta.config.cluster) + schedule.clusters
     item_work = list(cta.item_work(second, side=0))
-    _prefetch_weights(cta, item_work, first_box=0, wanted=second < schedule.items)
+    skipped = Int32(select_(second < schedule.items, 0, cta.config.prefetching.ahead))
+    _prefetch_weights(cta, item_work, first_box=0, skipped=skipped)
 
 
 def _prefetch_activations(cta: GemmCta) -> None:
     """Ask L2 for the first product's activations, with a lane for each slab."""
     work = cta.first_item_work(cta.side)[0]
-    slab = cutlass.min(work.first_slab + cute.arch.lane_idx(), work.end_slab - 1)
+    slab = work.first_slab + cute.arch.lane_idx()
     assert work.product.activations is not None
-    work.product.activations.prefetch(cta.config, _token_corner(work, slab))
+    prefetch = partial(work.product.activations.prefetch, cta.config, _token_corner(work, slab))
+    if_generate(slab < work.end_slab, prefetch)
 
 
 def _weight_corner(cta: GemmCta, work: CtaWork, tile: WeightTile, slab: Int32) -> tuple[Int32, ...]:
