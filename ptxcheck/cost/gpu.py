@@ -81,7 +81,7 @@ class TimedLaunch:
 
 class TimedCluster:
     def __init__(self, launch: TimedLaunch, stratum: Stratum, sms: list[Sm], start: Moment) -> None:
-        self.client = Client(stratum.weight, launch.sample.from_hbm)
+        self.client = Client(stratum.weight, launch.sample.reads)
         self._countdowns: dict[Signal, Countdown] = {}
         self.ctas = [TimedCta(launch, self, rank, sms[rank], cta, start) for rank, cta in enumerate(stratum.trace)]
 

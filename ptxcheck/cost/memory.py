@@ -2,24 +2,35 @@
 
 import heapq
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ptxcheck.cost.events import START, Moment, Unit, after, latest
 from ptxcheck.cost.hardware import Hardware
+from ptxcheck.cost.sample import Reads
 from ptxcheck.machine.trace import SECTOR, Traffic
 
 if TYPE_CHECKING:
     from ptxcheck.machine.global_memory import Region
 
 
+@dataclass
+class _Ahead:
+    """What one launch has prefetched of a tensor, and left for a later one to load."""
+
+    first_fetch: int
+    last_fetch: int
+    size: float = 0
+
+
 class Client:
     """One cluster's view of the L2."""
 
-    def __init__(self, weight: int, from_hbm: Mapping["Region", float]) -> None:
+    def __init__(self, weight: int, reads: Mapping["Region", Reads]) -> None:
         self.weight = weight
-        self.from_hbm = from_hbm  # the share of its first reads that no other cluster or earlier launch has covered
+        self.reads = reads  # of its whole launch
         self._fetches: dict[Region, np.ndarray] = {}
 
     def fetches(self, region: "Region") -> np.ndarray:
@@ -39,6 +50,7 @@ class Memory:
         self._oldest_kept = 1
         self._under_way: list[tuple[float, float]] = []  # (arrival, bytes)
         self._in_flight = 0.0
+        self._ahead: dict[int, _Ahead] = {}  # by storage
         self._dirty = hardware.l2_bytes * hardware.l2_starts_dirty
 
     @property
@@ -50,14 +62,24 @@ class Memory:
         hardware, fetches = self._hardware, client.fetches(traffic.region)
         known = fetches[traffic.sectors]
         missing = traffic.sectors[known < self._oldest_kept]
-        share = client.from_hbm[traffic.region] if len(missing) else 0
+        reads, storage = client.reads.get(traffic.region), traffic.region.storage.data_ptr()
+        share = reads.from_hbm if reads and len(missing) else 0
+        ahead = self._ahead.get(storage) if reads and not reads.only_prefetches else None
+        if reads and ahead and ahead.first_fetch >= self._oldest_kept:
+            share = max(0, share - ahead.size / reads.size)
         latency = hardware.hbm_ns * hardware.ghz if share else hardware.l2_latency
         arrival = after(self._through_l2(now, traffic, client) if leaves_l2 else now, latency, "memory latency")
         if len(missing) < len(known):
             arrival = latest(arrival, self._arrivals[known.max()])
-        if share:
-            arrival = self._fetch(now, len(missing) * SECTOR * share * client.weight, latency, arrival)
-            fetches[missing] = len(self._arrivals) - 1
+        if ahead:  # which of those sectors it wants is not known, so it waits for the last
+            arrival = latest(arrival, self._arrivals[ahead.last_fetch])
+        if reads and share:
+            size = len(missing) * SECTOR * share * client.weight
+            arrival = self._fetch(now, size, latency, arrival)
+            fetches[missing] = number = len(self._arrivals) - 1
+            if reads.only_prefetches:
+                left = self._ahead.setdefault(storage, _Ahead(number, number))
+                left.last_fetch, left.size = number, left.size + size
         return arrival, latency
 
     def write(self, now: Moment, traffic: Traffic, client: Client) -> Moment:

@@ -17,7 +17,7 @@ from ptxcheck.cost.events import critical_path
 from ptxcheck.cost.gpu import TimedGpu
 from ptxcheck.cost.gpus import B200
 from ptxcheck.cost.hardware import Gpu, Hardware
-from ptxcheck.cost.sample import Sample, first_touches, run_strata
+from ptxcheck.cost.sample import Reads, Sample, first_touches, run_strata, used_regions
 from ptxcheck.cost.timeline import RecordedTimeline, Timeline
 from ptxcheck.machine.launch import RunningLaunch
 from ptxcheck.session import Progress, Session
@@ -65,8 +65,13 @@ class Model(Session):
 
         # Clusters that between them read more than a tensor holds must share it, and all but one find it in L2.
         reads, writes, touches = first_touches(strata)
-        from_hbm = {
-            region: max(0, min(size, region.size) - self._in_l2.get(region.storage.data_ptr(), 0)) / size
+        used = used_regions(strata)
+        first_reads = {
+            region: Reads(
+                size=size,
+                from_hbm=max(0, min(size, region.size) - self._in_l2.get(region.storage.data_ptr(), 0)) / size,
+                only_prefetches=region not in used,
+            )
             for region, size in (+reads).items()
         }
         self._in_l2 = {region.storage.data_ptr(): min(size, region.size) for region, size in writes.items()}
@@ -75,7 +80,7 @@ class Model(Session):
         if any(stratum.weight > 1 for stratum in strata):
             tally.scaled_distinct_bytes = sum(min(size, region.size) for region, size in touches.items())
         self.samples.append(
-            Sample(name, launch.program, launch.geometry, launch.residency, strata, tally.roles(), from_hbm)
+            Sample(name, launch.program, launch.geometry, launch.residency, strata, tally.roles(), first_reads)
         )
 
     def estimate(self, hardware: Hardware | None = None, timeline: Path | None = None) -> Estimate:

@@ -31,6 +31,15 @@ class Stratum:
 
 
 @dataclass(frozen=True)
+class Reads:
+    """A launch's first reads of one tensor."""
+
+    size: int  # if no two clusters read the same bytes
+    from_hbm: float  # the share that no other cluster has covered, and no store of the launch before
+    only_prefetches: bool
+
+
+@dataclass(frozen=True)
 class Sample:
     name: str
     program: "Program"
@@ -38,7 +47,7 @@ class Sample:
     residency: Residency
     strata: list[Stratum]
     roles: dict[int, str]
-    from_hbm: dict["Region", float]
+    reads: dict["Region", Reads]
 
 
 def run_strata(launch: "RunningLaunch", chip: Chip, sms: int, progress: Callable[[int, int], None]) -> list[Stratum]:
@@ -66,12 +75,27 @@ def _ends_first(starts: list[int]) -> list[int]:
     return [starts[i] for i in dict.fromkeys([0, len(starts) - 1, *order])]
 
 
-def traffic_of(trace: ClusterTrace) -> Iterator[tuple[Traffic, bool]]:
-    """With whether it writes."""
+def _global_events(trace: ClusterTrace) -> Iterator[GlobalAccess | Prefetch | TmaLoad | TmaStore]:
     stretches = (stretch for cta in trace for warp in cta.warps for stretch in warp)
     for event in (event for stretch in stretches for events in stretch.events.values() for event in events):
         if isinstance(event, GlobalAccess | Prefetch | TmaLoad | TmaStore):
-            yield event.traffic, event.writes if isinstance(event, GlobalAccess) else isinstance(event, TmaStore)
+            yield event
+
+
+def traffic_of(trace: ClusterTrace) -> Iterator[tuple[Traffic, bool]]:
+    """With whether it writes."""
+    for event in _global_events(trace):
+        yield event.traffic, event.writes if isinstance(event, GlobalAccess) else isinstance(event, TmaStore)
+
+
+def used_regions(strata: list[Stratum]) -> set["Region"]:
+    """Those that are loaded or stored, and not only prefetched."""
+    return {
+        event.traffic.region
+        for stratum in strata
+        for event in _global_events(stratum.trace)
+        if not isinstance(event, Prefetch) and (not isinstance(event, TmaLoad) or event.receivers)
+    }
 
 
 def first_touches(strata: list[Stratum]) -> list[Counter["Region"]]:

@@ -137,6 +137,19 @@ def test_a_prefetch_that_leads_by_more_than_the_l2_is_fetched_twice(gpu, fetches
     assert model.estimate().hbm_bytes == pytest.approx(fetches * data.nbytes)
 
 
+@pytest.mark.parametrize("between, fetches", [(1, 1), (28, 2)], ids=["kept", "pushed out"])
+def test_what_one_launch_prefetches_is_in_l2_for_a_later_one(between, fetches):
+    """The launch between them reads 2.4 or 68 MB."""
+    body = "mov.u32 %r0, %ctaid.x; mad.lo.u32 %r0, %r0, 512, %t; mad.wide.u32 %d0, %r0, 32, %data;"
+    body += "".join(f"prefetch.global.L2 [%d0+{4096 * i}];" for i in range(4))
+    source = torch.ones(148, probe.SIDE, probe.SIDE)
+    with ptxcheck.modelling() as model:
+        handwritten.run(body, session=model, data=source, grid=(148, 1, 1), block=(128, 1, 1))
+        probe.launch(tiles=between)
+        probe.launch(tiles=1, source=source)
+    assert model.estimate().hbm_bytes == pytest.approx((between + fetches) * source.nbytes, rel=0.07 / between)
+
+
 def test_there_must_be_something_to_model():
     with ptxcheck.modelling() as model, pytest.raises(ValueError, match="nothing has been launched"):
         model.estimate()
