@@ -7,6 +7,7 @@ from cute_kernels.ops.merge_states import merge_states
 from cute_kernels.ops.mla.append import append_mla
 from cute_kernels.ops.mla.cache import MlaCache
 from cute_kernels.ops.mla.decode import mla_decode
+from cute_kernels.ops.mla.layer import mla_layer
 from cute_kernels.ops.mla.output import MlaOutputWeights, mla_output
 from cute_kernels.ops.mla.projected import mla_decode_output, sparse_mla_output
 from cute_kernels.ops.mla.prolog import mla_prolog
@@ -33,6 +34,7 @@ __all__ = [
     "merge_states",
     "mla_decode",
     "mla_decode_output",
+    "mla_layer",
     "mla_output",
     "mla_prolog",
     "quantise_weight",

@@ -205,6 +205,15 @@ class GlobalTensor:
         cute.arch.inline_ptx(code, read_only_args=operands, loc=loc)
 
     @dsl_user_op
+    def store_spaced_if(
+        self, wanted: Boolean, words: Sequence[Int32], step: int, *, loc: Any = None, ip: Any = None
+    ) -> None:
+        """Write words as they are, `step` bytes apart from the tensor's start on."""
+        stores = (f"st.global.b32 [{{$r1}}+{i * step}], {{$r{2 + i}}}" for i in range(len(words)))
+        operands = [Int32(wanted), self.address, *words]
+        cute.arch.inline_ptx(_predicated("; @p ".join(stores)), read_only_args=operands, loc=loc)
+
+    @dsl_user_op
     def store_column(
         self,
         index: Sequence[Int32],

@@ -38,6 +38,7 @@ class LaunchRecord:
     branches: dict[int, int]  # by PTX line: bit 0 if some lane fell through, bit 1 if some lane jumped
     findings: list[Fault]  # an outside kernel's faults of ordering
     binary: Binary | None = None
+    triggers_before_its_wait: bool = False
 
     @property
     def counts(self) -> Counter[str]:
@@ -144,7 +145,8 @@ def _record(name: str, launch: RunningLaunch, tally: Tally, registers: int, bina
         if s.guard and s.opcode.startswith("bra")
     }
     findings = list(launch.findings.values())
-    return LaunchRecord(name, launch.geometry, registers, tally, frozenset(forms), branches, findings, binary)
+    is_early = launch.pdl.triggers_before_its_wait
+    return LaunchRecord(name, launch.geometry, registers, tally, frozenset(forms), branches, findings, binary, is_early)
 
 
 @contextlib.contextmanager

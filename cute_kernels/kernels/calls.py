@@ -102,6 +102,11 @@ class AttentionCall:
     batch_invariant: bool = False
     # Where two kernels share a batch: the least and the most tokens of this one's requests.
     token_range: tuple[int, int] = (0, MAX_LENGTH)
+    # Whether our own prolog is launched just before. It lets this start only once all earlier
+    # kernels are done, and writes no length or table. So those may be read before the PDL wait.
+    follows_prolog: bool = False
+    # Of the launches that follow, for a kernel to prefetch once it has asked for all its keys.
+    next_weights: Sequence[torch.Tensor] = ()
 
     @property
     def dtype(self) -> torch.dtype:
@@ -298,6 +303,14 @@ class ProjectedCall:
 
 
 @dataclass(frozen=True, eq=False)
+class LayerCall:
+    """`mla_layer`."""
+
+    prolog: PrologCall
+    rest: ProjectedCall
+
+
+@dataclass(frozen=True, eq=False)
 class NewRows:
     """New rows of K or of V, and the cache that they are appended to."""
 
@@ -383,6 +396,7 @@ OperatorCall = (
     | PrologCall
     | OutputCall
     | ProjectedCall
+    | LayerCall
     | GlmCall
     | AppendKvCall
     | AppendMlaCall

@@ -39,8 +39,15 @@ def prepare(executor: Executor, call: calls.OperatorCall) -> list[Start]:
         case calls.OutputCall():
             return output_launcher.prepare(executor, backend.gemm, call)
         case calls.ProjectedCall():
-            starts = [start for each in call.attention for start in prepare(executor, each)]
+            *others, last = call.attention
+            weights = (call.output.w.values, call.output.w.output)
+            attention = [*others, replace(last, next_weights=weights)]
+            starts = [start for each in attention for start in prepare(executor, each)]
             return output_launcher.prepare_after_attention(executor, backend.gemm, call, starts)
+        case calls.LayerCall():
+            attention = [replace(each, follows_prolog=True) for each in call.rest.attention]
+            rest = replace(call.rest, attention=attention)
+            return prepare(executor, call.prolog) + prepare(executor, rest)
         case calls.GlmCall():
             return glm_launcher.prepare(executor, backend.gemm, call)
         case calls.AppendKvCall():

@@ -19,8 +19,9 @@ from cute_kernels.ops import checks
 from cute_kernels.ops.checks import FLOATS, check_tensor
 from cute_kernels.ops.mla.cache import MlaCache
 from cute_kernels.ops.mla.decode import mla_decode
+from cute_kernels.ops.mla.layer import mla_layer
 from cute_kernels.ops.mla.output import mla_output
-from cute_kernels.ops.mla.projected import mla_decode_output, sparse_mla_output
+from cute_kernels.ops.mla.projected import sparse_mla_output
 from cute_kernels.ops.mla.prolog import mla_prolog
 from cute_kernels.ops.mla.sparse import sparse_mla
 
@@ -169,10 +170,37 @@ class MlaAttention(torch.nn.Module):
         each token attends to, or is a function that gets them from the low-rank query [..., rank],
         as an indexer does.
         """
-        cache = self._cache
         self._check_step(x, step, selected)
-        slots = step.selected_slots(selected) if isinstance(selected, torch.Tensor) else None
         expands = selected is None and self.expanded.pays_off(step)
+        if selected is None and not expands and self.context_group is None:
+            y = self._in_one_call(x, step)
+        else:
+            y = self._in_stages(x, step, selected, expands)
+        if self.head_group is not None:
+            dist.all_reduce(y, group=self.head_group)
+        return step.restored(y)
+
+    def _in_one_call(self, x: torch.Tensor, step: Step) -> torch.Tensor:
+        return mla_layer(
+            step.arranged(x),
+            self.prolog,
+            step.cos,
+            step.sin,
+            step.slots,
+            self._cache,
+            step.block_table,
+            step.seq_lens,
+            self.output,
+            softmax_scale=self.softmax_scale,
+            cu_seqlens_q=step.cu_seqlens_q,
+            max_seqlen_q=step.max_seqlen_q,
+        )
+
+    def _in_stages(
+        self, x: torch.Tensor, step: Step, selected: Selection | None, expands: bool
+    ) -> torch.Tensor:
+        cache = self._cache
+        slots = step.selected_slots(selected) if isinstance(selected, torch.Tensor) else None
         w = self.expanded.prolog if expands else self.prolog
         q_nope, q_rope, cq = mla_prolog(step.arranged(x), w, step.cos, step.sin, step.slots, cache)
         if callable(selected):
@@ -180,12 +208,8 @@ class MlaAttention(torch.nn.Module):
 
         if expands:
             values = self.expanded.attend(q_nope, q_rope, cache, step, self.softmax_scale)
-            y = mla_output(values, self.expanded.output)
-        else:
-            y = self._attend_and_project(q_nope, q_rope, step, slots)
-        if self.head_group is not None:
-            dist.all_reduce(y, group=self.head_group)
-        return step.restored(y)
+            return mla_output(values, self.expanded.output)
+        return self._attend_and_project(q_nope, q_rope, step, slots)
 
     def _attend_and_project(
         self, q_nope: torch.Tensor, q_rope: torch.Tensor, step: Step, slots: torch.Tensor | None
@@ -199,8 +223,8 @@ class MlaAttention(torch.nn.Module):
             arguments.append(slots)
 
         if self.context_group is None:
-            in_one_call: Any = mla_decode_output if slots is None else sparse_mla_output
-            return in_one_call(*arguments, self.output, **options)
+            assert slots is not None
+            return sparse_mla_output(q_nope, q_rope, self._cache, slots, self.output, **options)
         attend: Any = mla_decode if slots is None else sparse_mla
         out, lse = attend(*arguments, **options, return_lse=True)
         out, _ = merge_across(out, lse, self.context_group)

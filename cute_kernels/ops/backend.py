@@ -12,7 +12,7 @@ import torch
 from cute_kernels.kernels.calls import OperatorCall
 from cute_kernels.runtime.executor import Executor, Start, interceptor_of
 
-# While `supports` has set this, a call is checked and planned, and then stops with `Accepted`.
+# While `only_checking` has set this, a call is checked and planned, and then stops with `Accepted`.
 only_asking = ContextVar("only_asking", default=False)
 _collected: ContextVar[list[OperatorCall] | None] = ContextVar("collected", default=None)
 
@@ -59,6 +59,17 @@ def executor_for(device: torch.device) -> Executor | None:
 def prepare(executor: Executor, call: OperatorCall) -> list[Start]:
     """Check and compile a call's launches, and start none."""
     return with_dsl("kernels.prepare").prepare(executor, call)
+
+
+@contextlib.contextmanager
+def only_checking() -> Iterator[None]:
+    """End the block at the first operator that would run. One that would not still raises."""
+    token = only_asking.set(True)
+    try:
+        with contextlib.suppress(Accepted):
+            yield
+    finally:
+        only_asking.reset(token)
 
 
 @contextlib.contextmanager

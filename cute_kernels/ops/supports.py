@@ -30,16 +30,11 @@ def supports(operator: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str 
                 "such as meta tensors of the same shapes and strides"
             )
     device = tensors[0].device if tensors else torch.device("cpu")
-    token = backend.only_asking.set(True)
     try:
-        with torch.no_grad(), _disable_current_modes():
+        with backend.only_checking(), torch.no_grad(), _disable_current_modes():
             _try(registry.OPERATORS[operator], args, kwargs, device)
-    except backend.Accepted:
-        pass
     except (TypeError, ValueError) as refusal:
         return str(refusal)
-    finally:
-        backend.only_asking.reset(token)
     return None
 
 

@@ -36,6 +36,7 @@ class DependentLaunch:
         self._written: set[Region] = set()
         self._allocations: dict[object, list[tuple[tuple[int, int], int, Site]]] = {}  # by CTA
         self._triggered: set[object] = set()
+        self.triggers_before_its_wait = False  # so that the next kernel may run beside still earlier ones
 
     def _may_overlap(self, warp: Warp) -> bool:
         return self._launch.geometry.pdl and not warp.clock.knows(warp.cta.cluster.agents.earlier_kernels, 1)
@@ -68,6 +69,7 @@ class DependentLaunch:
 
     def triggers(self, warp: Warp) -> None:
         self._triggered.add(warp.cta.block)
+        self.triggers_before_its_wait |= self._may_overlap(warp)
         for stamp, columns, site in self._allocations.get(warp.cta.block, ()):
             if not warp.clock.knows(*stamp):
                 self._note_late(columns, site)

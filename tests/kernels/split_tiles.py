@@ -22,7 +22,7 @@ class SplitTiles:
         self.values = [random.normal(parts, rows, CHANNELS) for parts in PARTS]
         self.lse = [random.normal(parts, rows, std=3, dtype=torch.float32) for parts in PARTS]
         records = [
-            list(vars(SplitRecord(earlier, parts, rows, BOX_HEADS, HEADS, batch=tile, token=0, head=0)).values())
+            list(vars(SplitRecord(earlier, parts, TOKENS, BOX_HEADS, HEADS, batch=tile, token=0, head=0)).values())
             for tile, parts in enumerate(PARTS)
             for earlier in range(1, parts)
         ]

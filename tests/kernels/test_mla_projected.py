@@ -40,7 +40,8 @@ def run(kernels, call, sms, after_attention=MERGED_IN_PLACE):
 
 CASES = {
     "whole, split and empty requests": ([700, 0, 3, 420, 1], 1, 6, {}),
-    "more parts than a batch of loads": also([6800, 130], 1, 30, {}),
+    "more parts than a batch of loads": also([6800, 130], 1, 60, {}),
+    "a batch of loads that ends with its token": also([4096, 3900, 130], 1, 65, {"heads": 33}),
     "tiles of draft tokens that cross requests": also([900, 260, 5], 3, 8, {"heads": 3}),
     "several row tiles, and values of 256": also([600, 300], 2, 80, {"heads": 20, "value": 256}),
     "a pair's partial results": also([500, 300], 3, 48, {"heads": 24, "value": 64}),

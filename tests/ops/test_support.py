@@ -51,14 +51,21 @@ class Calls:
     table: int = 2
     topk: int = 64
 
-    def mla_prolog(self):
+    def _prolog_arguments(self):
         shapes = {"dq": (self.hidden, self.rank), "uq_qr": (self.rank, self.heads * (self.nope + self.widths[1]))}
         shapes["dkv_kr"] = (self.hidden, sum(self.widths))
         matrices = {name: value for each in shapes.items() for name, value in self._matrix(*each).items()}
         gammas = {"gamma_cq": torch.ones(self.rank), "gamma_ckv": torch.ones(self.widths[0])}
         w_uk = torch.empty(self.heads, self.nope, self.widths[0], dtype=self.dtype)
         w, cos = ck.MlaPrologWeights.pack(w_uk=w_uk, **matrices, **gammas).to("meta"), self._rows(self.widths[1])
-        ck.mla_prolog(self._rows(self.hidden), w, cos, cos, empty(self.tokens), self._cache())
+        return self._rows(self.hidden), w, cos, cos, empty(self.tokens), self._cache()
+
+    def mla_prolog(self):
+        ck.mla_prolog(*self._prolog_arguments())
+
+    def mla_layer(self):
+        keys = empty(1, self.table), empty(1), self._output_weights()
+        ck.mla_layer(*self._prolog_arguments(), *keys, softmax_scale=1.0, cu_seqlens_q=empty(2))
 
     def mla_output(self):
         ck.mla_output(self._rows(self.heads, 512), self._output_weights())

@@ -103,10 +103,11 @@ _selected = partial(SelectedAttention.random, batch=32, tokens=4, heads=128, top
 _add("selected", "fp16, 128 tokens, 128 heads, topk 2048", 84, 92, _selected)
 
 # The first pair has no part to merge and the fewest items, so a small sample would flatter these.
-for _name in ("decode-fp16", "decode-656", "decode-fp8", "sparse-656"):
+for _name in ("decode-fp16", "decode-656", "decode-fp8", "sparse-656", "layer-tp8"):
     CASES[_name] = replace(CASES[_name], sample_sms=12)
-# Few of its merge's CTAs are busy.
-CASES["decode-fp8-b1"] = replace(CASES["decode-fp8-b1"], sample_sms=148)
+# Few of their CTAs are busy, and which those are decides the time.
+for _name in ("decode-fp8-b1", "layer-b1", "decode-small"):
+    CASES[_name] = replace(CASES[_name], sample_sms=148)
 
 _gqa = partial(Attention.random, batch=64, heads=64, group=128)  # a scale for each token and head
 _add("gqa-decode", "e4m3, batch 64, 8192 keys, 64 heads on 8, D 128", 151, 160, _gqa)

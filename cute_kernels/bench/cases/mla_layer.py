@@ -20,7 +20,7 @@ _Arguments = tuple[torch.Tensor, torch.Tensor, ck.MlaCache, torch.Tensor, torch.
 
 @dataclass(frozen=True, eq=False)
 class MlaDecodeStep(BenchProblem):
-    """Its outputs are the prolog's, and then the hidden state."""
+    """Its last output is the hidden state. The stock operators give the prolog's before it."""
 
     prolog: MlaProlog
     decode: MlaDecode
@@ -57,10 +57,22 @@ class MlaDecodeStep(BenchProblem):
         return self.prolog.unfused_note
 
     def run(self) -> Outputs:
-        results = self.prolog.run()
-        arguments = (*self._attention_arguments(results), self.output.packed)
-        hidden = ck.mla_decode_output(*arguments, softmax_scale=SOFTMAX_SCALE)
-        return (*results, hidden[:, 0])
+        prolog = self.prolog
+        x, cos, sin, slots = (
+            each[:, None] for each in (prolog.x, prolog.cos, prolog.sin, prolog.slots)
+        )
+        keys = self.decode.cache, self.decode.block_table, self.decode.seq_lens
+        hidden = ck.mla_layer(
+            x,
+            prolog.packed,
+            cos,
+            sin,
+            slots,
+            *keys,
+            self.output.packed,
+            softmax_scale=SOFTMAX_SCALE,
+        )
+        return (hidden[:, 0],)
 
     def unfused(self) -> Outputs:
         results = self.prolog.unfused()
@@ -70,10 +82,11 @@ class MlaDecodeStep(BenchProblem):
 
     def check(self, outputs: Outputs) -> float:
         """Each stage's reference starts from what the stage before it gave."""
-        *results, hidden = outputs
-        error = self.prolog.check(tuple(results))
+        hidden = outputs[-1]
+        results = outputs[:-1] or self.prolog.run()  # on the kernels that the layer began with
+        error = self.prolog.check(results)
         attention, _ = reference.mla_decode(
-            *self._attention_arguments(outputs),
+            *self._attention_arguments(results),
             softmax_scale=SOFTMAX_SCALE,
             precision=torch.float64,
         )

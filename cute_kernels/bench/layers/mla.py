@@ -16,6 +16,7 @@ SOFTMAX_SCALE = 0.1352338  # DeepSeek-V3's
 
 # The weights and the scales that `pack` and the reference take.
 Unpacked = tuple[list[torch.Tensor], dict[str, Any]]
+_INNER = ("w", "q_nope", "q_rope")  # arguments of a layer's parts that the whole does not have
 
 
 @dataclass(frozen=True)
@@ -123,23 +124,26 @@ class MlaLayer:
         arguments = self.sparse_mla(inputs, batch).arguments
         return Call(ck.sparse_mla_output, arguments | {"w": self._packed_output(inputs)})
 
-    def decode_step(self, inputs: Inputs, batch: Batch) -> Call:
-        """The whole layer, from hidden state to hidden state, on one new token of each request."""
-        prolog = self.mla_prolog(inputs, batch)
-        decode = self.mla_decode_output(inputs, batch)
-        cache = decode.arguments["cache"]
-        positions = decode.arguments["seq_lens"].long()[:, None] - 1
-        pages = decode.arguments["block_table"].gather(1, positions // self.page_size)
-        slots = pages * self.page_size + positions % self.page_size
+    def mla_layer(self, inputs: Inputs, batch: Batch) -> Call:
+        prolog = self.mla_prolog(inputs, batch).arguments
+        decode = self.mla_decode_output(inputs, batch).arguments
+        shared = {name: value for name, value in (prolog | decode).items() if name not in _INNER}
+        return Call(ck.mla_layer, shared | {"prolog": prolog["w"], "output": decode["w"]})
 
-        def step() -> torch.Tensor:
-            q_nope, q_rope, _ = prolog.with_arguments(slots=slots, cache=cache)()
-            return decode.with_arguments(q_nope=q_nope, q_rope=q_rope)()
+    def decode_step(self, inputs: Inputs, batch: Batch) -> Call:
+        """The whole layer, on one new token of each request, which then attends to its own row."""
+        layer = self.mla_layer(inputs, batch)
+        cache = layer.arguments["cache"]
+        positions = layer.arguments["seq_lens"].long()[:, None] - 1
+        pages = layer.arguments["block_table"].gather(1, positions // self.page_size)
+        slots = pages * self.page_size + positions % self.page_size
 
         def poison() -> None:
             cache.pool.view(torch.uint8).flatten(0, 1).index_fill_(0, slots.flatten(), POISON)
 
-        return Call(step, {}, lambda: cache.read(slots.flatten()), poison)
+        return Call(
+            layer.with_arguments(slots=slots), {}, lambda: cache.read(slots.flatten()), poison
+        )
 
     @property
     def _formats(self) -> tuple[str, str, str]:

@@ -1,7 +1,7 @@
 """The partial results of split-KV attention, and `merge_splits`, the kernel that combines them.
 
-A state is attention over some of a row's keys: an LSE, and values normalised by their own sum.
-States are merged in a fixed order, without atomics, so the same call always gives the same bits.
+Their states (states.py) are merged in a fixed order, without atomics, so the same call always gives
+the same bits.
 
 A worker may open one split row tile and continue another, so the scratch has two tiles for each.
 Here row tile A has three splits and B has two, with teams of one worker:
@@ -13,27 +13,24 @@ Here row tile A has three splits and B has two, with teams of one worker:
     split_count      0    3    3    2
 """
 
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import cutlass
 import cutlass.cute as cute
 import torch
-from cutlass import Boolean, Float32, Int32, Int64, Numeric, Vector, select_
+from cutlass import Boolean, Float32, Int32, Int64, Numeric, select_
 from cutlass.cute.arch import WARP_SIZE
 
-from cute_kernels.kernels.common.softmax import LOG2_E, NO_KEY_YET, exp2, log2, minus_max
+from cute_kernels.kernels.common.states import Merging, State
 from cute_kernels.pipelines import pdl
 from cute_kernels.pipelines.integers import divide
-from cute_kernels.pipelines.loops import nonempty_range, plain_range
-from cute_kernels.pipelines.memory import GlobalTensor, Registers, TensorArgument, vector
+from cute_kernels.pipelines.loops import plain_range
+from cute_kernels.pipelines.memory import GlobalTensor, TensorArgument, vector
 from cute_kernels.runtime.executor import Executor, Start
 from cute_kernels.runtime.launch import Launch
-
-State = tuple[Float32, Vector]  # the LSE and the values
 
 _THREADS = 256
 _WARPS = _THREADS // WARP_SIZE
@@ -41,24 +38,8 @@ _LOG2_WARP_SIZE = 5
 _BLOCKS_PER_SM = 4
 _LOAD_BYTES = 16
 _VECTOR_CHANNELS = 8  # a thread merges a row by vectors, each one load of 16-bit values
-_LOADS_IN_FLIGHT = 4  # in one thread
 # How many lanes may divide one vector's splits. With 32, a warp would read half sectors.
 _SPLIT_LANES = (2, 4, 8, 16)
-
-
-def merge(states: Sequence[State]) -> State:
-    """Attention over all the states' keys. An empty state has an LSE of -inf and finite values."""
-    max_lse = reduce(cute.arch.fmax, [lse for lse, _ in states], Float32(NO_KEY_YET))
-    sums = [exp2(minus_max(lse, max_lse) * LOG2_E) for lse, _ in states]
-    total = sum(sums[1:], sums[0])
-    inverse = Float32(select_(total == 0, 0.0, cute.arch.rcp_approx(total)))
-    weights = [own * inverse for own in sums]
-    weighted = [
-        [weight * value for value in values.to_elements()]
-        for weight, (_, values) in zip(weights, states, strict=True)
-    ]
-    merged_lse = max_lse + log2(total) * math.log(2)
-    return merged_lse, vector([sum(terms[1:], terms[0]) for terms in zip(*weighted, strict=True)])
 
 
 @dataclass(frozen=True)
@@ -67,13 +48,17 @@ class SplitRecord:
 
     earlier_splits: Int32  # splits before the worker's own
     split_count: Int32  # all its splits
-    rows: Int32
+    tokens: Int32
     box_heads: Int32  # rows for each token
     heads: Int32  # of those, how many exist
     # The first row's index in the output.
     batch: Int32
     token: Int32
     head: Int32
+
+    @property
+    def rows(self) -> Int32:
+        return self.tokens * self.box_heads
 
 
 _RECORD_WORDS = len(fields(SplitRecord))
@@ -138,7 +123,7 @@ class Splits:
         )
 
     def announce(self, worker: Int32, record: SplitRecord | None) -> None:
-        """Write a worker's record. One thread does so in every launch, and may do it again."""
+        """Write a worker's record. One thread does so in every launch."""
         words = [Int32(0)] * _RECORD_WORDS if record is None else list(vars(record).values())
         self.records.store((worker, 0), vector(words))
 
@@ -181,7 +166,7 @@ class Splits:
 
     def prepare_merge(self, executor: Executor, out: torch.Tensor, lse: torch.Tensor) -> Start:
         _, workers, rows, padded_channels = self.values.shape
-        blocks_for_a_tile = cute.ceil_div(rows * padded_channels, _VECTOR_CHANNELS * _THREADS)
+        blocks_for_a_tile = cute.ceil_div(rows * padded_channels, 2 * _VECTOR_CHANNELS * _THREADS)
         # At most one wave of CTAs, since a second would wait out every latency again.
         blocks_in_a_wave = _BLOCKS_PER_SM * executor.target.sms // workers
         return executor.prepare(
@@ -228,9 +213,11 @@ class MergeSplits:
         # code folds to far fewer instructions, and a thread has room for a second vector.
         two_splits = replace(record, earlier_splits=Int32(1), split_count=Int32(2))
         cutlass.if_generate(
-            record.split_count == 2, _TileMerge(two_splits, **params, vectors=2).run
+            record.split_count == 2, _TileMerge(two_splits, **params, vectors=2, loads=4).run
         )
-        cutlass.if_generate(record.split_count > 2, _TileMerge(record, **params, vectors=1).run)
+        cutlass.if_generate(
+            record.split_count > 2, _TileMerge(record, **params, vectors=1, loads=6).run
+        )
 
 
 @dataclass(frozen=True)
@@ -245,6 +232,7 @@ class _TileMerge:
     channels: Int32  # of the output. The scratch's padding beyond them is never written
     channel_shift: Int32  # log2 of the scratch's channels
     vectors: int  # of a task: 1, or 2 that lie half a row apart
+    loads: int  # in flight in one thread
 
     @cute.jit
     def run(self) -> None:
@@ -253,7 +241,7 @@ class _TileMerge:
         # With many splits a warp takes fewer tasks at a time. Lanes that lie `warp_tasks` apart
         # then have the same task, and divide its splits.
         log2_split_lanes = sum(
-            Int32(record.split_count > _LOADS_IN_FLIGHT * lanes) for lanes in _SPLIT_LANES
+            Int32(record.split_count > self.loads * (lanes // 2)) for lanes in _SPLIT_LANES
         )
         warp_tasks = Int32(WARP_SIZE) >> log2_split_lanes
         merging_workers = record.split_count - 1  # all but the one that opened the tile
@@ -265,12 +253,9 @@ class _TileMerge:
         for first in cutlass.range(first_task, record.rows << log2_row_tasks, step, unroll=1):
             row, channels = self._locate(first + (lane & (warp_tasks - 1)), log2_row_tasks)
             first_split = lane >> (_LOG2_WARP_SIZE - log2_split_lanes)
-            state = self._merge_own_splits(row, channels, first_split, Int32(1) << log2_split_lanes)
-            distance = warp_tasks
-            while distance < WARP_SIZE:
-                _merge_into(state, [_of_other_lane(state, distance)])
-                distance *= 2
-            self._store(row, channels, lane < warp_tasks, state)
+            sums = self._add_own_splits(row, channels, first_split, Int32(1) << log2_split_lanes)
+            sums.add_lanes(warp_tasks)
+            self._store(row, channels, lane < warp_tasks, sums.state())
 
     def _locate(self, task: Int32, log2_row_tasks: Int32) -> tuple[Int32, list[Int32]]:
         """A task's row, and the first channel of each of its vectors."""
@@ -280,13 +265,12 @@ class _TileMerge:
             channel + (i * _VECTOR_CHANNELS << log2_row_tasks) for i in range(self.vectors)
         ]
 
-    def _merge_own_splits(
+    def _add_own_splits(
         self, row: Int32, channels: list[Int32], first_split: Int32, split_lanes: Int32
-    ) -> Registers:
-        """Merge the splits that lie `split_lanes` apart, from `first_split` on."""
+    ) -> Merging:
+        """Add up the splits that lie `split_lanes` apart, from `first_split` on."""
         vector_bytes = _VECTOR_CHANNELS * self.splits.values.dtype.width // 8
-        loads_per_split = self.vectors * vector_bytes // _LOAD_BYTES
-        batch = max(_LOADS_IN_FLIGHT // loads_per_split, 1)
+        batch = self.loads * _LOAD_BYTES // (self.vectors * vector_bytes)
 
         def load_batch(first: int | Int32) -> list[State]:
             return [
@@ -294,15 +278,11 @@ class _TileMerge:
                 for i in range(batch)
             ]
 
-        lse, values = merge(load_batch(0))
-        state = Registers.holding(lse, *values.to_elements())
-        # `split_lanes` was chosen for full batches, so a smaller batch always has a next one.
-        has_second_batch = self.vectors == 1 and batch < _LOADS_IN_FLIGHT
-        loop = nonempty_range if has_second_batch else plain_range
+        sums = Merging.of(load_batch(0))
         step = batch * split_lanes
-        for first in loop(step, self.record.split_count, step):
-            _merge_into(state, load_batch(first))
-        return state
+        for first in plain_range(step, self.record.split_count, step):
+            sums.add(load_batch(first))
+        return sums
 
     def _load(self, split: Int32, row: Int32, channels: list[Int32]) -> State:
         """One split's state for a task, or an empty state if there is no such split."""
@@ -328,9 +308,10 @@ class _TileMerge:
         lse = Float32(select_(exists, lse, -Float32.inf))
         return lse, vector(words).bitcast(dtype).to(Float32)
 
-    def _store(self, row: Int32, channels: list[Int32], wanted: Boolean, state: Registers) -> None:
+    def _store(self, row: Int32, channels: list[Int32], wanted: Boolean, state: State) -> None:
         record = self.record
-        lse, *values = state.get()
+        lse = state[0]
+        values = state[1].to_elements()
         token, head = divide(row, record.box_heads)
         index = (record.batch, record.token + token, record.head + head)
 
@@ -344,17 +325,3 @@ class _TileMerge:
             cutlass.if_generate(channels[0] == 0, lambda: self.lse.store(index, lse))
 
         cutlass.if_generate(wanted & (row < record.rows) & (head < record.heads), store)
-
-
-def _as_state(words: list[Float32]) -> State:
-    """In registers, a state is its LSE and then its values."""
-    return words[0], vector(words[1:])
-
-
-def _of_other_lane(state: Registers, distance: Int32) -> State:
-    return _as_state([cute.arch.shuffle_sync_bfly(word, distance) for word in state.get()])
-
-
-def _merge_into(state: Registers, others: list[State]) -> None:
-    lse, values = merge([_as_state(state.get()), *others])
-    state.set(lse, *values.to_elements())

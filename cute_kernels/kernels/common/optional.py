@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
-from cutlass import Boolean, Int32, select_
+from cutlass import Boolean, Int32, if_generate, select_
 
 from cute_kernels.pipelines.memory import TensorArgument
 from cute_kernels.runtime.executor import Executor
@@ -30,6 +31,9 @@ class OptionalTensor:
     ) -> Any:
         """Start a load, which gives zero if it is not wanted or the tensor was left out."""
         return self.values.load_if((self.given != 0) & wanted, index, count)
+
+    def prefetch(self, index: Sequence[Int32]) -> None:
+        if_generate(self.given != 0, partial(self.values.prefetch, index))
 
     def moved(self, origin: Sequence[Int32]) -> "OptionalTensor":
         """The same strides from another origin, so that loads near it share an address."""

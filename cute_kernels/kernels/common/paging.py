@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import cutlass
+import cutlass.cute as cute
 import torch
 from cutlass import Boolean, Int32, select_
 
@@ -22,6 +23,7 @@ from cute_kernels.runtime.executor import Executor
 from cute_kernels.runtime.signature import INT32_MAX, MAX_LENGTH
 
 MIN_PAGE_SIZE = 16  # that is loaded in boxes
+_SECTOR_ENTRIES = 8  # of a 32-bit table
 _NO_PAGE = -1  # outside every tensor map, so TMA fills its boxes with zeros
 
 
@@ -140,6 +142,16 @@ class Keys:
             max_box_rows=max_box_rows,
         )
         return replace(keys, tokens=tokens)
+
+    def prefetch(self, request: Int32) -> None:
+        """Ask L2 for the start of a request's entries, and for its length. A warp calls this."""
+        last_key = self.max_length - 1
+        is_slots = self.slot_page_size is not None
+        last_column = last_key if is_slots else divide(last_key, self.entry_rows)[0]
+        column = cutlass.min(cute.arch.lane_idx() * _SECTOR_ENTRIES, last_column)
+        self.block_table.prefetch((request, column))
+        if self.tokens is None:
+            self.lengths.prefetch((request,))
 
     def sequence(self, request: Int32, exists: bool | Boolean = True) -> KeyRange:
         """A request's keys. One that does not exist has none, and nothing is read for it."""

@@ -27,6 +27,7 @@ the schedule is `unsplit`. On the host, `split_plan.py` sizes the teams. On the 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import cutlass
 import cutlass.cute as cute
@@ -41,9 +42,14 @@ from cute_kernels.kernels.common.paging import KeyRange, Keys
 from cute_kernels.kernels.common.queries import Queries, Span
 from cute_kernels.kernels.common.split_plan import Tiling, plan_splits
 from cute_kernels.kernels.common.split_search import find_start
+from cute_kernels.pipelines import pdl
 from cute_kernels.pipelines.integers import Divisor, ceil_div, divide
 from cute_kernels.pipelines.memory import GlobalTensor, Registers
 from cute_kernels.runtime.executor import Executor, Start
+from cute_kernels.runtime.launch import Operand, map_leaves
+
+_GUESS_BITS = 4  # of fraction, in the requests of a team
+_REQUESTS_BEFORE_GUESS = 7
 
 
 @dataclass(frozen=True)
@@ -119,6 +125,8 @@ class Schedule:
     log2_tick_keys: Int32
     log2_worker_ctas: Int32
     epilogue_ticks: Int32
+    hiding_ticks: Int32
+    least_ticks: Int32
     splits: Splits
     by: _Divisors
     # If nonzero, a team takes the whole of each pass whose first tick it has.
@@ -149,6 +157,8 @@ class Schedule:
             log2_tick_keys=plan.tick_keys.bit_length() - 1,
             log2_worker_ctas=tiling.ctas.bit_length() - 1,
             epilogue_ticks=tiling.epilogue,
+            hiding_ticks=tiling.hiding_tiles,
+            least_ticks=tiling.least_ticks,
             splits=splits,
             by=_Divisors(
                 box_heads=Divisor.of(tiling.heads),
@@ -165,6 +175,15 @@ class Schedule:
         has_several_ticks = self.keys.max_length > 1 << self.log2_tick_keys
         may_split = not self.unsplit and self.teams > 1 and has_several_ticks
         return self.splits.with_merge(executor, attend, call.out, call.lse, may_split)
+
+    def with_constant_tables(self, are_constant: Int32) -> "Schedule":
+        """For `describe`: declare whether no kernel in flight writes the lengths and the table."""
+
+        def declare(leaf: Any) -> Any:
+            return replace(leaf, constant=are_constant) if isinstance(leaf, Operand) else leaf
+
+        keys, queries = (map_leaves(declare, each) for each in (self.keys, self.queries))
+        return replace(self, keys=keys, queries=queries)
 
     # What any role may ask about an item's rows.
 
@@ -203,6 +222,19 @@ class Schedule:
         first, end = self.mask.queries_seeing(key, item.position, self.box_tokens)
         return first * self.box_heads, end * self.box_heads
 
+    def prefetch_tables(self) -> None:
+        """Ask L2 for what the walk will read. Every warp calls this, as its first step.
+
+        The first load of keys waits for the lengths and then for the table. The worker's place in
+        an even batch is a guess at its request, and each warp takes one of the requests around it.
+        """
+        team, _ = divide(self.worker, self.by.team_size)
+        requests = self.queries.requests
+        per_team, _ = divide(requests << _GUESS_BITS, self.by.teams)
+        guess = team * per_team >> _GUESS_BITS
+        request = cutlass.max(guess - _REQUESTS_BEFORE_GUESS, 0) + cute.arch.warp_idx()
+        cutlass.if_generate(request < requests, partial(self.keys.prefetch, request))
+
     # The walk over a team's ticks, which one warp of each CTA makes.
 
     def publish(self, items: Items) -> None:
@@ -217,17 +249,16 @@ class Schedule:
     @cute.jit
     def _walk(self, work: cutlass.Constexpr[Callable[[Item], None]]) -> None:
         team, member = divide(self.worker, self.by.team_size)
-        # The merge reads every worker's record, and the scratch is not initialised.
-        self._announce(True, None)
         first_request, first_tick, team_ticks = find_start(
-            self._ticks_of, self.queries.spans, team, self.by.teams
+            self._ticks_of, self.queries.spans, team, self.by.teams, self.least_ticks
         )
         cursor = Registers.holding(first_request, first_tick, team_ticks)
+        has_record = Registers.holding(Int32(0))
         # Each round takes what the team has of one pass, or steps over a request without tokens.
         while self._has_ticks_left(cursor):
             index, tick, ticks_left = cursor.get()
             request = self._request(index)
-            pass_ticks = request.key_ticks + self.epilogue_ticks
+            pass_ticks = self._pass_ticks(request.key_ticks)
             pass_index, tick_in_pass = divide(tick, pass_ticks)
             row_tile = pass_index * self.team_size + member
             taken = cutlass.min(cutlass.min(pass_ticks - tick_in_pass, ticks_left), request.ticks)
@@ -236,13 +267,16 @@ class Schedule:
                 end_tick = self._if_unsplit(request.key_ticks, otherwise=tick_in_pass + taken)
                 item = self._item(request, row_tile, tick_in_pass, end_tick, team_ticks)
                 work(item)
-                self._announce(
-                    item.is_first_split == 0, self._record(item, tick_in_pass, team_ticks)
-                )
+                if item.is_first_split == 0:
+                    self._announce(self._record(item, tick_in_pass, team_ticks))
+                    has_record.set(Int32(1))
             ends_request = tick + taken == request.ticks
             next_index = index + Int32(ends_request)
             next_tick = Int32(select_(ends_request, 0, tick + taken))
             cursor.set(next_index, next_tick, ticks_left - taken)
+        # The merge reads every worker's record, and the scratch is not initialised.
+        if has_record.get()[0] == 0:
+            self._announce(None)
 
     def _has_ticks_left(self, cursor: Registers) -> Boolean:
         index, _, ticks_left = cursor.get()
@@ -269,6 +303,9 @@ class Schedule:
             return self.keys.box_rows
         return Int32(select_(self.unsplit != 0, self._tick_keys, self.keys.box_rows))
 
+    def _pass_ticks(self, key_ticks: Int32) -> Int32:
+        return key_ticks + Int32(select_(key_ticks < self.hiding_ticks, self.epilogue_ticks, 0))
+
     def _ticks_of(self, index: Int32) -> Int32:
         return self._request(index).ticks
 
@@ -286,7 +323,7 @@ class Schedule:
             origin=origin,
             key_ticks=key_ticks,
             row_tiles=row_tiles,
-            ticks=passes * (key_ticks + self.epilogue_ticks),
+            ticks=passes * self._pass_ticks(key_ticks),
         )
 
     def _item(
@@ -332,7 +369,7 @@ class Schedule:
     def _record(self, item: Item, first_tick: Int32, team_ticks: Int32) -> SplitRecord:
         earlier_splits = ceil_div(first_tick, team_ticks)
         return SplitRecord(
-            rows=item.tokens * self.box_heads,
+            tokens=item.tokens,
             box_heads=self.box_heads,
             heads=item.heads,
             earlier_splits=earlier_splits,
@@ -342,9 +379,10 @@ class Schedule:
             head=item.head,
         )
 
-    def _announce(self, wanted: bool | Boolean, record: SplitRecord | None) -> None:
+    def _announce(self, record: SplitRecord | None) -> None:
         """Write the worker's record for the merge, from one thread of its first CTA."""
+        pdl.wait_for_inputs()  # the walk may have begun ahead of it
         is_first_lane = cute.arch.lane_idx() == 0
         is_first_cta = cute.arch.block_idx()[0] == self.worker << self.log2_worker_ctas
-        is_writer = is_first_lane & is_first_cta & wanted
+        is_writer = is_first_lane & is_first_cta
         cutlass.if_generate(is_writer, partial(self.splits.announce, self.worker, record))

@@ -11,7 +11,6 @@ from cute_kernels.kernels.calls import AttentionCall
 from cute_kernels.kernels.common.queries import Queries
 from cute_kernels.runtime.signature import INT32_MAX
 
-MIN_TEAM_TICKS = 2  # less work is not worth a partial result
 _MIN_BUSY = 0.9  # the fraction of the workers that whole teams must fill
 _MAX_TICKS = INT32_MAX // 2  # of a call. The device counts in 32 bits, and rounds the count up
 
@@ -26,6 +25,9 @@ class Tiling:
     tokens: int
     ctas: int = 1  # of a worker: 1 or 2
     epilogue: int = 1  # what an item costs beyond its keys, in key tiles
+    # A pass of so many key tiles has its epilogue hidden by loads, and so pays nothing for it.
+    hiding_tiles: int = INT32_MAX
+    least_ticks: int = 2  # of a team. Less work is not worth a partial result
     # The fraction of the teams that may be left out, if requests of equal length then stay whole.
     spare: float = 0.0
     workers_per_sm: int = 1
@@ -84,7 +86,7 @@ def plan_splits(
 
     tick_keys = _tick_keys(call, tiling, passes, max_keys)
     ticks = passes * (cute.ceil_div(max_keys, tick_keys) + tiling.epilogue)
-    max_teams = min(workers // team_size, cute.ceil_div(ticks, MIN_TEAM_TICKS))
+    max_teams = min(workers // team_size, cute.ceil_div(ticks, tiling.least_ticks))
     return SplitPlan(
         head_tiles=head_tiles,
         team_size=team_size,

@@ -13,7 +13,6 @@ import cutlass.cute as cute
 from cutlass import Int32, select_
 from cutlass.cute.arch import WARP_SIZE
 
-from cute_kernels.kernels.common.split_plan import MIN_TEAM_TICKS
 from cute_kernels.pipelines.integers import Divisor, ceil_div
 from cute_kernels.pipelines.loops import nonempty_range
 from cute_kernels.pipelines.memory import Registers
@@ -30,6 +29,7 @@ def find_start(
     requests: Int32,
     team: Int32,
     teams: cutlass.Constexpr[Divisor],
+    least_ticks: Int32,
 ) -> tuple[Int32, Int32, Int32]:
     """Return the team's first request, its first tick in that request, and every team's ticks.
 
@@ -38,12 +38,14 @@ def find_start(
     # A count of at least 2 forces the first round, which also finds the ticks of a team.
     search = Registers.holding(Int32(0), cutlass.max(requests, 2), Int32(0), Int32(0))
     while search.get()[1] > 1:
-        _narrow(search, ticks_of, team, teams)
+        _narrow(search, ticks_of, team, teams, least_ticks)
     request, _, tick, team_ticks = search.get()
     return request, tick, team_ticks
 
 
-def _narrow(search: Registers, ticks_of: TicksOf, team: Int32, teams: Divisor) -> None:
+def _narrow(
+    search: Registers, ticks_of: TicksOf, team: Int32, teams: Divisor, least_ticks: Int32
+) -> None:
     """One round. The wanted tick is counted from request `first`, and lies within `count` more."""
     first, count, tick, team_ticks = search.get()
     run_length = ceil_div(count, WARP_SIZE * _RUNS_PER_LANE)
@@ -52,7 +54,7 @@ def _narrow(search: Registers, ticks_of: TicksOf, team: Int32, teams: Divisor) -
 
     # Only the first round covers the whole batch, so only its total is used.
     total = cute.arch.shuffle_sync(run_ends[-1], WARP_SIZE - 1)
-    even_ticks = cutlass.max(ceil_div(total, teams), MIN_TEAM_TICKS)
+    even_ticks = cutlass.max(ceil_div(total, teams), least_ticks)
     is_first_round = team_ticks == 0
     tick = Int32(select_(is_first_round, team * even_ticks, tick))
     team_ticks = Int32(select_(is_first_round, even_ticks, team_ticks))

@@ -8,7 +8,7 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32, Vector, select_
 
 from cute_kernels.kernels.calls import AttentionState, MergeCall
-from cute_kernels.kernels.common.merge import merge
+from cute_kernels.kernels.common.states import merge
 from cute_kernels.pipelines import pdl
 from cute_kernels.pipelines.integers import divide
 from cute_kernels.pipelines.memory import vector

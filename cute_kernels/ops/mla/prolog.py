@@ -21,7 +21,7 @@ ROPE_ORDERS = ("halves", "pairs")
 _KERNEL_NOPE_WIDTHS = (64, 128, 192, 256)
 
 
-def _fake(
+def empty_results(
     x: torch.Tensor, w: MlaPrologWeights, q_scale: object, **_: Any
 ) -> tuple[torch.Tensor, ...]:
     leading = x.shape[:-1]
@@ -32,7 +32,7 @@ def _fake(
     return q_nope, q_rope, cq
 
 
-@operator(results=3, fake=_fake, writes=("cache",))
+@operator(results=3, fake=empty_results, writes=("cache",))
 def mla_prolog(
     x: torch.Tensor,
     w: MlaPrologWeights,

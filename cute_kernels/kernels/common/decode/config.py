@@ -41,6 +41,10 @@ class RawRingSizes(NamedTuple):
 @dataclass(frozen=True)
 class DecodeConfig(ABC):
     TILE_KEYS: ClassVar[int]
+    LEAST_TILES: ClassVar[int] = 2  # that are worth a partial result
+    # Whether the cache loader heeds a call's `follows_prolog` and `next_weights`. Each role then
+    # makes its own PDL wait.
+    OVERLAPS: ClassVar[bool] = False
     COPY_LANES: ClassVar[int] = SECTOR_LANES  # that share a key, where cp.async loads it
 
     dtype: torch.dtype  # of Q: fp16, bf16 or e4m3

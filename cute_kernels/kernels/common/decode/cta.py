@@ -14,6 +14,7 @@ from cute_kernels.kernels.common.decode.config import WORD_BYTES, ZERO_BYTES, De
 from cute_kernels.kernels.common.factor import Factor
 from cute_kernels.kernels.common.items import Items
 from cute_kernels.kernels.common.loader import CacheSource
+from cute_kernels.kernels.common.next_weights import Stretch
 from cute_kernels.kernels.common.optional import OptionalTensor
 from cute_kernels.kernels.common.softmax import Logits
 from cute_kernels.kernels.common.split_kv import Item, Schedule
@@ -39,6 +40,9 @@ class Params:
     schedule: Schedule
     out: TensorArgument  # [batch, token, head, channel]
     lse: TensorArgument  # [batch, token, head]
+    # Whether the lengths and the table may be read before the PDL wait. See `AttentionCall`.
+    follows_prolog: Int32
+    next_weights: Mapping[str, Stretch]
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from dataclasses import replace
 import torch
 
 from cute_kernels.kernels.calls import AttentionCall
-from cute_kernels.kernels.common import arguments
+from cute_kernels.kernels.common import arguments, next_weights
 from cute_kernels.kernels.common.decode.chunks import HEAD_DIMS, VALUE_DIMS, WIDTH_STEP, ChunkedRow
 from cute_kernels.kernels.common.decode.config import FEW_ROWS, DecodeConfig
 from cute_kernels.kernels.common.loader import LoadMethod
@@ -27,6 +27,7 @@ _MAX_BOX_ROWS = 32
 # columns, so they must have met the same copy of P.
 _MIN_GROUP = 32
 _SHORT_KEYS = 256  # that a row can see, up to which splitting them saves less than the merge costs
+_HIDING_TILES = 16  # from which a request's epilogue is too small a part of it to count
 _SCALES_RANK = 4  # [page, row, head, group]
 
 
@@ -70,6 +71,9 @@ def prepare(
         call = as_twins(call)
     schedule = Schedule.plan(executor, call, _tiling(call, config), keys)
     scales = _token_scales(executor, call, config.chunked)
+    can_prefetch = config.OVERLAPS and call.is_mla
+    ctas = schedule.teams * schedule.team_size
+    prefetched = next_weights.fitting(call.next_weights, ctas) if can_prefetch else ()
     attend = executor.prepare(
         kernel_class("mla_decode" if call.is_mla else "attention_decode", config),
         # These are the fields of `Params`.
@@ -84,7 +88,11 @@ def prepare(
         schedule=schedule,
         out=call.out,
         lse=call.lse,
+        follows_prolog=int(call.follows_prolog),
+        next_weights=next_weights.Stretch.all_of(executor, prefetched) if can_prefetch else {},
     )
+    if prefetched and len(prefetched) == len(call.next_weights):
+        attend = next_weights.Prefetching(attend)
     return schedule.with_merge(executor, attend, call)
 
 
@@ -110,6 +118,8 @@ def _tiling(call: AttentionCall, config: DecodeConfig) -> Tiling:
         keys=config.TILE_KEYS,
         heads=heads,
         tokens=min(config.rows // heads, call.max_seqlen_q),
+        hiding_tiles=_HIDING_TILES,
+        least_ticks=config.LEAST_TILES,
         workers_per_sm=config.blocks_per_sm,
         unsplit=not call.may_split_keys or min(call.max_keys, call.reach.most_keys) <= _SHORT_KEYS,
     )

@@ -17,27 +17,45 @@ from cute_kernels.kernels.common.decode.cta import DecodeCta
 from cute_kernels.kernels.common.loader import KeyTile, Loader, LoadMethod
 from cute_kernels.kernels.common.optional import OptionalTensor
 from cute_kernels.kernels.common.split_kv import Item
+from cute_kernels.pipelines import pdl
 from cute_kernels.pipelines.memory import Registers, store_shared, vector
+
+_EARLY_TILES = 2  # about what the raw rings hold
 
 
 def load_cache(cta: DecodeCta) -> None:
     """Find the CTA's items, publish each to the other roles, and load its tiles of K and V."""
-    cta.params.schedule.for_each_item(partial(_load_item, cta))
+    is_early = Registers.holding(cta.params.follows_prolog)
+    cta.params.schedule.for_each_item(partial(_load_item, cta, is_early))
     cta.items.close()
 
 
-def _load_item(cta: DecodeCta, item: Item) -> None:
+def _load_item(cta: DecodeCta, is_early: Registers, item: Item) -> None:
     config = cta.config
     keys = cta.params.schedule.keys
     loader = Loader(config.load_method, keys, config.TILE_KEYS, copy_lanes=config.COPY_LANES)
     # This starts the first lookup, which is then in flight while the item is published.
     tiles = loader.tiles(item.sequence, item.start, item.end)
     cta.items.publish(item)
+    if config.OVERLAPS:
+        cutlass.if_generate(
+            is_early.get()[0] != 0, partial(_prefetch_first_tiles, cta, loader, item)
+        )
+        is_early.set(Int32(0))
+        pdl.wait_for_inputs()
     for tile in tiles:
         if config.prefetches:
             _prefetch(cta, item, tile.ahead())
         for chunk in config.chunked.chunks:
             _load_chunk(cta, item, tile, chunk)
+
+
+def _prefetch_first_tiles(cta: DecodeCta, loader: Loader, item: Item) -> None:
+    """The prolog may still be writing a row of any tile, so until it ends L2 must hold them."""
+    if cta.config.load_method is LoadMethod.BOXES:
+        end = cutlass.min(item.start + _EARLY_TILES * cta.config.TILE_KEYS, item.end)
+        for tile in loader.tiles(item.sequence, item.start, end):
+            _prefetch(cta, item, tile)
 
 
 def _prefetch(cta: DecodeCta, item: Item, tile: KeyTile) -> None:

@@ -119,6 +119,19 @@ class GemmConfig(ABC):
     def prefetching(self) -> Prefetching: ...
 
     @property
+    def parks_weights(self) -> bool:
+        """Whether a merged input meets weights that wait for it in TMEM, as one deep stage."""
+        return False
+
+    @property
+    def holds_next_kernel(self) -> bool:
+        """Whether the next kernel starts only after this one's PDL wait.
+
+        The prolog's last launch, which is the chained one, promises so to the attention after it.
+        """
+        return self.chain_depth > 0
+
+    @property
     def can_join_products(self) -> bool:
         """Whether products may share a pass over their activations, as `Product.joins` offers."""
         return False

@@ -126,19 +126,23 @@ def finish_feature(
     width = config.finished_columns
 
     def finish_columns(first: Int32, count: int) -> None:
+        # Each CTA of a split gets an equal run of the columns.
+        owned = count // split
+        column = first + cta.reducer.rank * owned if split > 1 else first
+        for_tokens = None
+        if (prepare := row.product.prepare_tokens) is not None:
+            for_tokens = prepare(row.feature, work.item.token + column, owned)
         values = read_sums(first, count)
-        column = first
         if split > 1:
-            # Each CTA gets an equal run of the columns. A warp without rows has nothing to send.
+            # A warp without rows has nothing to send.
             has_rows = warp_in_group() * cute.arch.WARP_SIZE < row.product.rows
             wanted = Int32(select_(has_rows, work.item.tokens - first, 0))
             values = cta.reducer.reduce(values, wanted)
-            column = first + cta.reducer.rank * len(values)
         values = _scaled(values, row, factors, column)
         if row.product.finish is None:
             _fill_chained_tile(cta, work, row, first, values)
         else:
-            _deliver(cta, work, row, column, values)
+            _deliver(cta, work, row, column, values, for_tokens)
 
     if split == WIDEST_SPLIT:
         # One exchange serves the tile. With at most a token for each CTA, it is a narrower one.
@@ -173,7 +177,12 @@ def _scaled(
 
 
 def _deliver(
-    cta: GemmCta, work: CtaWork, row: ResultRow, column: Int32, values: list[Numeric]
+    cta: GemmCta,
+    work: CtaWork,
+    row: ResultRow,
+    column: Int32,
+    values: list[Numeric],
+    for_tokens: Any,
 ) -> None:
     """Give finished values to the operator."""
     assert row.product.finish is not None
@@ -184,6 +193,7 @@ def _deliver(
         count=work.item.stored_tokens - column,
         values=values,
         prepared=row.prepared,
+        for_tokens=for_tokens,
         scratch=cta.smem["scratch"],
         barrier=EPILOGUE_WARPS,
     )

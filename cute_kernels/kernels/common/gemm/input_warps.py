@@ -7,7 +7,7 @@ import cutlass
 from cutlass import Float32, Int32
 
 from cute_kernels.kernels.common.gemm.codes import LANES
-from cute_kernels.kernels.common.gemm.config import FACTOR_BYTES, GemmConfig
+from cute_kernels.kernels.common.gemm.config import FACTOR_BYTES, GemmConfig, Input
 from cute_kernels.kernels.common.gemm.cta import CtaWork, GemmCta
 from cute_kernels.kernels.common.gemm.parts import InputContext
 from cute_kernels.pipelines import pdl
@@ -21,7 +21,8 @@ _INPUT_WARPS = NamedBarrier(2, GROUP_THREADS)  # the epilogue warps have barrier
 
 
 def run_input_stages(cta: GemmCta) -> None:
-    if any(work.product.stage is not None for work in cta.first_item_work(cta.side)):
+    has_stage = any(work.product.stage is not None for work in cta.first_item_work(cta.side))
+    if has_stage and cta.config.input is not Input.MERGED:
         pdl.wait_for_inputs()
     for work in cta.all_work(cta.side):
         if work.product.stage is not None:

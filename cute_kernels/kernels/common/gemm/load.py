@@ -40,7 +40,9 @@ def load_weights(cta: GemmCta) -> None:
                     in_whole_batches = count & -batch
                     keep_ahead = partial(_keep_ahead, cta, first_item, position, in_whole_batches)
                     if_generate(ends_batch, keep_ahead)
-    pdl.let_next_kernel_start()
+    if cta.config.holds_next_kernel:
+        pdl.wait_for_inputs()
+    pdl.let_next_kernel_start_if(cta.operator.schedule.overlaps_next != 0)
 
 
 def _load_weight_box(cta: GemmCta, work: CtaWork, tile: WeightTile, slab: Int32) -> None:
@@ -67,11 +69,13 @@ def _keep_ahead(cta: GemmCta, first_item: list[CtaWork], position: int, loaded: 
     skipped = Int32(select_(loaded == batch, 0, ahead - batch))
     boxes = _prefetch_weights(cta, first_item, loaded, skipped, from_position=position)
 
+    if cta.config.holds_next_kernel:
+        return
     # Any sooner, and the next kernel's weights would compete with these.
     schedule = cta.operator.schedule
     all_are_asked_for = loaded + ahead >= boxes
     is_only_item = schedule.items == schedule.clusters
-    pdl.let_next_kernel_start_if(all_are_asked_for & is_only_item)
+    pdl.let_next_kernel_start_if(all_are_asked_for & is_only_item & (schedule.overlaps_next != 0))
 
 
 def _prefetch_weights(
@@ -108,7 +112,8 @@ def _prefetch_weights(
 
     # Each lane has found a box. They take turns, so that no CTA's last box gets into HBM's queue
     # ahead of another's first.
-    for turn in plain_range(skipped, cta.config.prefetching.ahead):
+    turns = cutlass.min(boxes_so_far - first_box, cta.config.prefetching.ahead)
+    for turn in plain_range(skipped, turns):
         for is_own, prefetch in requests:
             if_generate(is_own & (lane == turn), prefetch)
     return boxes_so_far
@@ -124,8 +129,8 @@ def load_activations(cta: GemmCta) -> None:
         return
 
     _prefetch_activations(cta)
-    pdl.wait_for_inputs()
     if config.input is Input.QUANTISED:
+        pdl.wait_for_inputs()
         # The weights' ring cannot move until the tokens' scales are known. The earlier kernel has
         # no more use for L2 now, so double the weight loader's lead.
         asked_for = config.prefetching.batch + config.prefetching.ahead
@@ -140,9 +145,10 @@ def load_activations(cta: GemmCta) -> None:
         for _ in work.passes():
             for slab in work.slabs():
                 with ring.acquire(size) as stage, cute.arch.elect_one():
-                    activations.load(
-                        config, cta.operator.schedule, _token_corner(work, slab), stage
-                    )
+                    # As late as can be, so that the first load is all that is left to do after it.
+                    pdl.wait_for_inputs()
+                    corner = _token_corner(work, slab)
+                    activations.load(config, cta.operator.schedule, corner, stage)
 
 
 def _prefetch_second_item(cta: GemmCta) -> None:

@@ -4,6 +4,7 @@
     Operator.prefetch             the epilogue warps, before the PDL wait       the first `Item`
     Product.stage                 the four input warps, once a tile             an `InputContext`
     Product.prepare               each epilogue thread, ahead of the result     its feature
+    Product.prepare_tokens        the same, ahead of each run of tokens         those too
     Product.finish                each epilogue thread                          a `FeatureRow`
     Product.finish_row            the same, in a CTA pair                       a `TokenRow`
     Operator.after_input_stages   the input warps, after their last stage
@@ -87,6 +88,7 @@ class FeatureRow:
     # In fp32, with the scales applied. An int8 product without scales leaves its int32 sums.
     values: list[Numeric]
     prepared: Any  # what the product's `prepare` returned
+    for_tokens: Any  # and its `prepare_tokens`
     scratch: Int32  # the operator's own shared memory
     barrier: NamedBarrier  # of the epilogue warps
 
@@ -169,6 +171,8 @@ class Product:
 
     # Takes a feature and whether it exists, and loads what `finish` will need for it.
     prepare: Callable[[Int32, Boolean], Any] | None = None
+    # The same for a feature, a first token and a count. A cluster's exchange hides these loads.
+    prepare_tokens: Callable[[Int32, Int32, int], Any] | None = None
     # Stands in for `finish` in a pair, unless the product is chained.
     finish_row: Callable[[TokenRow], None] | None = None
     # Whether it may share the previous product's input stage and pass. Both must have one tile.

@@ -40,8 +40,9 @@ class GemmRingBuilder:
     reader: Party  # of weights and activations
     token_stride: Int32  # bytes in a stage of activations
 
-    def weights(self) -> Ring:
-        sides = (Tma(), FENCED_WARPGROUP) if self.config.dequantised else (self.loader, self.reader)
+    def weights(self, by_warps: bool = False) -> Ring:
+        """`by_warps` says that they are read by a warpgroup, though the activations are not."""
+        sides = (Tma(), FENCED_WARPGROUP) if by_warps else (self.loader, self.reader)
         stages = self.config.weight_stages
         return Ring.create(self.pool, self.smem["weights"], WEIGHT_STAGE_BYTES, stages, *sides)
 
@@ -56,7 +57,8 @@ class GemmRingBuilder:
             consumer = Warps(self.reader.count)
         if self.config.input is Input.MERGED:
             base = self.smem["activations"]
-            return Ring.create(self.pool, base, self.token_stride, MERGED_SLABS, producer, consumer)
+            stages = 1 if self.config.parks_weights else MERGED_SLABS
+            return Ring.create(self.pool, base, self.token_stride, stages, producer, consumer)
         return self._ring_of_tokens("activations", self.token_stride, producer, consumer)
 
     def raw(self) -> Ring | None:

@@ -49,6 +49,9 @@ class Schedule:
     items: Int32
     clusters: Int32
     n: Int32  # of the MMA. Columns past the box come from stale shared memory, and are not used
+    # Zero if the next kernel should start only when this one ends. Its weights are in L2 then, and
+    # its CTAs spread evenly over SMs that are all empty.
+    overlaps_next: Int32 = 1
 
     @classmethod
     def plan(

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
 from cute_kernels.kernels.calls import OutputCall, ProjectedCall
+from cute_kernels.kernels.common import next_weights
 from cute_kernels.kernels.common.gemm.config import FEW_TOKENS, MERGED_TOKENS, ROWS, Input
 from cute_kernels.kernels.common.gemm.inputs import Activations
 from cute_kernels.kernels.common.gemm.plan import (
@@ -58,7 +60,8 @@ def prepare_after_attention(
             and splits.values.dtype is attended.dtype
             and _merging_plan(executor, gemm, output, math.prod(grid)) is not None
         ):
-            return [attend, *_prepare(executor, gemm, output, grid, unmerged(splits))]
+            are_in_l2 = isinstance(attend, next_weights.Prefetching)
+            return [attend, *_prepare(executor, gemm, output, grid, unmerged(splits), are_in_l2)]
     return attention + _prepare(executor, gemm, output, grid)
 
 
@@ -93,6 +96,7 @@ def _prepare(
     call: OutputCall,
     planned_grid: Sequence[int],
     unmerged: UnmergedRows | None = None,
+    weights_are_in_l2: bool = False,
 ) -> list[Start]:
     """Choose kernels for a grid of tokens, which is the call's own unless this is a rehearsal."""
     w = call.w
@@ -126,7 +130,8 @@ def _prepare(
     else:
         merging = _merging_plan(executor, gemm, call, math.prod(planned_grid))
         assert merging is not None
-        uv_plan = merging
+        schedule = replace(merging.schedule, overlaps_next=int(not weights_are_in_l2))
+        uv_plan = replace(merging, schedule=schedule)
     o_plan = plan(gemm, executor.target, planned_grid, w.dtype, w_o, w.output_scale)
 
     grid = call.attended.shape[:2]

@@ -118,6 +118,7 @@ class _UpOperator(Operator):
             first_scale=first_scale + nope_dim,
             joins=nope_tiles == 1,  # so that the query is loaded once for both
             prepare=prepare,
+            prepare_tokens=self._load_rope_factors,
             finish=partial(self._store_rope_feature, head),
             finish_row=partial(self._store_rope_token, head),
         )
@@ -168,23 +169,19 @@ class _UpOperator(Operator):
         encoded = self._encode_query(vector(piece.values), piece.prepared)
         piece.store(self.q_nope, (head, piece.feature), encoded.to_elements())
 
+    def _load_rope_factors(self, feature: Int32, token: Int32, count: int) -> list[Vector]:
+        """Threads past the 64 rows, and values past the last token, still load within bounds."""
+        pair, parity = divide(feature & (ROPE - 1), 2)
+        tokens = [cutlass.min(token + i, self._tokens - 1) for i in range(count)]
+        return [self.rope_factors.load((each, pair, 2 * parity), 2) for each in tokens]
+
     def _store_rope_feature(self, head: Int32, piece: FeatureRow) -> None:
         """A thread has one channel of some tokens, and a neighbouring lane has its partner."""
-        # Threads past the 64 rows, and values past the last token, still load within bounds.
         channel = piece.feature & (ROPE - 1)
-        last_token = self._tokens - 1
-        pair = channel >> 1
-        parity = channel & 1
-        first_factor = parity * 2
-        factors = [
-            self.rope_factors.load(
-                (cutlass.min(piece.token + i, last_token), pair, first_factor), 2
-            )
-            for i in range(len(piece.values))
-        ]
+        pair, parity = divide(channel, 2)
         rotated = [
             value * factor[0] + cute.arch.shuffle_sync_bfly(value, 1) * factor[1]
-            for value, factor in zip(piece.values, factors, strict=True)
+            for value, factor in zip(piece.values, piece.for_tokens, strict=True)
         ]
         column = Int32(select_(self.keeps_pairs != 0, channel, parity * (ROPE // 2) + pair))
         encoded = self._encode_query(vector(rotated), piece.prepared)

@@ -6,24 +6,27 @@ the MMA's tile. That saves the launch of `merge_splits`, and the hand-off before
     1. The workers' records (common/merge.py) tell which tokens were split, and where to.
     2. All tokens' parts are numbered in one list, so that many loads are in flight however they are
        shared out. A token that was not split has one part: its row of the attention's output.
-    3. Each thread takes four channels of every part, and keeps a running merge of its token.
+    3. A lane works out each part's weight, while the parts are on their way.
+    4. Each thread takes four channels of every part, and adds up one token after the other.
 """
 
+import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Float32, Int32, Int64, Vector, if_generate, select_
+from cutlass import Float32, Int32, Int64, Vector, if_generate, select_
 from cutlass.cute.arch import WARP_SIZE
 
 from cute_kernels.formats import LATENT
-from cute_kernels.kernels.common.gemm.config import CHAIN_SLAB, MERGED_SLABS, MERGED_TOKENS, SLAB
+from cute_kernels.kernels.common.gemm.config import CHAIN_SLAB, MERGED_TOKENS, SLAB
 from cute_kernels.kernels.common.gemm.parts import InputContext
 from cute_kernels.kernels.common.merge import SplitRecord, Splits
-from cute_kernels.kernels.common.softmax import LOG2_E, NO_KEY_YET, exp2, minus_max
-from cute_kernels.pipelines import floats
+from cute_kernels.kernels.common.softmax import NO_KEY_YET
+from cute_kernels.kernels.common.states import normaliser, weight_of
+from cute_kernels.pipelines import floats, pdl
 from cute_kernels.pipelines.integers import divide
 from cute_kernels.pipelines.loops import nonempty_range, plain_range
 from cute_kernels.pipelines.memory import (
@@ -36,7 +39,7 @@ from cute_kernels.pipelines.memory import (
     swizzled,
     vector,
 )
-from cute_kernels.pipelines.reduce import running_sums
+from cute_kernels.pipelines.reduce import Combine, running_sums
 from cute_kernels.pipelines.roles import GROUP_THREADS, thread_in_group
 
 _ENTRY_BYTES = 8  # of the table in shared memory: a token's parts, and its row of the scratch
@@ -44,22 +47,9 @@ SCRATCH_BYTES = MERGED_TOKENS * _ENTRY_BYTES
 
 _CHANNELS = LATENT // GROUP_THREADS  # of a thread
 _RECORDS_IN_FLIGHT = 3  # in a thread, which covers any GPU's workers in one round
-_PARTS_IN_FLIGHT = 24
-_PARTS_PER_TEST = 4  # of whether the list has ended
-
-
-class _Part(NamedTuple):
-    """Lane i of every warp looks up the batch's part i."""
-
-    address: Int64
-    lse: Float32
-    token: Int32  # in the tile
-    is_first: Int32  # of its token
-
-    def of_lane(self, lane: int) -> tuple[Float32, Int32, Boolean]:
-        """Returns all but the address."""
-        both = cute.arch.shuffle_sync(2 * self.token + self.is_first, lane)
-        return cute.arch.shuffle_sync(self.lse, lane), both >> 1, (both & 1) != 0
+_BASE_REGISTERS = 40  # of a thread. The rest hold parts in flight, at two each
+_PARTS_PER_TEST = 8  # of whether the list has ended
+_NO_TOKEN = -1
 
 
 @dataclass(frozen=True)
@@ -72,7 +62,7 @@ class UnmergedRows:
     batch_tokens: Int32  # the tokens for each step of a record's `batch`
 
     def merge(self, head: Int32, context: InputContext) -> None:
-        """The input stage."""
+        """The input stage. It makes its own PDL wait, once all that can come first is done."""
         self._find_split_tokens(head, context)
         lane = cute.arch.lane_idx()
         entry = context.scratch + (lane & (MERGED_TOKENS - 1)) * _ENTRY_BYTES
@@ -81,26 +71,32 @@ class UnmergedRows:
         (end,) = running_sums(count)
         parts = cute.arch.shuffle_sync(end, WARP_SIZE - 1)
 
-        state = Registers.holding(*[Float32(0)] * (2 + _CHANNELS))  # see `_add`
-        for first in nonempty_range(0, parts, _PARTS_IN_FLIGHT):
-            index = cutlass.min(first + lane, parts - 1)
+        batch = min((context.config.registers.inputs - _BASE_REGISTERS) // 16 * 8, WARP_SIZE)
+        sums = Registers.holding(*[Float32(0)] * _CHANNELS)  # of the token that is under way
+        carried_lse = Registers.holding(Float32(0))
+        for first in nonempty_range(0, parts, batch):
+            # Lane i looks up the batch's part i. Any past the batch repeat its last.
+            in_batch = cutlass.min(parts - first, batch)
+            index = first + cutlass.min(lane, in_batch - 1)
             token = sum(
                 Int32(index >= cute.arch.shuffle_sync(end, i)) for i in range(MERGED_TOKENS)
             )
             of_token = partial(cute.arch.shuffle_sync, offset=token)
             split = index - of_token(end - count)
-            part = self._look_up(
-                head, context, token, split, of_token(count), of_token(scratch_row)
-            )
-            # A place past the list repeats the last part, with no weight.
-            is_in_list = first + lane < parts
-            part = part._replace(
-                lse=Float32(select_(is_in_list, part.lse, -Float32.inf)),
-                is_first=part.is_first & Int32(is_in_list),
-            )
-            self._add_batch(context, state, part, parts - first)
+            splits = of_token(count)
+            address, lse = self._look_up(head, context, token, split, splits, of_token(scratch_row))
+            loads = self._start_loads(address, in_batch, batch)
 
-        for _ in range(MERGED_SLABS):
+            later = cutlass.min(splits - 1 - split, in_batch - 1 - lane)
+            weight, kept, token_lse = _weigh(lse, split, later, carried_lse.get()[0])
+            carried_lse.set(cute.arch.shuffle_sync(token_lse, in_batch - 1))
+            sums.set(*floats.multiply(sums.get(), cute.arch.shuffle_sync(kept, 0)))
+            exists = lane < in_batch
+            weight = Float32(select_(exists, weight, 0.0))
+            finished_token = Int32(select_(exists & (split + 1 == splits), token, _NO_TOKEN))
+            _add_parts(context, sums, loads, weight, finished_token, in_batch)
+
+        for _ in range(context.activations.stages):
             context.activations.hand_over(wait=False)  # this is the ring's only lap
 
     def _find_split_tokens(self, head: Int32, context: InputContext) -> None:
@@ -111,6 +107,7 @@ class UnmergedRows:
         context.barrier.sync()  # no thread will mark a token as whole after this
         for first in nonempty_range(0, self.workers, _RECORDS_IN_FLIGHT * GROUP_THREADS):
             workers = [first + i * GROUP_THREADS + thread for i in range(_RECORDS_IN_FLIGHT)]
+            pdl.wait_for_inputs()
             records = [self.splits.record(cutlass.min(each, self.workers - 1)) for each in workers]
             for worker, record in zip(workers, records, strict=True):
                 has_head = (head >= record.head) & (head < record.head + record.heads)
@@ -124,10 +121,9 @@ class UnmergedRows:
         self, head: Int32, context: InputContext, worker: Int32, record: SplitRecord
     ) -> None:
         first_token = record.batch * self.batch_tokens + record.token - context.item.token
-        tokens, _ = divide(record.rows, record.box_heads)
         opening_worker = worker - self.splits.team_size
         first_row = opening_worker * Int32(self.splits.lse.strides[1]) + head - record.head
-        end = cutlass.min(first_token + tokens, context.item.tokens)
+        end = cutlass.min(first_token + record.tokens, context.item.tokens)
         for token in plain_range(cutlass.max(first_token, 0), end):
             row = first_row + (token - first_token) * record.box_heads
             store_shared(context.scratch + token * _ENTRY_BYTES, vector([record.split_count, row]))
@@ -140,67 +136,78 @@ class UnmergedRows:
         split: Int32,
         count: Int32,
         opening_row: Int32,
-    ) -> _Part:
+    ) -> tuple[Int64, Float32]:
+        """Return a part's address and its LSE."""
         splits = self.splits
         opened_stride, worker_stride = (Int32(stride) for stride in splits.lse.strides[:2])
         later = split * splits.team_size * worker_stride
         row = opening_row + Int32(select_(split == 0, opened_stride, later))
         in_scratch = splits.values.moved(row * (2 * LATENT)).address
         in_output = self.whole.part((context.item.token + token, head)).address
-        return _Part(
-            address=Int64(select_(count > 1, in_scratch, in_output)),
-            lse=splits.lse.moved(4 * row).load_if(count > 1, ()),
-            token=token,
-            is_first=Int32(split == 0),
-        )
+        address = Int64(select_(count > 1, in_scratch, in_output))
+        return address, splits.lse.moved(4 * row).load_if(count > 1, ())
 
-    def _add_batch(self, context: InputContext, state: Registers, part: _Part, left: Int32) -> None:
-        """Start all the batch's loads, and then merge its parts in order."""
+    def _start_loads(self, address: Int64, count: Int32, batch: int) -> list[Vector]:
+        """Load this thread's channels of the first `count` lanes' parts. The others are zeros."""
+        words = _CHANNELS // 2
         loads = []
-        for i in range(_PARTS_IN_FLIGHT):
-            address = cute.arch.shuffle_sync(part.address, i)
-            row = GlobalTensor(Int32, address, (Int64(1),))
-            words = _CHANNELS // 2
-            loads.append(row.load_if(i < left, (thread_in_group() * words,), words))
-
-        def add_some(first: int) -> None:
-            for i in range(first, first + _PARTS_PER_TEST):
-                _add(context, state, loads[i].bitcast(self.whole.dtype), *part.of_lane(i))
-
-        add_some(0)
-        for first in range(_PARTS_PER_TEST, _PARTS_IN_FLIGHT, _PARTS_PER_TEST):
-            if_generate(first < left, partial(add_some, first))
+        for i in range(batch):
+            row = GlobalTensor(Int32, cute.arch.shuffle_sync(address, i), (Int64(1),))
+            loaded = row.load_if(i < count, (thread_in_group() * words,), words)
+            loads.append(loaded.bitcast(self.whole.dtype))
+        return loads
 
 
-def _add(
-    context: InputContext,
-    state: Registers,
-    values: Vector,
-    lse: Float32,
-    token: Int32,
-    is_first: Boolean,
-) -> None:
-    """Merge one part into its token's largest LSE, sum of weights and weighted values so far.
+def _weigh(
+    lse: Float32, earlier: Int32, later: Int32, carried_lse: Float32
+) -> tuple[Float32, Float32, Float32]:
+    """Each lane brings a part's LSE, and how many of its token's parts come before and after it.
 
-    The token's row is stored every time, which is quicker than asking if this part is its last.
+    A token that began in an earlier batch has one more part: the merge so far. Returns the lane's
+    weight, that of the merge so far, and the token's LSE.
     """
-    # A select and not a factor of zero, so that one token's NaN does not reach the next.
-    empty = [NO_KEY_YET, *[0.0] * (1 + _CHANNELS)]
-    old_max, total, *sums = (
-        Float32(select_(is_first, start, so_far))
-        for start, so_far in zip(empty, state.get(), strict=True)
-    )
-    new_max = cute.arch.fmax(old_max, lse)
-    kept = exp2(minus_max(old_max, new_max) * LOG2_E)
-    weight = exp2(minus_max(lse, new_max) * LOG2_E)
-    total = total * kept + weight
-    sums = floats.multiply_add(
-        values.to(Float32).to_elements(), weight, floats.multiply(sums, kept)
-    )
-    state.set(new_max, total, *sums)
+    lane = cute.arch.lane_idx()
+    carried_lse = Float32(select_(earlier > lane, carried_lse, -Float32.inf))
 
-    inverse = Float32(select_(total == 0, 0.0, cute.arch.rcp_approx(total)))
-    merged = vector(floats.multiply(sums, inverse)).to(values.dtype)
+    def over_token(value: Float32, combine: Combine) -> Float32:
+        for distance in (1, 2, 4, 8, 16):
+            other = cute.arch.shuffle_sync_up(value, distance, mask_and_clamp=0)
+            is_same_token = cutlass.min(earlier, lane) >= distance
+            value = Float32(select_(is_same_token, combine(value, other), value))
+        return cute.arch.shuffle_sync(value, lane + later)
+
+    floor = cute.arch.fmax(carried_lse, NO_KEY_YET)
+    largest = cute.arch.fmax(over_token(lse, cute.arch.fmax), floor)
+    own, carried = (weight_of(each, largest) for each in (lse, carried_lse))
+    inverse, token_lse = normaliser(over_token(own, operator.add) + carried, largest)
+    return own * inverse, carried * inverse, token_lse
+
+
+def _add_parts(
+    context: InputContext,
+    sums: Registers,
+    loads: Sequence[Vector],
+    weight: Float32,
+    finished_token: Int32,
+    count: Int32,
+) -> None:
+    """Add up the batch in order. Lane i brings part i's weight, and its token if it is the last."""
     slab, channel = divide(thread_in_group() * _CHANNELS, CHAIN_SLAB)
     tile = context.activations.base + slab * context.activations.stride
-    store_shared(swizzled(tile, token, 2 * channel, SLAB), merged)
+
+    def add(lane: int) -> None:
+        values = loads[lane].to(Float32).to_elements()
+        added = floats.multiply_add(values, cute.arch.shuffle_sync(weight, lane), sums.get())
+        token = cute.arch.shuffle_sync(finished_token, lane)
+        at = swizzled(tile, token, 2 * channel, SLAB)
+        store_shared_if(token != _NO_TOKEN, at, vector(added).to(loads[lane].dtype))
+        # A select and not a factor of zero, so that one token's NaN does not reach the next.
+        sums.set(*[Float32(select_(token != _NO_TOKEN, 0.0, each)) for each in added])
+
+    def add_some(first: int) -> None:
+        for lane in range(first, first + _PARTS_PER_TEST):
+            add(lane)
+
+    add_some(0)
+    for first in range(_PARTS_PER_TEST, len(loads), _PARTS_PER_TEST):
+        if_generate(first < count, partial(add_some, first))

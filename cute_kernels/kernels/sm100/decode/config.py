@@ -88,6 +88,8 @@ def fits_most_rows(chunked: ChunkedRow, dtype: torch.dtype) -> bool:
 @dataclass(frozen=True)
 class Sm100DecodeConfig(DecodeConfig):
     TILE_KEYS = TILE_KEYS
+    LEAST_TILES = 1
+    OVERLAPS = True
 
     def __post_init__(self) -> None:
         chunked = self.chunked

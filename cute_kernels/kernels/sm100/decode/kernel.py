@@ -68,6 +68,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from cutlass import if_generate
+
+from cute_kernels.kernels.common import next_weights
 from cute_kernels.kernels.common.decode.cta import Params
 from cute_kernels.kernels.common.decode.load import load_cache
 from cute_kernels.kernels.common.items import each_item
@@ -103,10 +106,11 @@ class Sm100Decode:
             name: source.mapped(config.load_method, schedule.keys.box_rows, box_bytes)
             for name, source in arguments["cache"].items()
         }
+        schedule = schedule.with_constant_tables(arguments["follows_prolog"])
         return Launch(
             grid=(schedule.teams * schedule.team_size, 1, 1),
             threads=THREADS,
-            params={**arguments, "queries": queries, "cache": cache},
+            params={**arguments, "queries": queries, "cache": cache, "schedule": schedule},
             shared_bytes=config.shared.size,
         )
 
@@ -114,10 +118,10 @@ class Sm100Decode:
         """The device code, which every thread enters."""
         shared = self.config.shared.addresses()
         budget = self.config.registers
+        params["schedule"].prefetch_tables()
         with tmem.allocated(tmem.COLUMNS, shared["tmem_base"]) as tmem_base:
             # The set-up reads no tensor, so it overlaps the end of the kernel before.
             cta = Cta.set_up(self.config, Params(**params), shared, tmem_base)
-            pdl.wait_for_inputs()
             dispatch(
                 cta,
                 Warpgroup(softmax, registers=budget.softmax),
@@ -134,6 +138,9 @@ class Sm100Decode:
 
 
 def _load_cache_and_start_next(cta: Cta) -> None:
+    if_generate(cta.params.follows_prolog == 0, pdl.wait_for_inputs)
     load_cache(cta)
-    # Any sooner, and on idle SMs the next kernels' weights would get ahead of the keys in HBM.
-    pdl.let_next_kernel_start()
+    # Any sooner, and on idle SMs the next kernels' weights would get ahead of the keys in HBM. But
+    # even now their CTAs would crowd onto the first SMs to be free. So if this kernel fetches all
+    # their weights, they wait for its end.
+    pdl.let_next_kernel_start_if(~next_weights.are_all_asked_for(cta.params.next_weights))

@@ -9,6 +9,7 @@ from cutlass import BFloat16, Float32, Vector
 from cute_kernels.kernels.common.converter import SwizzledTile
 from cute_kernels.kernels.common.factor import largest_scale
 from cute_kernels.kernels.sm100.decode.cta import Cta
+from cute_kernels.pipelines import pdl
 from cute_kernels.pipelines.convert import pack_in_two
 from cute_kernels.pipelines.integers import divide
 from cute_kernels.pipelines.memory import element_type, load_shared, store_shared, vector
@@ -23,6 +24,7 @@ _THREAD_CHANNELS = 4
 
 def rewrite_query(cta: Cta) -> None:
     """Multiply Q by its channels' ratios. The high term replaces it, and the low term follows."""
+    pdl.wait_for_inputs()
     # These loads overlap the wait for Q.
     ratios = {name: _own_ratios(cta, name) for name in cta.config.chunked.hi_lo_parts}
     with cta.query.to_pass.wait() as stage:

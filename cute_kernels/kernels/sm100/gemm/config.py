@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from cute_kernels.kernels.common.gemm.config import (
     FEW_TOKENS,
     MAX_STAGES,
+    MERGED_SLABS,
     PAIR,
     ROWS,
     GemmConfig,
@@ -18,6 +19,7 @@ from cute_kernels.pipelines.sm100 import mma, tmem
 
 WIDENED_HALVES = 2  # a slab of 8 bits becomes two of 16 bits
 WIDENED_COLUMNS = WIDENED_HALVES * mma.TMEM_COLUMNS
+PARKED_SLABS = MERGED_SLABS - 1  # which half of TMEM holds beside one accumulator
 
 _HALF_SM_TOKENS = 64  # up to this tile, a CTA takes half of an SM's registers, TMEM and memory
 _MIN_STAGES = 2  # of each ring in TMEM
@@ -33,7 +35,7 @@ class TmemConfig(GemmConfig):
         assert not (self.block_scales and self.widened)
         if self.pair:
             assert self.tokens == self.pair_tokens and self.input is Input.LOADED and self.can_pair
-        assert self.accumulator_stages >= _MIN_STAGES
+        assert self.accumulator_stages >= _MIN_STAGES or self.parks_weights
 
     @property
     def blocks_per_sm(self) -> int:
@@ -49,6 +51,8 @@ class TmemConfig(GemmConfig):
             return GemmRegisters(epilogue=144, inputs=160, single_warps=64)
         if self.blocks_per_sm == 1:
             return GemmRegisters(epilogue=232, inputs=200, single_warps=72)
+        if self.input is Input.MERGED:
+            return GemmRegisters(epilogue=80, inputs=120, single_warps=40)
         if self.dequantised and not self.chain_depth:
             return GemmRegisters(epilogue=112, inputs=80, single_warps=48)
         if self.dequantised:  # whose spare warp writes the cache
@@ -105,7 +109,15 @@ class TmemConfig(GemmConfig):
 
     @property
     def has_weights_in_tmem(self) -> bool:
-        return self.widened or self.dequantised
+        return self.widened or self.dequantised or self.parks_weights
+
+    @property
+    def parks_weights(self) -> bool:
+        return self.input is Input.MERGED
+
+    @property
+    def widened_columns(self) -> int:
+        return PARKED_SLABS * mma.TMEM_COLUMNS if self.parks_weights else WIDENED_COLUMNS
 
     @property
     def can_join_products(self) -> bool:
@@ -125,6 +137,8 @@ class TmemConfig(GemmConfig):
     @property
     def widened_stages(self) -> int:
         """With two, a converter waits for the MMAs on the slab that it handed over before last."""
+        if self.parks_weights:
+            return 1
         if not self.dequantised:
             return _MIN_STAGES if self.widened else 0
         free_columns = self.tmem_columns - _MIN_STAGES * self.accumulator_columns
@@ -134,5 +148,5 @@ class TmemConfig(GemmConfig):
     def accumulator_stages(self) -> int:
         """They come first in TMEM. Running sums for block scales, or widened weights, follow."""
         running_sums = self.tokens if self.scales_each_slab and not self.pair else 0
-        free_columns = self.tmem_columns - running_sums - self.widened_stages * WIDENED_COLUMNS
+        free_columns = self.tmem_columns - running_sums - self.widened_stages * self.widened_columns
         return min(_MAX_STAGES, free_columns // self.accumulator_columns)

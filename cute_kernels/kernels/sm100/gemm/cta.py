@@ -68,14 +68,14 @@ class Cta(GemmCta):
 
         def widened_ring() -> Ring:
             stages = config.widened_stages
-            return Ring.create(pool, spare_columns, WIDENED_COLUMNS, stages, widener, issuer)
+            return Ring.create(pool, spare_columns, config.widened_columns, stages, widener, issuer)
 
         cta = cls(
             config=config,
             operator=operator,
             smem=smem,
             spare_columns=spare_columns,
-            weights=rings.weights(),
+            weights=rings.weights(by_warps=config.dequantised or config.parks_weights),
             activations=rings.activations(),
             accumulators=accumulator_ring(),
             chains=[chain_ring(tile) for tile in chained_tiles],

@@ -37,8 +37,9 @@ def dequantise_weights(cta: Cta) -> None:
         for tiles in work.passes():
             if work.product.chained:
                 # These have 16 bits, and come this way so that their ring keeps one consumer.
+                ahead = Registers.holding(*_read_next_slab(cta))
                 for slab in work.slabs():
-                    _move_slab(cta, work, scale=None, follows_another=slab > work.first_slab)
+                    _move_slab(cta, work, ahead, None, *_ends_of(work, slab))
             else:
                 _dequantise_pass(cta, work, tiles)
             _hand_over(cta)
@@ -54,16 +55,22 @@ def _dequantise_pass(cta: Cta, work: CtaWork, tiles: Sequence[WeightTile]) -> No
 
     # A scale may have to queue behind the weights for HBM, so it is asked for a batch ahead.
     next_batch = Registers.holding(*load_batch(work.first_slab))
+    ahead = Registers.holding(*_read_next_slab(cta))
     for first in nonempty_range(work.first_slab, work.end_slab, _BATCH):
         fetched = zip(tables, next_batch.get(), strict=True)
         batches = [table.loaded_row.value(each) for table, each in fetched]
         next_batch.set(*load_batch(first + _BATCH))
         for i in nonempty_range(0, cutlass.min(_BATCH, work.end_slab - first)):
-            follows_another: bool | Boolean = first + i > work.first_slab
+            is_first, is_last = _ends_of(work, first + i)
             for table, batch in zip(tables, batches, strict=True):
                 scale = cute.arch.shuffle_sync(batch, table.first_lane + i)
-                _move_slab(cta, work, scale, follows_another)
-                follows_another = True
+                starts = is_first & (table is tables[0])
+                _move_slab(cta, work, ahead, scale, starts, is_last & (table is tables[-1]))
+
+
+def _ends_of(work: CtaWork, slab: Int32) -> tuple[Boolean, Boolean]:
+    """Whether it is the first slab of its pass, and whether it is the last."""
+    return slab == work.first_slab, slab + 1 == work.end_slab
 
 
 class _WarpScales(NamedTuple):
@@ -88,22 +95,44 @@ class _WarpScales(NamedTuple):
 
 
 def _move_slab(
-    cta: Cta, work: CtaWork, scale: Float32 | None, follows_another: bool | Boolean
+    cta: Cta,
+    work: CtaWork,
+    ahead: Registers,
+    scale: Float32 | None,
+    is_first: bool | Boolean,
+    is_last: bool | Boolean,
 ) -> None:
-    """Start a slab's stores to TMEM. They land, and are handed over, under the next one's loads."""
-    weights = SwizzledTile(cta.weights.peek().address, SLAB)
-    words = weights.load(thread_in_group(), SLAB).to_elements()
-    if_generate(follows_another, partial(_hand_over, cta))
+    """Convert a slab whose first half is `ahead`. Each half is read under the one before it.
 
+    The stores to TMEM land, and are handed over, under the next slab's loads.
+    """
+
+    def convert(words: Sequence[Int32], column: Int32) -> Int32:
+        for first in range(0, len(words), _STEP_WORDS):
+            wide = widen(vector(words[first : first + _STEP_WORDS]), work.weight_type, BFloat16)
+            if scale is not None:
+                wide = scale_pairs(wide, scale, BFloat16)
+            tmem.store(column, wide, wait=False)
+            column = column + wide.numel()
+        return column
+
+    second_half = _read_half(cta.weights.oldest, 1)
+    if_generate(~Boolean(is_first), partial(_hand_over, cta))
     column = cta.widened.peek_free()
     tmem.fence_after_sync()
-    for first in range(0, len(words), _STEP_WORDS):
-        wide = widen(vector(words[first : first + _STEP_WORDS]), work.weight_type, BFloat16)
-        if scale is not None:
-            wide = scale_pairs(wide, scale, BFloat16)
-        tmem.store(column, wide, wait=False)
-        column = column + wide.numel()
+    column = convert(ahead.get(), column)
     cta.weights.release()
+    if_generate(~Boolean(is_last), lambda: ahead.set(*_read_next_slab(cta)))
+    convert(second_half, column)
+
+
+def _read_next_slab(cta: Cta) -> Sequence[Int32]:
+    return _read_half(cta.weights.peek().address, 0)
+
+
+def _read_half(stage: Int32, half: int) -> Sequence[Int32]:
+    size = SLAB // 2
+    return SwizzledTile(stage, SLAB).load(thread_in_group(), size, half * size).to_elements()
 
 
 def _hand_over(cta: Cta) -> None:

@@ -19,6 +19,7 @@ from cute_kernels.kernels.common.gemm.epilogue import (
 from cute_kernels.kernels.common.gemm.input_warps import stage_context
 from cute_kernels.kernels.sm100.gemm.cta import Cta
 from cute_kernels.kernels.sm100.gemm.pair_epilogue import finish_token, finish_token_in_blocks
+from cute_kernels.kernels.sm100.gemm.parked import park_weights
 from cute_kernels.kernels.sm100.gemm.widen import widen_slab
 from cute_kernels.pipelines.cluster import COLUMNS
 from cute_kernels.pipelines.loops import nonempty_range
@@ -71,6 +72,8 @@ def _finish_pass(cta: Cta, work: CtaWork, rows: list[ResultRow]) -> Iterator[Res
 
     if cta.config.dequantised and work.product.stage is not None:
         work.product.stage(stage_context(cta, work))  # the input warps are busy with the weights
+    if cta.config.parks_weights:
+        park_weights(cta)
     if cta.config.widened:
         for _ in work.slabs():
             widen_slab(cta, work)

@@ -126,13 +126,12 @@ def _announce(items: _LaneItems, lane: Int32, first_worker: Int32, last_worker: 
     """Tell the merge which rows the workers after an item's first one continue."""
     schedule = items.schedule
     item = items.item(lane)
-    rows = item.tokens * schedule.box_heads
     with cute.arch.elect_one():
         for worker in plain_range(first_worker + 1, last_worker + 1):
             record = SplitRecord(
                 earlier_splits=worker - first_worker,
                 split_count=last_worker - first_worker + 1,
-                rows=rows,
+                tokens=item.tokens,
                 box_heads=schedule.box_heads,
                 heads=schedule.box_heads,
                 batch=item.batch,
