@@ -5,7 +5,8 @@
     team      workers that take neighbouring row tiles over the same keys at the same time, so
               that the keys and scales which they share come from HBM once
     pass      one trip of a team over a request's keys. It covers a row tile for each member
-    tick      the unit of cost. A pass has one for each key tile (K), and some for its epilogue (e)
+    tick      the unit of cost. A pass has one for each key tile (K), and some for its epilogue (e),
+              unless it is so long that the loads hide that
 
 All passes are laid end to end, and each team takes an equal run of ticks. With three teams, and
 requests of 2, 7 and 3 key tiles that need one pass each:

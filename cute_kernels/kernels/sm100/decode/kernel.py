@@ -60,6 +60,9 @@ After the last tile the softmax warps run the epilogue. Thread t divides channel
 the row sums and stores it. If the item had only some of the request's keys, it stores a partial
 result for `merge_splits` (common/merge.py), which is launched next.
 
+Each role that touches global memory makes its own PDL wait. After our own prolog, the cache loader
+finds its first item ahead of that (`AttentionCall.follows_prolog`).
+
 So scales never touch K or V. The thread that owns a key applies them in fp32, which takes fewer
 multiplies and is right for a scale of any size. Those that all keys share are in factors.py.
 """
