@@ -1,0 +1,84 @@
+"""The fused MLA layer on an engine's batch: tokens [tokens, hidden] of any mix of requests.
+
+Nothing here reads a tensor on the host, so a step can be captured in a CUDA graph.
+"""
+
+from dataclasses import dataclass
+
+import torch
+
+from cute_kernels.ops.mla.cache import MlaCache
+from cute_kernels.ops.mla.output import MlaOutputWeights
+from cute_kernels.ops.mla.projected import mla_decode_output, sparse_mla_output
+from cute_kernels.ops.mla.prolog import mla_prolog
+from cute_kernels.ops.mla.prolog_weights import MlaPrologWeights
+
+# The most new tokens of a request for which attention should stay absorbed. For a query and a key,
+# the absorbed form takes 1,536 FLOP a head more than the expanded one. Expanding a key and moving
+# the result is worth about 490,000, which some 320 queries repay.
+MAX_ABSORBED_TOKENS = 256
+
+
+@dataclass(frozen=True, eq=False)
+class Requests:
+    """Whose the tokens are. Rows past the last request are a graph's padding, and give zeros."""
+
+    block_table: torch.Tensor  # [requests, pages]
+    seq_lens: torch.Tensor  # [requests], counting the new tokens
+    cu_seqlens_q: torch.Tensor  # [requests + 1]
+    max_seqlen_q: int  # a hint
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class FusedMla:
+    """One rank's heads of one layer. The caller sums the ranks' results."""
+
+    prolog: MlaPrologWeights
+    output: MlaOutputWeights
+    cos_sin: torch.Tensor  # [positions, 64]: 32 cosines and then 32 sines, as engines keep them
+    softmax_scale: float
+
+    def __call__(
+        self,
+        x: torch.Tensor,
+        positions: torch.Tensor,
+        slots: torch.Tensor,
+        cache: MlaCache,
+        requests: Requests,
+    ) -> torch.Tensor:
+        """Add x's tokens to the cache, and return their output. A slot of -1 writes nothing."""
+        q_nope, q_rope, _ = self.project(x, positions, slots, cache)
+        return self.attend(q_nope, q_rope, cache, requests)
+
+    def project(
+        self, x: torch.Tensor, positions: torch.Tensor, slots: torch.Tensor, cache: MlaCache
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """Write the cache. Returns q_nope, q_rope, and the low-rank query that an indexer takes."""
+        cos, sin = self.cos_sin.chunk(2, -1)
+        # Engines leave rotated pairs side by side, and their own layer shares this cache.
+        return mla_prolog(
+            x, self.prolog, cos, sin, slots, cache, positions=positions, rope_order="pairs"
+        )
+
+    def attend(
+        self, q_nope: torch.Tensor, q_rope: torch.Tensor, cache: MlaCache, requests: Requests
+    ) -> torch.Tensor:
+        return mla_decode_output(
+            q_nope,
+            q_rope,
+            cache,
+            requests.block_table,
+            requests.seq_lens,
+            self.output,
+            softmax_scale=self.softmax_scale,
+            cu_seqlens_q=requests.cu_seqlens_q,
+            max_seqlen_q=requests.max_seqlen_q,
+        )
+
+    def attend_to_slots(
+        self, q_nope: torch.Tensor, q_rope: torch.Tensor, cache: MlaCache, selected: torch.Tensor
+    ) -> torch.Tensor:
+        """Sparse attention: each token sees its row of `selected` [tokens, topk], but for -1."""
+        return sparse_mla_output(
+            q_nope, q_rope, cache, selected, self.output, softmax_scale=self.softmax_scale
+        )
