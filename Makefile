@@ -8,8 +8,10 @@ PYTEST := $(ONE_CORE) $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 DSL := 4.9.1
 DSL_FOLDER := .venv/dsl-$(DSL)
 WITH_DSL := PYTHONPATH=$(CURDIR)/$(DSL_FOLDER)
+ENGINES := .venv/engines
+SITE := import sysconfig; print(sysconfig.get_path("purelib"))
 
-.PHONY: benchmark gpu-report calibrate model sweep demo test test-full test-dsl mutate verify lint
+.PHONY: benchmark gpu-report calibrate model sweep demo test test-full test-dsl test-engines mutate verify lint
 
 # ARCH counts only on the command line: compilers set it in the environment too.
 demo: $(INSTALLED)
@@ -28,6 +30,10 @@ test-full: $(INSTALLED)
 test-dsl: $(DSL_FOLDER)/installed
 	$(WITH_DSL) $(BIN)/python -c 'import cutlass; assert cutlass.__version__ == "$(DSL)", cutlass.__version__'
 	$(WITH_DSL) $(PYTEST) -m "not full" tests/kernels tests/runtime/test_runtime.py tests/runtime/test_debug.py
+
+# A file's tests share their engine, so they stay in one process. `make test-engines ONLY=sglang` picks by name.
+test-engines: $(ENGINES)/installed
+	$(ONE_CORE) $(ENGINES)/bin/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile -k "$(ONLY)" tests/engines
 
 benchmark: $(INSTALLED)
 	$(BIN)/python -m cute_kernels bench
@@ -74,4 +80,11 @@ $(INSTALLED): pyproject.toml
 $(DSL_FOLDER)/installed: | $(INSTALLED)
 	$(BIN)/pip install --no-deps --upgrade --target $(DSL_FOLDER) nvidia-cutlass-dsl==$(DSL) \
 		$(foreach part,base core cu12 cu13,nvidia-cutlass-dsl-libs-$(part)==$(DSL))
+	touch $@
+
+# An environment on top of .venv: it sees the project, its entry points and its torch, and .venv does not see the engines.
+$(ENGINES)/installed: tests/engines/requirements.txt | $(INSTALLED)
+	$(BIN)/python -m venv --without-pip $(ENGINES)
+	echo "import site; site.addsitedir('$$($(BIN)/python -c '$(SITE)')')" > "$$($(ENGINES)/bin/python -c '$(SITE)')/project.pth"
+	$(ENGINES)/bin/python -m pip install --no-deps --no-compile -r $<
 	touch $@

@@ -8,10 +8,13 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 LIBRARY = [*(ROOT / "cute_kernels").rglob("*.py"), *(ROOT / "pipelines").rglob("*.py")]
-USERS = ("cli", "bench", "nn", "compat", "models")
+USERS = ("cli", "bench", "plugins", "nn", "compat", "models")
 BACK_ENDS = ("kernels.sm100", "kernels.warp_mma", "kernels.simt")
 MAY_NOT_IMPORT = {
-    "cute_kernels/models": ("cli", "bench", "nn", "compat", "ops", "kernels", "runtime", "pipelines"),
+    "cute_kernels/plugins": ("cli", "kernels", "pipelines"),
+    "cute_kernels/nn": ("cli", "plugins"),
+    "cute_kernels/compat": ("cli", "plugins"),
+    "cute_kernels/models": ("cli", "bench", "plugins", "nn", "compat", "ops", "kernels", "runtime", "pipelines"),
     "cute_kernels/ops": (*USERS, *BACK_ENDS, "kernels.common", "kernels.prepare"),
     "cute_kernels/kernels/sm100": (*USERS, "ops", "kernels.warp_mma", "pipelines.fragments"),
     "cute_kernels/kernels/warp_mma": (*USERS, "ops", "kernels.sm100", "pipelines.sm100"),
