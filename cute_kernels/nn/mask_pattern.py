@@ -9,8 +9,11 @@ from dataclasses import dataclass
 
 import torch
 
-STATIC_CACHE = "the keys have room after the last query, as a StaticCache's do; use a DynamicCache"
-_NO_PATTERN = (
+ROOM_AFTER_QUERIES = (
+    "the keys have room after the last query, as a StaticCache's do, and nothing says how much; "
+    "give the model a padding mask [batch, keys], or none"
+)
+NO_PATTERN = (
     "attention_mask is more than padding with a causal mask, a window or chunks: "
     "it may pack sequences, "
     'have padding inside a window or a chunk, or mask by images; use attn_implementation="sdpa"'
@@ -25,12 +28,25 @@ class Pattern:
     window: int | tuple[int, int] | None = None
     chunk: int | None = None
 
+    @property
+    def is_full(self) -> bool:
+        return not self.causal and self.window is None
+
 
 @dataclass(frozen=True, eq=False)
 class Reading:
     pattern: Pattern
     queries: torch.Tensor  # bool [batch, tokens]: those that are not padding
     keys: torch.Tensor  # bool [batch, keys]: those that any query sees
+
+    def differs_from(self, seen: torch.Tensor, rows: slice, own: torch.Tensor) -> torch.Tensor:
+        """Whether a real query among `rows` would see other keys than `seen` [batch, rows, keys].
+
+        `own` [batch, rows] is their positions among the real keys.
+        """
+        positions = self.keys.cumsum(1) - 1
+        expected = self.keys[:, None] & _visible(self.pattern, own[:, :, None], positions[:, None])
+        return ((seen != expected) & self.queries[:, rows, None]).any()
 
 
 def read_mask(mask: torch.Tensor, shape: tuple[int, int, int], causal: bool) -> Reading:
@@ -50,22 +66,21 @@ def read_mask(mask: torch.Tensor, shape: tuple[int, int, int], causal: bool) -> 
     if not causal and not (seen != keys[:, None]).any():
         return Reading(Pattern(causal=False), torch.ones_like(seen[:, :, 0]), keys)
     if tokens > key_count:
-        raise ValueError(_NO_PATTERN)
+        raise ValueError(NO_PATTERN)
 
     queries = seen[:, :, -tokens:].diagonal(dim1=1, dim2=2)  # a real token sees itself
     if causal and not queries.any() and keys.any():
-        raise ValueError(STATIC_CACHE)
+        raise ValueError(ROOM_AFTER_QUERIES)
     # Positions once the unseen keys are gone. Those are padding, or lie before the first query's
     # window or chunk, so a chunk starts at position 0 however the batch is padded on the left and
     # however much the cache has dropped.
     positions = keys.cumsum(1) - 1
     if torch.equal(queries, keys[:, -tokens:]):  # or else the queries are not the last of the keys
         for pattern in _guesses(seen, queries, positions):
-            visible = _visible(pattern, positions[:, -tokens:, None], positions[:, None])
-            expected = keys[:, None] & visible
-            if not ((seen != expected) & queries[:, :, None]).any():
-                return Reading(pattern, queries, keys)
-    raise ValueError(_NO_PATTERN)
+            reading = Reading(pattern, queries, keys)
+            if not reading.differs_from(seen, slice(None), positions[:, -tokens:]):
+                return reading
+    raise ValueError(NO_PATTERN)
 
 
 def _guesses(
@@ -95,4 +110,4 @@ def _visible(pattern: Pattern, own: torch.Tensor, other: torch.Tensor) -> torch.
         return (other > own - pattern.window) & (other <= own)
     if pattern.chunk is not None:
         return (other >= own - own % pattern.chunk) & (other <= own)
-    return other <= own
+    return other <= own if pattern.causal else torch.ones_like(other, dtype=torch.bool)

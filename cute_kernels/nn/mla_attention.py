@@ -161,16 +161,21 @@ class MlaAttention(torch.nn.Module):
 
     @torch.no_grad()
     def forward(
-        self, x: torch.Tensor, step: Step, selected: Selection | None = None
+        self,
+        x: torch.Tensor,
+        step: Step,
+        selected: Selection | None = None,
+        *,
+        cache: MlaCache | None = None,
     ) -> torch.Tensor:
         """Add x's tokens to the cache, and return their output. A padding token's is zeros.
 
         `selected` [..., topk] makes attention sparse: it holds the positions in its request that
         each token attends to, or is a function that gets them from the low-rank query [..., rank],
-        as an indexer does.
+        as an indexer does. `cache` stands in for the layer's own.
         """
-        cache = self._cache
-        self._check_step(x, step, selected)
+        cache = self._cache if cache is None else cache
+        self._check_step(x, step, selected, cache)
         slots = step.selected_slots(selected) if isinstance(selected, torch.Tensor) else None
         expands = selected is None and self.expanded.pays_off(step)
         w = self.expanded.prolog if expands else self.prolog
@@ -182,15 +187,20 @@ class MlaAttention(torch.nn.Module):
             values = self.expanded.attend(q_nope, q_rope, cache, step, self.softmax_scale)
             y = mla_output(values, self.expanded.output)
         else:
-            y = self._attend_and_project(q_nope, q_rope, step, slots)
+            y = self._attend_and_project(q_nope, q_rope, cache, step, slots)
         if self.head_group is not None:
             dist.all_reduce(y, group=self.head_group)
         return step.restored(y)
 
     def _attend_and_project(
-        self, q_nope: torch.Tensor, q_rope: torch.Tensor, step: Step, slots: torch.Tensor | None
+        self,
+        q_nope: torch.Tensor,
+        q_rope: torch.Tensor,
+        cache: MlaCache,
+        step: Step,
+        slots: torch.Tensor | None,
     ) -> torch.Tensor:
-        arguments: list[Any] = [q_nope, q_rope, self._cache]
+        arguments: list[Any] = [q_nope, q_rope, cache]
         options: dict[str, Any] = {"softmax_scale": self.softmax_scale}
         if slots is None:
             arguments += [step.block_table, step.seq_lens]
@@ -227,13 +237,15 @@ class MlaAttention(torch.nn.Module):
             )
         return self.cache
 
-    def _check_step(self, x: torch.Tensor, step: Step, selected: Selection | None) -> None:
+    def _check_step(
+        self, x: torch.Tensor, step: Step, selected: Selection | None, cache: MlaCache
+    ) -> None:
+        checks.check_instance("cache", cache, MlaCache)
         checks.check_instance("step", step, Step)
         check_tensor("x", x, (self.prolog.dtype,), (*step.shape, self.config.hidden))
-        if step.page_size != self._cache.page_size:
+        if step.page_size != cache.page_size:
             raise ValueError(
-                f"step is for pages of {step.page_size}; "
-                f"this layer's have {self._cache.page_size} rows"
+                f"step is for pages of {step.page_size}; this layer's have {cache.page_size} rows"
             )
         if selected is not None and not callable(selected):
             checks.check_instance("selected", selected, torch.Tensor)

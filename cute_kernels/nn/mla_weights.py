@@ -14,6 +14,7 @@ from cute_kernels.ops.mla.output import MlaOutputWeights
 from cute_kernels.ops.mla.prolog_weights import MlaPrologWeights
 from cute_kernels.ops.weights import BYTES
 from cute_kernels.reference.linear import BLOCK
+from cute_kernels.runtime.memory import has_own_dispatch
 
 _NORM_EPS = 1e-6  # of both low-rank norms in transformers, whatever rms_norm_eps says
 _SCALES = ("weight_scale_inv", "weight_scale")  # DeepSeek's and compressed-tensors'; both multiply
@@ -154,6 +155,11 @@ class LayerTensors:
             )
         weight = self.tensors[f"{module}.weight"]
         check_tensor(f"{self.prefix}{module}.weight", weight, dtypes, shape)
+        if has_own_dispatch(type(weight)):
+            raise TypeError(
+                f"{self.prefix}{module}.weight is a {type(weight).__name__}; "
+                "it must be a plain tensor, neither sharded nor wrapped"
+            )
         if weight.is_meta:
             raise ValueError(
                 f"{self.prefix}{module}.weight is on the meta device; it must be loaded"

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from cute_kernels.nn.padding import cu_seqlens_of
+from cute_kernels.nn.padding import cu_seqlens_of, real_first
 from cute_kernels.ops import checks
 from cute_kernels.ops.checks import INDICES, check_tensor
 
@@ -36,6 +36,7 @@ class Step:
     # That a request can have, counting its new ones. 0 if other ranks hold some of its pages.
     most_keys: int = 0
     max_seqlen_k: int | None = None  # a hint
+    least_new: int = 0  # of a ragged step's `most_keys`, so many cannot be from before it
 
     @property
     def tokens(self) -> int:
@@ -44,7 +45,7 @@ class Step:
     @property
     def most_earlier_keys(self) -> int:
         """A bound on a request's keys from before this step."""
-        least_new = self.positions.shape[1] if self.cu_seqlens_q is None else 0
+        least_new = self.positions.shape[1] if self.cu_seqlens_q is None else self.least_new
         return max(self.most_keys - least_new, 0)
 
     @property
@@ -158,19 +159,28 @@ class StepPlanner:
                 f"and the {tokens} new ones, and block_table holds {capacity}"
             )
         mask = mask.bool()
-        is_real = mask[:, mask.shape[1] - tokens :]
+        length = mask.shape[1]
         seq_lens = mask.sum(1, dtype=torch.int32)
+        return self.without_padding(block_table, seq_lens, mask[:, length - tokens :], length)
+
+    def without_padding(
+        self, block_table: torch.Tensor, seq_lens: torch.Tensor, is_real: torch.Tensor, length: int
+    ) -> Step:
+        """For new tokens of which `is_real` [batch, tokens] marks those that seq_lens counts.
+
+        `length` is at least the columns of the padded batch, the new ones included.
+        """
+        tokens = is_real.shape[1]
         if tokens == 1:
             return self.dense(block_table, seq_lens * is_real[:, 0], 1)
         step = self.ragged(block_table, seq_lens, is_real.numel(), cu_seqlens_of(is_real), tokens)
-        real_first = (~is_real).flatten().argsort(stable=True)
-        length = mask.shape[1]
         return dataclasses.replace(
             step,
             shape=tuple(is_real.shape),
-            order=real_first,
+            order=real_first(is_real),
             most_keys=min(length, step.most_keys),
             max_seqlen_k=length,
+            least_new=tokens,
         )
 
     def _check(self, block_table: torch.Tensor, tokens: int, **others: torch.Tensor) -> None:

@@ -3,6 +3,10 @@
 import torch
 import transformers
 
+from cute_kernels.formats import LARGEST
+from cute_kernels.reference.cache import quantise
+from tests.helpers.deepseek import YARN
+
 _SIZES = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
 _HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2}
 _WINDOW = {"sliding_window": 12, "layer_types": ["sliding_attention", "full_attention"]}
@@ -46,30 +50,73 @@ CONFIGS = {
     ),
 }
 
+_MLA = {**_SIZES, "hidden_size": 128, "num_attention_heads": 2, "num_key_value_heads": 2, "q_lora_rank": 128}
+_DENSE = {"first_k_dense_replace": 2, "max_position_embeddings": 163840}
+_EXPERTS = {"n_routed_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "n_group": 1, "topk_group": 1}
 
-def tiny_model(name, implementation, device="cpu"):
-    """The same weights each time, norms and sinks included."""
-    model = transformers.AutoModelForCausalLM.from_config(CONFIGS[name](), attn_implementation=implementation)
+MLA_CONFIGS = {
+    "deepseek_v2_lite": lambda: transformers.DeepseekV2Config(
+        **_MLA | {"q_lora_rank": None}, **_DENSE, rope_parameters=dict(YARN)
+    ),
+    "deepseek_v3": lambda: transformers.DeepseekV3Config(**_MLA, **_DENSE, rope_parameters=dict(YARN)),
+    "rope_in_halves": lambda: transformers.DeepseekV3Config(**_MLA, **_DENSE, rope_interleave=False),
+    "glm4_moe_lite": lambda: transformers.Glm4MoeLiteConfig(**_MLA, **_EXPERTS),
+}
+
+
+def tiny_model(name, implementation, device="cpu", **changes):
+    config = (CONFIGS | MLA_CONFIGS)[name]()
+    config.update(changes)
+    if "num_hidden_layers" in changes and hasattr(config, "layer_types"):
+        config.layer_types = config.layer_types[: config.num_hidden_layers]
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=implementation)
+    return randomised(model).to(device)
+
+
+def randomised(model):
+    """The same weights each time, norms and sinks included. An MLA layer's scores have a deviation of 3 or more."""
+    is_gemma4 = model.config.model_type == "gemma4_text"
     generator = torch.Generator().manual_seed(0)
     for key, weight in model.named_parameters():
         noise = torch.randn(weight.shape, generator=generator)
         if "norm" in key:
             noise = weight.detach() + noise / 8
             noise = (
-                noise / 4 if name == "gemma4" and key.endswith(("q_norm.weight", "k_norm.weight")) else noise
+                noise / 4 if is_gemma4 and key.endswith(("q_norm.weight", "k_norm.weight")) else noise
             )  # its scale is 1
         elif weight.ndim > 1:
             noise = noise * weight.shape[-1] ** -0.5
-        weight.data = noise
-    return model.to(device).eval()
+        is_mla_query = hasattr(model.config.get_text_config(), "kv_lora_rank") and key.endswith(
+            ("q_b_proj.weight", "q_proj.weight")
+        )
+        weight.data = noise * 3 if is_mla_query else noise
+    return model.eval()
+
+
+class RoundingCache(transformers.DynamicCache):
+    """Holds, in fp32, the values that an 8-bit cache stands for."""
+
+    def __init__(self, model, stored=torch.float8_e4m3fn):
+        super().__init__(config=model.config)
+        self.stored, self.is_mla = stored, hasattr(model.config.get_text_config(), "kv_lora_rank")
+
+    def update(self, k, v, *arguments, **options):
+        if self.is_mla:  # k is the latent, with a power of two for each 128 channels, and v the rotary key
+            groups = k.unflatten(-1, (4, 128))
+            scale = (groups.abs().amax(-1, keepdim=True) / 448).log2().ceil().exp2()
+            k = ((groups / scale).to(self.stored).float() * scale).flatten(-2)
+            return super().update(k, v.bfloat16().float(), *arguments, **options)
+        scales = [new.abs().amax(-1, keepdim=True) / LARGEST[self.stored] for new in (k, v)]
+        k, v = (quantise(new, scale, self.stored).float() * scale for new, scale in zip((k, v), scales, strict=True))
+        return super().update(k, v, *arguments, **options)
 
 
 @torch.no_grad()
-def logits(model, mask, steps):
+def logits(model, mask, steps, cache=None):
     """The logits of the tokens that `mask` [batch, tokens] keeps, fed in pieces of `steps` tokens."""
     mask = mask.to(model.device)
     tokens = torch.randint(3, 64, mask.shape, generator=torch.Generator().manual_seed(1)).to(model.device)
-    cache, pieces, end = None, [], 0
+    pieces, end = [], 0
     for step in tokens.split(steps, 1):
         end += step.shape[1]
         result = model(step, attention_mask=mask[:, :end], cache=cache, use_cache=True)

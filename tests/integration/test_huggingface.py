@@ -7,16 +7,18 @@ from random import Random as Chooser
 import pytest
 import torch
 import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.cache_utils import LinearAttentionAndSlidingWindowAttentionLayer
+from transformers.masking_utils import create_causal_mask, sliding_window_overlay
 
-from cute_kernels.formats import LARGEST
+import ptxcheck
 from cute_kernels.nn import huggingface, scaled_rows
-from cute_kernels.nn.huggingface_cache import quantise_layer
+from cute_kernels.nn.huggingface import mask as our_masks
+from cute_kernels.nn.huggingface.cache import quantise_layer
+from cute_kernels.nn.mask_pattern import Pattern
 from cute_kernels.nn.padding import Padding
-from cute_kernels.reference.cache import quantise
 from tests.helpers.accuracy import BOUND, Random, assert_rows_within
-from tests.helpers.mla_models import Model
-from tests.helpers.tiny_models import CONFIGS, generated, logits, padding_mask, tiny_model
+from tests.helpers.tiny_models import CONFIGS, RoundingCache, generated, logits, padding_mask, tiny_model
 
 OURS = huggingface.register()
 CAUSAL = torch.ones(1, 1, 20, 20, dtype=torch.bool).tril()
@@ -63,7 +65,7 @@ def test_what_attention_cannot_express_is_refused(arguments, message):
         tiny_model("gemma3", OURS)(torch.full((1, 20), 5), **arguments)
 
 
-def test_a_selection_of_blocks_is_refused():
+def model_that_selects_blocks(implementation):
     sizes = dict(vocab_size=8, hidden_size=64, num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1)
     config = transformers.AutoConfig.for_model(
         "minimax_m3_vl_text",
@@ -75,7 +77,11 @@ def test_a_selection_of_blocks_is_refused():
         index_block_size=4,
         index_topk_blocks=2,
     )
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=OURS).eval()
+    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation=implementation).eval()
+
+
+def test_a_selection_of_blocks_is_refused():
+    model = model_that_selects_blocks(OURS)
     with pytest.raises(ValueError, match="block_indices is set"):
         model(torch.full((1, 20), 5))
 
@@ -155,11 +161,61 @@ def test_a_window_that_may_have_either_meaning_is_refused():
         huggingface.attention_forward(torch.nn.Identity(), q, q, q, None, is_causal=False, sliding_window=4)
 
 
-@pytest.mark.parametrize(("tokens", "padding"), [(1, 0), (6, 0), (6, 2)])
-def test_a_static_cache_is_refused(tokens, padding):
-    model, mask = tiny_model("gemma3", OURS), padding_mask(tokens, (padding, tokens))
-    with pytest.raises(ValueError, match="use a DynamicCache"):
-        model(mask * 5, attention_mask=mask, cache=transformers.StaticCache(model.config, max_cache_len=32))
+@pytest.mark.parametrize("name", ["gemma3", "llama4", "qwen2_moe", "falcon_h1"])
+@pytest.mark.parametrize("spans", [[(0, 30)], [(0, 30), (11, 30), (25, 30)]], ids=["whole", "padded"])
+def test_a_static_cache_gives_what_a_dynamic_one_does(name, spans):
+    """The steps end before a window or a chunk is full, across its end, and after it."""
+    model, mask, steps = tiny_model(name, OURS), padding_mask(30, *spans), [3, 1, 10, 1, 14, 1]
+    results = logits(model, mask, steps, transformers.StaticCache(model.config, max_cache_len=33))
+    # transformers lets a lone padding token into a recurrent state, and its value differs between any two attentions.
+    oracle = model if name == "falcon_h1" else tiny_model(name, "eager")
+    assert_rows_within(results, logits(oracle, mask, steps), 2e-5)
+
+
+@pytest.mark.parametrize(
+    ("mask", "room", "message"),
+    [
+        (torch.ones(1, 6), 5, "no room for the new tokens"),
+        (torch.ones(1, 5), 9, "attention_mask is too short"),
+        (torch.ones(1, 1, 6, 9, dtype=torch.bool).tril(), 9, "room after the last query"),
+    ],
+)
+def test_what_does_not_fit_a_static_cache_is_refused(mask, room, message):
+    model = tiny_model("qwen3", OURS)
+    with pytest.raises(ValueError, match=message):
+        model(torch.full((1, 6), 5), attention_mask=mask, cache=transformers.StaticCache(model.config, room))
+
+
+class LargestTensor(TorchDispatchMode):
+    elements = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        self.elements = max(self.elements, result.numel() if isinstance(result, torch.Tensor) else 0)
+        return result
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gemma3", "llama4"])
+def test_padding_needs_no_matrix_of_queries_and_keys(name, monkeypatch):
+    monkeypatch.setattr(our_masks, "_BLOCK_ENTRIES", 2**15)
+    config, mask = tiny_model(name, OURS).config, padding_mask(512, (0, 512), (100, 512))
+    with LargestTensor() as largest:
+        masks = transformers.masking_utils.create_masks_for_generate(config, torch.empty(2, 512, 0), mask, None)
+    assert all(torch.equal(each.padding.keys, mask.bool()) for each in masks.values())
+    assert largest.elements <= (2**11 if name == "qwen3" else 2**15)
+
+
+def test_a_function_laid_over_the_mask_is_read_in_every_block_of_rows(monkeypatch):
+    monkeypatch.setattr(our_masks, "_BLOCK_ENTRIES", 64)
+    config = tiny_model("qwen3", OURS).config
+
+    def made(overlay):
+        cache = transformers.StaticCache(config, 24)
+        return create_causal_mask(config, torch.empty(1, 20, 0), None, cache, and_mask_function=overlay)
+
+    assert made(sliding_window_overlay(19)).pattern == Pattern(causal=True, window=19)
+    with pytest.raises(ValueError, match="more than padding"):
+        made(lambda batch, head, query, key: (query != 19) | (key != 7))
 
 
 def test_training_is_refused():
@@ -175,21 +231,9 @@ def test_a_gradient_is_refused_in_evaluation_mode_too(padding):
         loss.backward()
 
 
-class RoundingCache(transformers.DynamicCache):
-    """Holds, in fp32, the values that an 8-bit cache stands for."""
-
-    def __init__(self, model, stored):
-        super().__init__(config=model.config)
-        self.stored = stored
-
-    def update(self, k, v, *arguments, **options):
-        scales = [new.abs().amax(-1, keepdim=True) / LARGEST[self.stored] for new in (k, v)]
-        k, v = (quantise(new, scale, self.stored).float() * scale for new, scale in zip((k, v), scales, strict=True))
-        return super().update(k, v, *arguments, **options)
-
-
 PADDED = padding_mask(15, (0, 15), (11, 15))
 E4M3 = torch.float8_e4m3fn
+STATIC = {"cache_implementation": "static"}
 ONE_STEP = 2e-3  # a value on a rounding edge may fall to either side; rounding them all moves logits ten times as far
 
 
@@ -208,16 +252,20 @@ ONE_STEP = 2e-3  # a value on a rounding edge may fall to either side; rounding 
         pytest.param("gemma3", E4M3, PADDED, {"num_beams": 3}, id="beams"),
         pytest.param("falcon_h1", E4M3, PADDED, {"num_beams": 3}, id="beams with a recurrent state"),
         pytest.param("gemma3", torch.int8, PADDED, {"prefill_chunk_size": 4}, id="chunks"),
+        *((name, E4M3, PADDED, STATIC) for name in ("gemma3", "llama4", "falcon_h1", "qwen3_next")),
+        pytest.param("gemma3", torch.int8, PADDED, STATIC | {"prefill_chunk_size": 4}, id="static chunks"),
+        pytest.param("gemma3", E4M3, PADDED, STATIC | {"num_beams": 3}, id="static beams"),
         pytest.param("gemma3", E4M3, PADDED[:1], {"prompt_lookup_num_tokens": 3, "max_new_tokens": 20}, id="drafts"),
     ],
 )
 def test_an_8_bit_cache_gives_eager_attention_on_rounded_keys(name, stored, mask, options):
     plain = tiny_model(name, "eager")
     result = generated(huggingface.enable(copy.deepcopy(plain), stored), mask, **options)
-    expected = generated(plain, mask, cache=RoundingCache(plain, stored), **options)
+    expected = generated(plain, mask, cache=RoundingCache(plain, stored), **options | {"cache_implementation": None})
     assert torch.equal(result.sequences, expected.sequences)
     assert_rows_within(torch.stack(result.logits), torch.stack(expected.logits), ONE_STEP)
-    assert {layer.keys.dtype for layer in result.cache.layers if hasattr(layer, "keys")} == {stored}
+    held = {layer.keys.dtype for layer in result.cache.layers if hasattr(layer, "keys")}
+    assert held == {torch.uint8 if "cache_implementation" in options else stored}
 
 
 @torch.no_grad()
@@ -248,7 +296,7 @@ def test_a_decode_step_copies_no_keys_and_reads_its_mask_once(monkeypatch):
     addresses, seen, ragged = [layer.keys.data_ptr() for layer in cache.layers], [], Padding.ragged
     monkeypatch.setattr(Padding, "ragged", lambda *call: seen.append((call[0], ragged(*call))) or seen[-1][1])
     model(PADDED[:, -1:] * 5, attention_mask=PADDED, cache=cache)
-    assert [keys.k.data_ptr() for _, keys in seen] == addresses and seen[0][0] is seen[1][0]
+    assert [keys.k.data_ptr() for _, keys in seen] == addresses and seen[0][0].spans is seen[1][0].spans
 
 
 def test_the_cache_is_the_models_own_again_after_a_switch_back():
@@ -263,11 +311,38 @@ def test_what_has_no_8_bit_cache_is_refused():
     filled = model(PADDED).cache
     with pytest.raises(ValueError, match=r"already holds torch\.float32 keys"):
         huggingface.enable(model)(PADDED, cache=filled)
-    with pytest.raises(ValueError, match="StaticLayer, which has no 8-bit form"):
-        generated(model, PADDED, cache_implementation="static")
+    with pytest.raises(ValueError, match="Fp8QuantizedLayer, which has no 8-bit form"):
+        model(PADDED, cache=transformers.QuantizedCache("fp8", model.config))
     with pytest.raises(TypeError, match="cache_dtype is 'fp8'"):
         huggingface.enable(model, "fp8")
-    with pytest.raises(ValueError, match="use MlaAttention"):
-        huggingface.enable(Model().model)
     with pytest.raises(ValueError, match="AttentionInterface"):
         huggingface.enable(transformers.BloomModel(transformers.BloomConfig(vocab_size=8)))
+
+
+def state_of(model):
+    parts = [(set(vars(each)), len(each._forward_pre_hooks), each.training) for each in model.modules()]
+    return parts, model.config._attn_implementation
+
+
+@pytest.mark.parametrize(
+    ("make", "cache_dtype", "message"),
+    [
+        (lambda: model_that_selects_blocks("sdpa"), None, "block_indices is set"),
+        (lambda: model_that_selects_blocks("sdpa"), E4M3, "DynamicCompressedLayer, which has no 8-bit form"),
+        (lambda: tiny_model("qwen3", "sdpa").train(), E4M3, "torch.float32"),
+        (lambda: tiny_model("qwen3", "sdpa", head_dim=40).bfloat16(), None, "multiple of 16"),
+    ],
+)
+def test_enable_itself_refuses_what_a_gpu_cannot_run_and_leaves_the_model_as_it_was(make, cache_dtype, message):
+    model = make().bfloat16() if "float32" not in message else make()
+    before = state_of(model)
+    with ptxcheck.checking() as report, pytest.raises(ValueError, match=message):
+        huggingface.enable(model, cache_dtype)
+    assert state_of(model) == before and not report.launches
+
+
+def test_a_model_that_cannot_run_on_text_alone_is_taken_on_trust():
+    model = tiny_model("qwen3", "sdpa")
+    with model.register_forward_pre_hook(lambda *_: 1 / 0):
+        huggingface.enable(model)
+    assert generated(model, PADDED).cache.layers[0].keys.dtype == E4M3
