@@ -16,7 +16,10 @@ LOG2_E = math.log2(math.e)
 
 def require(**options: tuple[Any, ...]) -> None:
     """Refuse what we lack. Each option is its value, and then the values that can be honoured."""
-    for name, (value, *allowed) in options.items():
+    for name, option in options.items():
+        if option[0] is option[1]:  # the usual case, on every warm call
+            continue
+        value, *allowed = option
         is_tensor = isinstance(value, torch.Tensor)
         if is_tensor or value not in allowed:
             shown = "a tensor" if is_tensor else repr(value)

@@ -9,6 +9,7 @@ from cute_kernels.formats import LATENT, ROPE
 from cute_kernels.ops.checks import INDICES, check_tensor
 from cute_kernels.ops.mla.decode import mla_decode
 from cute_kernels.ops.mla.sparse import sparse_mla
+from cute_kernels.ops.registry import replayed
 from cute_kernels.reference.mla_attention import output_dtype
 
 
@@ -78,27 +79,91 @@ def trtllm_batch_decode_with_kv_cache_mla(
         require(sinks=(sinks, None))
         if batch_invariant:  # it has no default base then
             require(return_lse_base=(return_lse_base, "basee", "base2"))
-    leading = ("batch", "tokens") if cum_seq_lens_q is None else ("tokens",)
-    q_nope, q_rope = split_query("query", query, *leading)
+    if isinstance(sinks, list | tuple) and len(sinks) == 1:
+        sinks = sinks[0]
+    if enable_dcp:
+        # The rank holds every cp_world-th key, so the causal edge is no diagonal here: each token
+        # becomes a request.
+        tokens = _QueryTokens(query, cum_seq_lens_q)
+        seq_lens = _own_keys(tokens, seq_lens, causal_seqlens_kv_global, cp_world, cp_rank)
+        block_tables = tokens.spread("block_tables", block_tables, "pages")
+    needs_lse = bool(return_lse) or lse is not None
+    state = _attend(
+        query,
+        kv_cache,
+        block_tables,
+        seq_lens,
+        cum_seq_lens_q,
+        max_q_len,
+        sparse_mla_top_k,
+        sparse_mla_top_k_lens,
+        backend,
+        enable_dcp,
+        bmm1_scale,
+        bmm2_scale,
+        sinks,
+        batch_invariant,
+        out,
+        lse,
+        needs_lse,
+    )
+    if not needs_lse:
+        return state
+
+    result, our_lse = state
+    if return_lse_base is None:
+        is_ragged_auto = backend == "auto" and cum_seq_lens_q is not None
+        is_cute_dsl = enable_dcp or backend == "cute-dsl" or is_ragged_auto
+        return_lse_base = "basee" if is_cute_dsl else "base2"
+    if return_lse_base == "base2":
+        our_lse.mul_(LOG2_E)
+    lse = our_lse if lse is None else lse.copy_(our_lse)
+    return (result, lse) if return_lse else result
+
+
+@replayed("trtllm_batch_decode_with_kv_cache_mla", writes=("out",))
+def _attend(
+    query: torch.Tensor,
+    kv_cache: torch.Tensor,
+    block_tables: torch.Tensor,
+    seq_lens: torch.Tensor | None,
+    starts: torch.Tensor | None,
+    max_q_len: int | None,
+    top_k: int,
+    counts: torch.Tensor | None,
+    backend: str,
+    is_by_token: bool,
+    softmax_scale: float | torch.Tensor,
+    out_scale: float | torch.Tensor,
+    sinks: list[torch.Tensor] | torch.Tensor | None,
+    batch_invariant: bool,
+    out: torch.Tensor | None,
+    lse: torch.Tensor | None,
+    needs_lse: bool,
+) -> torch.Tensor | OutAndLse:
+    """Returns the output, and if it is needed a new LSE in base e, of the shape that `lse` has.
+
+    With `is_by_token`, block_tables and seq_lens have a row for each token.
+    """
+    tokens = _QueryTokens(query, starts)
+    q_nope, q_rope = split_query("query", query, *tokens.names)
     cache = wrap_pool("kv_cache", kv_cache)
-    tokens = _QueryTokens(query, cum_seq_lens_q)
-    lse_shape = (tokens.count, query.shape[-2])
+    lse_shape: tuple[int, ...] = (tokens.count, query.shape[-2])
     if out is not None:
         check_tensor("out", out, (output_dtype(query),), q_nope.shape)
     if lse is not None:
-        check_tensor("lse", lse, (torch.float32,), lse_shape if lse.ndim == 2 else query.shape[:-1])
-    if isinstance(sinks, list | tuple) and len(sinks) == 1:
-        sinks = sinks[0]
+        lse_shape = lse_shape if lse.ndim == 2 else query.shape[:-1]
+        check_tensor("lse", lse, (torch.float32,), lse_shape)
     options: dict[str, Any] = {
-        "softmax_scale": bmm1_scale,
-        "out_scale": bmm2_scale,
+        "softmax_scale": softmax_scale,
+        "out_scale": out_scale,
         "sinks": sinks,
         "return_lse": True,
         "batch_invariant": batch_invariant,
     }
 
-    if sparse_mla_top_k:
-        counts = sparse_mla_top_k_lens
+    lengths = cast(torch.Tensor, seq_lens)  # mla_decode refuses None
+    if top_k:
         # FlashInfer's batch-invariant kernels read no seq_lens.
         if counts is None and seq_lens is not None and not batch_invariant:
             if backend == "sparse" or cache.token_scales is not None:  # its SM120 kernels
@@ -107,40 +172,33 @@ def trtllm_batch_decode_with_kv_cache_mla(
                 counts = tokens.visible("seq_lens", seq_lens)
         if counts is not None:
             counts = tokens.shaped("sparse_mla_top_k_lens", counts)
-        indices = tokens.shaped("block_tables", block_tables, sparse_mla_top_k)
+        indices = tokens.shaped("block_tables", block_tables, top_k)
         state = sparse_mla(q_nope, q_rope, cache, indices, counts=counts, out=out, **options)
-    elif enable_dcp:
-        if not 0 <= cp_rank < cp_world:
-            raise ValueError(
-                f"cp_rank is {cp_rank}; it must be 0 or more, and less than cp_world's {cp_world}"
-            )
-        # The rank holds every cp_world-th key, so the causal edge is no diagonal here: each token
-        # becomes a request.
-        visible = tokens.visible("causal_seqlens_kv_global", causal_seqlens_kv_global)
-        visible_here = (visible + (cp_world - 1 - cp_rank)) // cp_world
-        lengths = visible_here.minimum(tokens.spread("seq_lens", seq_lens))
-        table = tokens.spread("block_tables", block_tables, "pages")
+    elif is_by_token:
         flat_nope = q_nope.reshape(tokens.count, 1, *q_nope.shape[-2:])
         flat_rope = q_rope.reshape(tokens.count, 1, *q_rope.shape[-2:])
-        flat_out = None if out is None else out.view(flat_nope.shape)
-        state = mla_decode(flat_nope, flat_rope, cache, table, lengths, out=flat_out, **options)
+        options["out"] = None if out is None else out.view(flat_nope.shape)
+        state = mla_decode(flat_nope, flat_rope, cache, block_tables, lengths, **options)
     else:
-        options |= {"cu_seqlens_q": cum_seq_lens_q, "max_seqlen_q": max_q_len}
-        lengths = cast(torch.Tensor, seq_lens)  # mla_decode refuses None
+        options |= {"cu_seqlens_q": starts, "max_seqlen_q": max_q_len}
         state = mla_decode(q_nope, q_rope, cache, block_tables, lengths, out=out, **options)
 
     result, our_lse = cast(OutAndLse, state)
     result = result.view(q_nope.shape) if out is None else out
-    if lse is None and not return_lse:
-        return result
-    if return_lse_base is None:
-        is_ragged_auto = backend == "auto" and cum_seq_lens_q is not None
-        is_cute_dsl = enable_dcp or backend == "cute-dsl" or is_ragged_auto
-        return_lse_base = "basee" if is_cute_dsl else "base2"
-    if return_lse_base == "base2":
-        our_lse.mul_(LOG2_E)
-    lse = our_lse.view(lse_shape) if lse is None else lse.copy_(our_lse.view(lse.shape))
-    return (result, lse) if return_lse else result
+    return (result, our_lse.view(lse_shape)) if needs_lse else result
+
+
+def _own_keys(
+    tokens: "_QueryTokens", own_lengths: Any, whole_lengths: Any, ranks: int, rank: int
+) -> torch.Tensor:
+    """Returns how many of this rank's keys each token sees."""
+    if not 0 <= rank < ranks:
+        raise ValueError(
+            f"cp_rank is {rank}; it must be 0 or more, and less than cp_world's {ranks}"
+        )
+    visible = tokens.visible("causal_seqlens_kv_global", whole_lengths)
+    visible_here = visible.add(ranks - 1 - rank).floor_divide_(ranks)
+    return visible_here.minimum(tokens.spread("seq_lens", own_lengths))
 
 
 def _ends(starts: torch.Tensor) -> torch.Tensor:
@@ -154,13 +212,16 @@ class _QueryTokens:
     """
 
     def __init__(self, query: torch.Tensor, starts: torch.Tensor | None) -> None:
+        self.names = ("batch", "tokens") if starts is None else ("tokens",)
+        if not isinstance(query, torch.Tensor) or query.ndim != len(self.names) + 2:
+            split_query("query", query, *self.names)  # which says what it must be
         if starts is not None:
             check_tensor("cum_seq_lens_q", starts, INDICES, ("requests + 1",))
         self.shape = query.shape[:-2]
         self.starts = starts
         self.device = query.device
         self.count = self.shape.numel()
-        self.requests = len(query) if starts is None else len(starts) - 1
+        self.requests = self.shape[0] if starts is None else len(starts) - 1
 
     def shaped(self, name: str, tensor: torch.Tensor, *row: int) -> torch.Tensor:
         """Returns a tensor with its tokens shaped as the query's. They may also come flat."""
@@ -180,7 +241,8 @@ class _QueryTokens:
 
     def spread(self, name: str, tensor: Any, *row: str) -> torch.Tensor:
         """Repeat each request's entry, of the shape `row`, for each of its tokens."""
-        check_tensor(name, tensor, INDICES, (self.requests, *row))
+        if not self._is_per_request(tensor, 1 + len(row)):
+            check_tensor(name, tensor, INDICES, (self.requests, *row))
         if self.starts is None:
             return tensor if self.shape[1] == 1 else tensor.repeat_interleave(self.shape[1], 0)
         requests = torch.searchsorted(_ends(self.starts), self._rows(), right=True)
@@ -196,6 +258,11 @@ class _QueryTokens:
             return lengths
         later_tokens = self._rows().flip(0) % self.shape[1]
         return lengths - later_tokens
+
+    def _is_per_request(self, tensor: Any, rank: int) -> bool:
+        """`check_tensor`'s yes, but quicker. Each call with DCP asks three times."""
+        is_index = type(tensor) is torch.Tensor and tensor.dtype in INDICES
+        return is_index and tensor.ndim == rank and tensor.shape[0] == self.requests
 
     def _rows(self) -> torch.Tensor:
         return torch.arange(self.count, dtype=torch.int32, device=self.device)

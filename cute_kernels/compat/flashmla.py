@@ -12,6 +12,7 @@ from cute_kernels.ops import checks
 from cute_kernels.ops.checks import FLOATS, INDICES, check_tensor
 from cute_kernels.ops.mla.decode import mla_decode
 from cute_kernels.ops.mla.sparse import sparse_mla
+from cute_kernels.ops.registry import replayed
 
 
 @dataclass
@@ -64,6 +65,41 @@ def flash_mla_with_kvcache(
         extra_indices_in_kvcache=(extra_indices_in_kvcache, None),
         extra_topk_length=(extra_topk_length, None),
     )
+    state = _attend_to_pages(
+        q,
+        k_cache,
+        block_table,
+        cache_seqlens,
+        softmax_scale,
+        causal,
+        indices,
+        attn_sink,
+        topk_length,
+        out,
+        enable_batch_invariant or _has_one_part(tile_scheduler_metadata),
+        descale_q,
+        descale_k,
+    )
+    out, lse = _finished(state, attn_sink)
+    return out, lse.mT.contiguous()
+
+
+@replayed("flash_mla_with_kvcache", writes=("out",))
+def _attend_to_pages(
+    q: torch.Tensor,
+    k_cache: torch.Tensor,
+    block_table: torch.Tensor | None,
+    cache_seqlens: torch.Tensor | None,
+    softmax_scale: float | None,
+    causal: bool,
+    indices: torch.Tensor | None,
+    attn_sink: torch.Tensor | None,
+    topk_length: torch.Tensor | None,
+    out: torch.Tensor | None,
+    batch_invariant: bool,
+    descale_q: torch.Tensor | None,
+    descale_k: torch.Tensor | None,
+) -> OutAndLse:
     checks.check_instance("k_cache", k_cache, torch.Tensor)
     if k_cache.ndim == 4:  # several KV heads on pages of one row would pass for FlashInfer's layout
         check_tensor("k_cache", k_cache, (k_cache.dtype,), ("pages", "page", 1, "row"))
@@ -75,7 +111,7 @@ def flash_mla_with_kvcache(
         "q_scale": descale_q,
         "out": out,
         "return_lse": True,
-        "batch_invariant": enable_batch_invariant or _has_one_part(tile_scheduler_metadata),
+        "batch_invariant": batch_invariant,
     }
 
     if indices is None:
@@ -92,8 +128,7 @@ def flash_mla_with_kvcache(
             check_tensor("topk_length", topk_length, INDICES, q.shape[:1])
             options["counts"] = topk_length[:, None].expand(q.shape[:2]).contiguous()
         state = sparse_mla(q_nope, q_rope, cache, indices, **options)
-    out, lse = _finished(cast(OutAndLse, state), attn_sink)
-    return out, lse.mT.contiguous()
+    return cast(OutAndLse, state)
 
 
 def flash_mla_sparse_fwd(
@@ -111,6 +146,21 @@ def flash_mla_sparse_fwd(
     `max_logits`, which vLLM and SGLang both drop, is None.
     """
     require(d_v=(d_v, LATENT))
+    state = _attend_to_rows(q, kv, indices, sm_scale, attn_sink, topk_length, out)
+    out, lse = _finished(state, attn_sink)
+    return out, None, lse
+
+
+@replayed("flash_mla_sparse_fwd", writes=("out",))
+def _attend_to_rows(
+    q: torch.Tensor,
+    kv: torch.Tensor,
+    indices: torch.Tensor,
+    sm_scale: float,
+    attn_sink: torch.Tensor | None,
+    topk_length: torch.Tensor | None,
+    out: torch.Tensor | None,
+) -> OutAndLse:
     q_nope, q_rope = split_query("q", q, "tokens")
     check_tensor("kv", kv, FLOATS, ("keys", 1, q.shape[-1]))
     check_tensor("indices", indices, INDICES, (len(q), 1, "topk"))
@@ -125,8 +175,7 @@ def flash_mla_sparse_fwd(
         out=out,
         return_lse=True,
     )
-    out, lse = _finished(cast(OutAndLse, state), attn_sink)
-    return out, None, lse
+    return cast(OutAndLse, state)
 
 
 def _has_one_part(metadata: Any) -> bool:

@@ -1,7 +1,7 @@
 """vLLM 0.35's cache writers, from `vllm._custom_ops`, and its `flash_attn_varlen_func`."""
 
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
 
@@ -13,6 +13,7 @@ from cute_kernels.ops.gqa.append import append_kv
 from cute_kernels.ops.gqa.attention import attention
 from cute_kernels.ops.mla.append import append_mla
 from cute_kernels.ops.mla.cache import MlaCache
+from cute_kernels.ops.registry import replayed
 
 _PLAIN = ("auto", "float16", "bfloat16")
 # Our formats have vLLM's names. It has no int8 MLA cache.
@@ -28,6 +29,7 @@ _KV_TYPES = {
 }
 
 
+@replayed("concat_and_cache_mla", writes=("kv_cache",))
 def concat_and_cache_mla(
     kv_c: torch.Tensor,
     k_pe: torch.Tensor,
@@ -47,6 +49,7 @@ def concat_and_cache_mla(
     append_mla(kv_c[:tokens], k_pe[:tokens], slot_mapping, cache)
 
 
+@replayed("reshape_and_cache_flash", writes=("key_cache", "value_cache"))
 def reshape_and_cache_flash(
     key: torch.Tensor,
     value: torch.Tensor,
@@ -109,9 +112,8 @@ def flash_attn_varlen_func(
 ) -> torch.Tensor | OutAndLse:
     """The LSE is [heads, tokens] in base e. It counts the sink, and is -inf for a row with no keys.
 
-    As in vLLM, a descale applies only to an 8-bit tensor. e4m3 queries are copied into 16 bits,
-    which is exact. `num_splits=1` is how vLLM asks for batch invariance. Any other count is only a
-    hint, and is not used.
+    As in vLLM, a descale applies only to an 8-bit tensor. `num_splits=1` is how vLLM asks for
+    batch invariance. Any other count is only a hint, and is not used.
     """
     require(
         q_v=(q_v, None),
@@ -129,42 +131,97 @@ def flash_attn_varlen_func(
         gather_kv_indices=(gather_kv_indices, None),
         gather_kv_valid_length=(gather_kv_valid_length, None),
     )
-    check_tensor("q", q, (*FLOATS, torch.float8_e4m3fn), ("tokens", "heads", "D"))
-    checks.check_instance("k", k, torch.Tensor)
+    state = _attend(
+        q,
+        k,
+        v,
+        q_descale,
+        k_descale,
+        v_descale,
+        softmax_scale,
+        causal,
+        _window(window_size),
+        softcap or None,
+        s_aux,
+        block_table,
+        seqused_k,
+        cu_seqlens_q,
+        cu_seqlens_k,
+        max_seqlen_q,
+        num_splits == 1,
+        out,
+        bool(return_softmax_lse),
+    )
+    return (state[0], state[1].T.contiguous()) if return_softmax_lse else state
 
+
+@replayed("flash_attn_varlen_func", writes=("out",))
+def _attend(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    q_descale: torch.Tensor | None,
+    k_descale: torch.Tensor | None,
+    v_descale: torch.Tensor | None,
+    softmax_scale: float | None,
+    causal: bool,
+    window: tuple[int | None, int | None] | None,
+    softcap: float | None,
+    sinks: torch.Tensor | None,
+    block_table: torch.Tensor | None,
+    seq_lens: torch.Tensor | None,
+    cu_seqlens_q: torch.Tensor,
+    cu_seqlens_k: torch.Tensor | None,
+    max_seqlen_q: int,
+    batch_invariant: bool,
+    out: torch.Tensor | None,
+    return_lse: bool,
+) -> torch.Tensor | OutAndLse:
+    check_tensor("q", q, (*FLOATS, E4M3.dtype), ("tokens", "heads", "D"))
+    checks.check_instance("k", k, torch.Tensor)
+    q_scale = None
     k_scale = None
     v_scale = None
     if k.dtype in QUANTISED:
         k_scale = _per_head("k_descale", k_descale, k)
         v_scale = _per_head("v_descale", v_descale, k)
-    if q.itemsize == 1:
+    if q.dtype is E4M3.dtype:
         check_tensor("k", k, QUANTISED, (...,))
-        q = q.to(torch.bfloat16 if out is None else out.dtype)
         q_scale = _per_head("q_descale", q_descale, k)
-        if q_scale is not None:
+        if k.dtype is not E4M3.dtype:  # the kernels have no product of two 8-bit types
+            q = q.to(torch.bfloat16 if out is None else out.dtype)
+    if q_scale is not None:
+        if q.dtype is E4M3.dtype and _is_one_fp32(q_scale):
+            q_scale = q_scale[..., :1, :]
+        else:  # it multiplies a head's scores, just as the keys' scale does
             k_scale = q_scale if k_scale is None else q_scale * k_scale
-    state = attention(
+            q_scale = None
+    return attention(
         q,
         k,
         v,
+        q_scale=q_scale,
         k_scale=k_scale,
         v_scale=v_scale,
         softmax_scale=softmax_scale,
         causal=causal,
-        window=_window(window_size),
-        softcap=softcap or None,
-        sinks=s_aux,
+        window=window,
+        softcap=softcap,
+        sinks=sinks,
         block_table=block_table,
-        seq_lens=seqused_k,
+        seq_lens=seq_lens,
         cu_seqlens_q=cu_seqlens_q,
         cu_seqlens_k=cu_seqlens_k,
         max_seqlen_q=max_seqlen_q,
-        batch_invariant=num_splits == 1,
+        batch_invariant=batch_invariant,
         out=out,
-        return_lse=True,
+        return_lse=return_lse,
     )
-    out, lse = cast(OutAndLse, state)
-    return (out, lse.T.contiguous()) if return_softmax_lse else out
+
+
+def _is_one_fp32(scale: torch.Tensor) -> bool:
+    """Whether a scale [..., heads, 1] is one number, as vLLM expands it over the heads."""
+    return scale.dtype is torch.float32 and (scale.shape[-2] == 1 or scale.stride(-2) == 0)
 
 
 def _window(window_size: Sequence[int] | None) -> tuple[int | None, int | None] | None:
@@ -188,5 +245,5 @@ def _per_head(name: str, descale: torch.Tensor | None, k: torch.Tensor) -> torch
         raise ValueError(
             f"{name} may differ between requests; it must be one row, expanded over the batch"
         )
-    rows = (1,) * (k.ndim - 2)
-    return descale[:1, :, None].view(*rows, -1, 1)
+    rows = (None,) * (k.ndim - 2)
+    return descale[0][(*rows, ..., None)]

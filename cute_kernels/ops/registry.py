@@ -16,6 +16,7 @@ import torch
 
 from cute_kernels.ops import arguments, backend, schema, small_views
 from cute_kernels.ops.nvtx import nvtx_range
+from cute_kernels.runtime.effects import is_watched
 from cute_kernels.runtime.memory import has_own_dispatch
 from cute_kernels.runtime.plan import memoised
 
@@ -82,7 +83,8 @@ def operator(
                 if into is None or given["out"] is None:
                     found = fresh(given)
                 else:
-                    found = (given["out"], into(given))
+                    lse = into(given)
+                    found = given["out"] if lse is None else (given["out"], lse)
             return found if given.get("return_lse", True) else found[0]
 
         def unplanned(*args: Any, **kwargs: Any) -> Any:
@@ -97,13 +99,39 @@ def operator(
 
         @functools.wraps(function)
         def public(*args: Any, **kwargs: Any) -> Any:
-            # A dispatch mode, such as that of fake tensors or of make_fx, is a tracer too.
-            if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+            if torch.compiler.is_compiling():
                 return traced(args, kwargs)
+            # A dispatch mode, such as that of fake tensors or of make_fx, is a tracer too, unless
+            # it is recording the plan of a `replayed` caller.
+            if torch._C._len_torch_dispatch_stack():
+                return unplanned(*args, **kwargs) if is_watched() else traced(args, kwargs)
             return eager(*args, **kwargs)
 
         OPERATORS[public] = checked
         return public
+
+    return decorate
+
+
+def replayed(name: str, *, writes: Collection[str]) -> Callable[[Function], Function]:
+    """Memoise a function that checks its arguments, cuts views of them and calls operators.
+
+    A warm call then skips all three. The rules are those of runtime/plan.py, and a tracer sees
+    through it to the operators. `name` is for Nsight.
+    """
+
+    def decorate(function: Any) -> Any:
+        names = list(inspect.signature(function).parameters)
+        planned = memoised(function, writes, names, backend.find_executor, calls_operators=True)
+        eager = nvtx_range(planned, name)
+
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+                return function(*args, **kwargs)
+            return eager(*args, **kwargs)
+
+        return call
 
     return decorate
 

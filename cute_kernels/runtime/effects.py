@@ -43,3 +43,9 @@ class EffectWatch(TorchDispatchMode):
             return function(*args, **kwargs)
         finally:
             self.__enter__()
+
+
+def is_watched() -> bool:
+    """Whether the innermost dispatch mode is a recorder's, and so no tracer."""
+    depth = torch._C._len_torch_dispatch_stack()
+    return depth > 0 and isinstance(torch._C._get_dispatch_stack_at(depth - 1), EffectWatch)

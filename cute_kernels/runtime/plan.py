@@ -34,10 +34,14 @@ def memoised(
     writes: Collection[str],
     names: Sequence[str],
     find_executor: Callable[[torch.device], Executor | None],
+    *,
+    calls_operators: bool = False,
 ) -> Callable[..., Any]:
     """Wrap an operator that returns None, a tensor or a tuple of tensors.
 
-    `names` are its parameters in order, and `writes` those whose tensors it writes.
+    `names` are its parameters in order, and `writes` those whose tensors it writes. A function
+    that `calls_operators` is recorded only once for a key that gives no plan. After that it just
+    runs, and its operators replay their own plans.
     """
     function = torch.no_grad()(function)
 
@@ -58,6 +62,8 @@ def memoised(
         for plan in variants:
             if plan.admits(tensors, addresses) and (values := plan.tape.replay(floats)) is not None:
                 return plan.replay(executor, tensors, addresses, values)
+        if calls_operators and not variants and key in plans:
+            return function(*args, **kwargs)
 
         # A family's entry holds no plans. It only says that one of its calls has rehearsed.
         family = family_of(key, floats)
@@ -69,6 +75,8 @@ def memoised(
         plan = recorder.plan(tensors, is_written, result)
         if plan is not None:
             _keep(plans, {key: (plan, *variants)[:_MAX_VARIANTS], family: ()})
+        elif calls_operators:
+            _keep(plans, {key: variants, family: ()})
         return result
 
     return call

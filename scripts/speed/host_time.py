@@ -20,6 +20,7 @@ from cute_kernels.runtime.executor import Starter, intercepting
 from cute_kernels.runtime.launch import Kernel
 from cute_kernels.runtime.target import Target
 from scripts.docs_tables import markdown, publish
+from scripts.speed import drop_ins
 
 # The time follows the number of tensors and launches, and not their sizes.
 MLA, GQA = MlaLayer(512, 256, 16), GqaLayer(12, 1, hidden=1024, weights="int8")
@@ -51,14 +52,13 @@ def calls() -> Iterator[tuple[str, Call]]:
         yield f"{recipe.__name__}, FP8 blocks, 64 tokens", recipe(Inputs("cpu"), MANY)
 
 
-def microseconds(call: Callable[[], object], calls: int, repeats: int) -> float:
-    """The best of the repeats, since other processes only ever add to a time."""
-    return min(timeit.repeat(call, timer=time.process_time, number=calls, repeat=repeats)) / calls * 1e6
+def microseconds(call: Callable[[], object], calls: int) -> float:
+    return timeit.timeit(call, timer=time.process_time, number=calls) / calls * 1e6
 
 
-def measure(call: Call, calls: int, repeats: int) -> tuple[float, float]:
+def measure(run: Callable[[], object], calls: int) -> tuple[float, float]:
     """Of a warm call, and of one with shapes that are new."""
-    executor, run = Dropping(), functools.partial(call.operator, **call.arguments)
+    executor = Dropping()
 
     def afresh() -> None:
         executor.plans.clear()
@@ -66,23 +66,32 @@ def measure(call: Call, calls: int, repeats: int) -> tuple[float, float]:
 
     with intercepting(executor):
         run()
-        return microseconds(run, calls, repeats), microseconds(afresh, max(calls // 50, 1), repeats)
+        return microseconds(run, calls), microseconds(afresh, 1)
+
+
+def best_rows(runs: Mapping[str, Callable[[], object]], calls: int, repeats: int) -> list[tuple[str, str, str]]:
+    """Other processes only ever add to a time, and for seconds on end. So the calls take turns, and the best counts."""
+    rounds = [{name: measure(run, calls) for name, run in runs.items()} for _ in range(repeats)]
+    rows = []
+    for name in runs:
+        warm, afresh = map(min, zip(*(each[name] for each in rounds), strict=True))
+        rows.append((name, f"{warm:.0f}", f"{round(afresh, -1):,.0f}"))
+    return rows
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--calls", type=int, default=500)
-    parser.add_argument("--repeats", type=int, default=9)
-    parser.add_argument("--docs", action="store_true", help="rewrite the docs' table")
+    parser.add_argument("--calls", type=int, default=200)
+    parser.add_argument("--repeats", type=int, default=40)
+    parser.add_argument("--docs", action="store_true", help="rewrite the docs' tables")
     options = parser.parse_args()
-    rows = []
-    for name, call in calls():
-        warm, afresh = measure(call, options.calls, options.repeats)
-        rows.append((name, f"{warm:.0f}", f"{round(afresh, -1):,.0f}"))
-    table = markdown(("Operator", "Warm, measured µs", "With new shapes"), rows)
-    print(table)
-    if options.docs:
-        publish("host-time", table)
+    operators = {name: functools.partial(call.operator, **call.arguments) for name, call in calls()}
+    for key, heading, runs in (("host-time", "Operator", operators), ("drop-in-time", "Drop-in", drop_ins.calls())):
+        rows = best_rows(runs, options.calls, options.repeats)
+        table = markdown((heading, "Warm, measured µs", "With new shapes"), rows)
+        print(table, end="\n\n")
+        if options.docs:
+            publish(key, table)
 
 
 if __name__ == "__main__":

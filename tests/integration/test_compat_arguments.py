@@ -64,6 +64,33 @@ def test_a_window_has_flash_attentions_meaning(causal, window_size, left, right)
     assert_rows_within(out[:, 0], scores.softmax(1) @ v[:, 0], 1e-5)
 
 
+E4M3 = torch.float8_e4m3fn
+
+
+@pytest.mark.parametrize(
+    ("stored", "q_descale", "q_dtype"),
+    [
+        (E4M3, torch.tensor(0.5).expand(1, 2), E4M3),
+        (E4M3, torch.tensor([[0.5, 1.5]]), E4M3),
+        (E4M3, torch.tensor(0.5).bfloat16().expand(1, 2), E4M3),
+        (torch.float8_e5m2, torch.tensor(0.5).expand(1, 2), torch.bfloat16),
+    ],
+)
+def test_e4m3_queries_stay_so_on_an_e4m3_cache(monkeypatch, stored, q_descale, q_dtype):
+    seen, attention = [], vllm.attention
+    monkeypatch.setattr(vllm, "attention", lambda q, *rest, **given: seen.append(q) or attention(q, *rest, **given))
+    q, k, v = (
+        Random(seed, torch.float32).normal(9, 2, 64).to(dtype) for seed, dtype in enumerate((E4M3, stored, stored))
+    )
+    k_descale = torch.tensor([[2.0, 0.75]])
+    out = vllm.flash_attn_varlen_func(
+        q, k, v, 9, ints([0, 9]), 9, ints([0, 9]), q_descale=q_descale, k_descale=k_descale
+    )
+    scores = torch.einsum("qhd,khd->hqk", q.float(), k.float()) * (q_descale * k_descale).view(2, 1, 1) / 8
+    assert_rows_within(out, torch.einsum("hqk,khd->qhd", scores.softmax(2), v.float()), 1e-2)
+    assert [each.dtype for each in seen] == [q_dtype]
+
+
 Q = Random(0).normal(2, 2, 4, 576, dtype=torch.bfloat16)
 POOL = Random(1).normal(2, 16, 576, dtype=torch.bfloat16)
 TABLE, LENGTHS = ints([[0], [1]]), ints([3, 2])

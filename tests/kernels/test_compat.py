@@ -309,7 +309,8 @@ def test_vllm_flash_attn(launching, kv_cache_dtype, q_dtype, window, softcap):
         own_keys, own_values = (part[seen].repeat_interleave(2, 1) for part in (keys, values))
         scores = torch.einsum("hd,khd->hk", q[token].double(), own_keys) * 0.05 * (1.3 if q_dtype is E4M3 else 1)
         scores = torch.cat((softcap * (scores / softcap).tanh() if softcap else scores, sinks[:, None]), 1)
-        assert_rows_within(out[token], torch.einsum("hk,khd->hd", scores.softmax(1)[:, :-1], own_values), BOUND[BF16])
+        bound = BOUND[q_dtype if token < 56 else BF16]  # a prompt's probabilities have its queries' type
+        assert_rows_within(out[token], torch.einsum("hk,khd->hd", scores.softmax(1)[:, :-1], own_values), bound)
         torch.testing.assert_close(lse[:, token], scores.logsumexp(1).float(), atol=LSE_BOUND, rtol=0)
 
 

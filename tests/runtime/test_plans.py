@@ -13,12 +13,15 @@ import ptxcheck
 from cute_kernels.bench.calls import Batch
 from cute_kernels.bench.inputs import Inputs
 from cute_kernels.bench.layers import GqaLayer, MlaLayer
+from cute_kernels.compat import flashinfer, flashmla, vllm
 from cute_kernels.ops.backend import executor_for, find_executor
 from cute_kernels.runtime import memory, plan
 from cute_kernels.runtime.keys import tensors_in
 from cute_kernels.runtime.launch import leaves, named_leaves
+from cute_kernels.runtime.recorder import Recorder
 from cute_kernels.runtime.replay import Plan
 from cute_kernels.runtime.signature import to_numbers
+from scripts.speed import drop_ins
 from scripts.workloads import WORKLOADS
 from tests.helpers.accuracy import Random, same_bits
 from tests.kernels.cases import as_cases
@@ -89,6 +92,38 @@ def test_a_call_that_launches_does_nothing_else_but_allocate_and_take_views(work
         with ptxcheck.checking(sms=workload.sms), Watch():
             operator.__wrapped__(*args, **kwargs)
     assert launches and not others
+
+
+@pytest.mark.parametrize("name", drop_ins.calls())
+def test_a_warm_drop_in_calls_no_operator_and_makes_the_launches_of_a_cold_one(name, launches, replays, monkeypatch):
+    """The warm call has other tensors, other scales and other hints than the one that was recorded."""
+    first, call = (drop_ins.calls()[name] for _ in range(2))
+    changes = {"bmm1_scale": 0.3, "softmax_scale": 0.3, "sm_scale": 0.3, "max_seq_len": 77, "max_seqlen_k": 77}
+    options = {key: changes.get(key, value) for key, value in call.keywords.items()}
+    given = (None, call.args, {key: value for key, value in options.items() if isinstance(value, torch.Tensor)})
+    with ptxcheck.checking():
+        cold = described(launches, given, call(**options))
+    with ptxcheck.checking():
+        first()
+        launches.clear()
+        for module in (flashinfer, flashmla, vllm):
+            for operator in set(OPERATORS) & set(vars(module)):
+                monkeypatch.setattr(module, operator, None)
+        result = call(**options)
+    assert len(replays) == 1 and cold[0] and described(launches, given, result) == cold
+
+
+def test_a_drop_in_that_must_compute_its_arguments_replays_its_operator(launches, replays, monkeypatch):
+    recordings, run = [], Recorder.run
+    monkeypatch.setattr(Recorder, "run", lambda *call: recordings.append(call) or run(*call))
+    query, pool = torch.zeros(1, 2, 4, 576, dtype=torch.bfloat16), torch.zeros(2, 64, 576, dtype=torch.bfloat16)
+    selected = torch.zeros(1, 2, 8, dtype=torch.int32)
+    with ptxcheck.checking():
+        for length in (3, 4, 5, 6):  # each token's count of keys follows from it
+            lengths = torch.tensor([length], dtype=torch.int32)
+            flashinfer.trtllm_batch_decode_with_kv_cache_mla(query, pool, None, 128, 512, 64, selected, lengths, 8, 8)
+    counts = [leaf for leaf in leaves(launches[-1][1]) if isinstance(leaf, torch.Tensor) and leaf.numel() == 2]
+    assert len(recordings) == len(replays) == 2 and [5, 6] in [each.flatten().tolist() for each in counts]
 
 
 @pytest.mark.parametrize("name", ["prolog on one SM", "e4m3 decode"])
