@@ -18,7 +18,7 @@ from cute_kernels.nn.huggingface.cache import quantise_layer
 from cute_kernels.nn.mask_pattern import Pattern
 from cute_kernels.nn.padding import Padding
 from tests.helpers.accuracy import BOUND, Random, assert_rows_within
-from tests.helpers.tiny_models import CONFIGS, RoundingCache, generated, logits, padding_mask, tiny_model
+from tests.helpers.tiny_models import CONFIGS, RoundingCache, generated, logits, padding_mask, randomised, tiny_model
 
 OURS = huggingface.register()
 CAUSAL = torch.ones(1, 1, 20, 20, dtype=torch.bool).tril()
@@ -339,6 +339,28 @@ def test_enable_itself_refuses_what_a_gpu_cannot_run_and_leaves_the_model_as_it_
     with ptxcheck.checking() as report, pytest.raises(ValueError, match=message):
         huggingface.enable(model, cache_dtype)
     assert state_of(model) == before and not report.launches
+
+
+def test_a_model_that_edits_its_mask_is_told_so():
+    def edit(_, arguments, options):
+        return arguments, options | {"attention_mask": options["attention_mask"] + 0}
+
+    model = tiny_model("gemma3", "sdpa")
+    model.model.layers[0].self_attn.register_forward_pre_hook(edit, with_kwargs=True)
+    with pytest.raises(ValueError, match="edits its attention mask as a matrix"):
+        huggingface.enable(model)
+
+
+@pytest.mark.parametrize("options", [{}, STATIC], ids=["dynamic", "static"])
+def test_a_model_with_a_vision_tower_takes_text_and_refuses_a_picture_that_sees_itself(options):
+    vision = dict(hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1, image_size=28)
+    config = transformers.Gemma3Config(text_config=CONFIGS["gemma3"](), vision_config=vision, mm_tokens_per_image=4)
+    plain = randomised(transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager"))
+    model, text = huggingface.enable(copy.deepcopy(plain), None), {"token_type_ids": PADDED * 0, **options}
+    assert model.config.vision_config._attn_implementation == "eager"
+    assert_rows_within(*(torch.stack(generated(each, PADDED, **text).logits) for each in (model, plain)), 2e-5)
+    with pytest.raises(ValueError, match="mask by images"):
+        model(PADDED, token_type_ids=padding_mask(15, (2, 6), (0, 0)))
 
 
 def test_a_model_that_cannot_run_on_text_alone_is_taken_on_trust():

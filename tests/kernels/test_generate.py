@@ -1,16 +1,19 @@
 """`huggingface.enable`: a model on our attention and an 8-bit cache, through transformers' own `generate`."""
 
+import copy
+
 import pytest
 import torch
 import transformers
 
 from cute_kernels.nn import huggingface, scaled_rows
 from tests.helpers.accuracy import BOUND, assert_rows_within
-from tests.helpers.tiny_models import generated, padding_mask, tiny_model
+from tests.helpers.tiny_models import RoundingCache, generated, padding_mask, tiny_model
 from tests.kernels.attention_cases import E4M3
 from tests.kernels.cases import BF16, DEVICE, also
 
 LAYER = ("append_kv", "attention_decode")
+STATIC = {"cache_implementation": "static", "disable_compile": True}
 
 
 @pytest.mark.parametrize(
@@ -26,8 +29,10 @@ def test_generate_on_a_padded_batch(launching, mask):
     model, checked = huggingface.enable(tiny_model("qwen3", "eager", DEVICE).to(BF16)), []
     eager = transformers.models.qwen3.modeling_qwen3.eager_attention_forward
 
-    def check(module, q, k, v, seen, **options):
-        out, _ = huggingface.attention_forward(module, q, k, v, seen, **options)
+    def check(module, q, k, v, ours, **options):
+        out, _ = huggingface.attention_forward(module, q, k, v, ours, **options)
+        is_key = torch.nn.functional.pad(mask, (0, k.shape[2] - mask.shape[1]), value=1).bool().to(DEVICE)
+        seen = is_key[:, None, None] & is_key.new_ones(k.shape[2], k.shape[2]).tril()[-q.shape[2] :]
         assert k.dtype == v.dtype == E4M3
         k, v = (codes.float() * scale for codes, scale in map(scaled_rows.split, (k, v)))
         expected, _ = eager(module, q.float(), k, v, torch.where(seen, 0, -1e30), options["scaling"])
@@ -45,3 +50,29 @@ def test_generate_on_a_padded_batch(launching, mask):
     assert checked == [0, 1] * 2
     plain = tiny_model("qwen3", "eager", DEVICE)
     assert_rows_within(logits, generated(plain, mask).logits[0], BOUND[E4M3])
+
+
+@pytest.mark.parametrize("options", [{}, also(STATIC)], ids=["dynamic", "static"])
+def test_an_mla_model_generates_on_the_fused_layer(launching, options):
+    """The oracle has the same bf16 weights."""
+    sizes = dict(num_hidden_layers=1, hidden_size=256, num_attention_heads=4, num_key_value_heads=4)
+    plain, mask = tiny_model("deepseek_v3", "eager", DEVICE, **sizes), padding_mask(5, (0, 5), (3, 5))
+    model = huggingface.enable(copy.deepcopy(plain).to(BF16))
+    layer = ("mla_prolog_down", "mla_prolog_up", "mla_decode", "linear", "linear")
+    options = options | {"max_new_tokens": 2}
+    with launching(*layer * 2, sms=4, reads_on_host=True):
+        result = generated(model, mask, **options)
+    plain.load_state_dict(model.state_dict())
+    expected = generated(plain, mask, cache=RoundingCache(plain), max_new_tokens=2)
+    assert torch.equal(result.sequences, expected.sequences)
+    assert_rows_within(torch.stack(result.logits), torch.stack(expected.logits), BOUND[E4M3])
+
+
+@pytest.mark.full
+def test_a_static_cache_with_windows_gives_what_a_dynamic_one_does(launching):
+    model, mask = huggingface.enable(tiny_model("gemma2", "eager", DEVICE).to(BF16)), padding_mask(12, (0, 12), (7, 12))
+    results = []
+    for options in ({}, STATIC):
+        with launching(*LAYER * 4, sms=4, reads_on_host=True):
+            results.append(torch.stack(generated(model, mask, max_new_tokens=2, **options).logits))
+    assert_rows_within(*results, BOUND[BF16])

@@ -54,7 +54,8 @@ def enable(model: Any, cache_dtype: torch.dtype | None = torch.float8_e4m3fn) ->
         # A model that fails on eager attention too, say for want of a picture, has shown nothing.
         failure = trial.failure_of(model)
         if failure is not None and _runs_on_eager_attention(model):
-            raise ValueError(f"{name} cannot run on our attention: {failure}") from failure
+            reason = trial.reason_for(failure)
+            raise ValueError(f"{name} cannot run on our attention: {reason}") from failure
         undo.pop_all()
     return model
 

@@ -34,6 +34,12 @@ def failure_of(model: Any) -> Exception | None:
     return None
 
 
+def reason_for(failure: Exception) -> str:
+    if isinstance(failure, AttributeError | TypeError) and "Mask" in str(failure):
+        return "it edits its attention mask as a matrix, and the kernels take only a pattern"
+    return str(failure)
+
+
 class _Idle(Rehearsal):
     """Makes every check of a GPU, but compiles and launches nothing. Results are zeros."""
 
