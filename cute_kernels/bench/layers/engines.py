@@ -23,6 +23,8 @@ def _gqa(layer: GqaLayer) -> list[Recipe]:
     forms = [layer]
     if layer.kv_scales in ("tensor", "head"):
         forms.append(replace(layer, kv_scales="number"))
+    if layer.cache == "fp8" and layer.kv_scales != "token":  # vLLM then rounds the queries too
+        forms += [replace(form, fp8_query=True) for form in forms]
     if layer.sinks:
         forms += [replace(form, sink_dtype=FP32) for form in forms]
     return [form.attention for form in forms]
