@@ -45,8 +45,11 @@ def random_prompt(tokens, seed=0):
     return torch.randint(3, VOCABULARY, (tokens,), generator=torch.Generator().manual_seed(seed)).tolist()
 
 
-def tiny_deepseek(folder, *, fp8_blocks=False, seed=0, **changes):
-    """Two layers of DeepSeek-V3 with its real head sizes. With `fp8_blocks`, attention's matrices are in FP8."""
+def tiny_deepseek(folder, *, fp8_blocks=False, ue8m0=False, seed=0, **changes):
+    """Two layers of DeepSeek-V3 with its real head sizes.
+
+    With `fp8_blocks` attention's matrices are in FP8, and with `ue8m0` too their scales are powers of two.
+    """
     fields = {
         "vocab_size": VOCABULARY,
         "hidden_size": 256,
@@ -62,19 +65,22 @@ def tiny_deepseek(folder, *, fp8_blocks=False, seed=0, **changes):
         "max_position_embeddings": 1024,
         "rope_parameters": dict(YARN),
     }
-    return tiny(folder, transformers.DeepseekV3Config(**fields | changes), fp8_blocks=fp8_blocks, seed=seed)
+    config = transformers.DeepseekV3Config(**fields | changes)
+    return tiny(folder, config, fp8_blocks=fp8_blocks, ue8m0=ue8m0, seed=seed)
 
 
-def tiny(folder, config, *, fp8_blocks=False, seed=0):
+def tiny(folder, config, *, fp8_blocks=False, ue8m0=False, seed=0):
     """Any model of transformers, with random weights that bf16 holds exactly."""
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager", dtype=torch.bfloat16)
     generator = torch.Generator().manual_seed(seed)
     for name, weight in model.named_parameters():
         weight.data = _random_weight(name, weight, generator).bfloat16()
+    if config.tie_word_embeddings:  # they are the last matrix too
+        model.get_input_embeddings().weight.data *= config.hidden_size**-0.5
     model.save_pretrained(folder)
     oracle = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager", dtype=torch.float32)
     if fp8_blocks:
-        _quantise_attention(Path(folder), oracle)
+        _quantise_attention(Path(folder), oracle, ue8m0)
     return Checkpoint(str(folder), oracle)
 
 
@@ -104,7 +110,7 @@ def _spread(of_blocks, shape):
     return of_blocks.repeat_interleave(BLOCK, -2).repeat_interleave(BLOCK, -1)[..., : shape[-2], : shape[-1]]
 
 
-def _quantise_attention(folder, oracle):
+def _quantise_attention(folder, oracle, ue8m0):
     """Rewrites the checkpoint as DeepSeek publishes theirs, and gives the oracle the rounded weights."""
     tensors = safetensors.torch.load_file(folder / "model.safetensors")
     unquantised = ["lm_head"]
@@ -114,6 +120,7 @@ def _quantise_attention(folder, oracle):
         elif ".self_attn." in name and weight.ndim == 2:
             largest = torch.nn.functional.max_pool2d(weight.detach().abs()[None], BLOCK, ceil_mode=True)[0]
             scales = largest / torch.finfo(torch.float8_e4m3fn).max
+            scales = scales.log2().ceil().exp2() if ue8m0 else scales
             tensors[name] = (weight.detach() / _spread(scales, weight.shape)).to(torch.float8_e4m3fn)
             tensors[f"{name}_scale_inv"] = scales
             weight.data = tensors[name].float() * _spread(scales, weight.shape)

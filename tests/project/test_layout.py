@@ -12,6 +12,8 @@ USERS = ("cli", "bench", "plugins", "nn", "compat", "models")
 BACK_ENDS = ("kernels.sm100", "kernels.warp_mma", "kernels.simt")
 MAY_NOT_IMPORT = {
     "cute_kernels/plugins": ("cli", "kernels", "pipelines"),
+    "cute_kernels/plugins/sglang": ("plugins.vllm",),
+    "cute_kernels/plugins/vllm": ("plugins.sglang",),
     "cute_kernels/nn": ("cli", "plugins"),
     "cute_kernels/compat": ("cli", "plugins"),
     "cute_kernels/models": ("cli", "bench", "plugins", "nn", "compat", "ops", "kernels", "runtime", "pipelines"),
