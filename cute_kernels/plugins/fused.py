@@ -45,10 +45,11 @@ class FusedMla:
         slots: torch.Tensor,
         cache: MlaCache,
         requests: Requests,
+        out: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """Add x's tokens to the cache, and return their output. A slot of -1 writes nothing."""
         q_nope, q_rope, _ = self.project(x, positions, slots, cache)
-        return self.attend(q_nope, q_rope, cache, requests)
+        return self.attend(q_nope, q_rope, cache, requests, out)
 
     def project(
         self, x: torch.Tensor, positions: torch.Tensor, slots: torch.Tensor, cache: MlaCache
@@ -61,7 +62,12 @@ class FusedMla:
         )
 
     def attend(
-        self, q_nope: torch.Tensor, q_rope: torch.Tensor, cache: MlaCache, requests: Requests
+        self,
+        q_nope: torch.Tensor,
+        q_rope: torch.Tensor,
+        cache: MlaCache,
+        requests: Requests,
+        out: torch.Tensor | None = None,
     ) -> torch.Tensor:
         return mla_decode_output(
             q_nope,
@@ -73,6 +79,7 @@ class FusedMla:
             softmax_scale=self.softmax_scale,
             cu_seqlens_q=requests.cu_seqlens_q,
             max_seqlen_q=requests.max_seqlen_q,
+            out=out,
         )
 
     def attend_to_slots(

@@ -56,6 +56,18 @@ def test_matches_the_two_operators(kernels, lengths, tokens, sms, layer):
     assert_rows_within(result, on_the_cpu(call), BOUND[result.dtype])
 
 
+def test_out_gets_the_result_in_a_planned_call_too(kernels):
+    call = decode([700, 3])
+    with kernels(sms=6):
+        expected = call()
+        for _ in range(2):
+            out = torch.full_like(expected, math.nan)
+            assert call.with_arguments(out=out)() is out
+            assert same_bits(out, expected)
+        with pytest.raises(ValueError, match=r"out has strides .* it must be contiguous"):
+            call.with_arguments(out=expected.repeat(1, 1, 2)[..., :64])()
+
+
 @pytest.mark.also_on("sm_90a")
 def test_sinks_and_a_nan_that_stays_in_its_own_request(kernels):
     call = decode([400, 400, 400]).with_arguments(sinks=torch.tensor([math.inf, 2.0], device=DEVICE))

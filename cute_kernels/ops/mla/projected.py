@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
@@ -22,7 +23,7 @@ def _fake(q_nope: torch.Tensor, w: MlaOutputWeights, **_: Any) -> tuple[torch.Te
     return (q_nope.new_empty((*q_nope.shape[:-2], w.output.shape[0]), dtype=w.dtype),)
 
 
-@operator(results=1, fake=_fake)
+@operator(results=1, fake=_fake, writes=("out",))
 def mla_decode_output(
     q_nope: torch.Tensor,
     q_rope: torch.Tensor,
@@ -37,8 +38,9 @@ def mla_decode_output(
     causal: bool = True,
     cu_seqlens_q: torch.Tensor | None = None,
     max_seqlen_q: int | None = None,
+    out: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Returns `mla_output(mla_decode(...), w)`, which is [..., hidden]."""
+    """Returns `mla_output(mla_decode(...), w)`, which is [..., hidden]. `out` is contiguous."""
     attend = partial(
         inspect.unwrap(mla_decode),
         q_nope,
@@ -53,10 +55,10 @@ def mla_decode_output(
         cu_seqlens_q=cu_seqlens_q,
         max_seqlen_q=max_seqlen_q,
     )
-    return _projected(attend, q_nope, w)
+    return _projected(attend, q_nope, w, out)
 
 
-@operator(results=1, fake=_fake)
+@operator(results=1, fake=_fake, writes=("out",))
 def sparse_mla_output(
     q_nope: torch.Tensor,
     q_rope: torch.Tensor,
@@ -68,8 +70,9 @@ def sparse_mla_output(
     counts: torch.Tensor | None = None,
     q_scale: torch.Tensor | float | None = None,
     sinks: torch.Tensor | None = None,
+    out: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Returns `mla_output(sparse_mla(...), w)`, which is [..., hidden]."""
+    """Returns `mla_output(sparse_mla(...), w)`, which is [..., hidden]. `out` is contiguous."""
     attend = partial(
         inspect.unwrap(sparse_mla),
         q_nope,
@@ -81,11 +84,14 @@ def sparse_mla_output(
         q_scale=q_scale,
         sinks=sinks,
     )
-    return _projected(attend, q_nope, w)
+    return _projected(attend, q_nope, w, out)
 
 
 def _projected(
-    attend: Callable[[], torch.Tensor], q_nope: torch.Tensor, w: MlaOutputWeights
+    attend: Callable[[], torch.Tensor],
+    q_nope: torch.Tensor,
+    w: MlaOutputWeights,
+    out: torch.Tensor | None,
 ) -> torch.Tensor:
     """Let both operators check their arguments and build their calls, and launch those as one."""
     checks.check_instance("w", w, MlaOutputWeights)
@@ -96,12 +102,21 @@ def _projected(
             f"q_nope has dtype {q_nope.dtype}, which attends in {output_dtype(q_nope)}; "
             f"w is for {w.dtype}"
         )
-    device = checks.common_device(q_nope=q_nope, w=w.values)
+    if out is not None:
+        checks.check_output("out", out, w.dtype, (*q_nope.shape[:-2], len(w.output)))
+        if not out.is_contiguous():
+            raise ValueError(f"out has strides {list(out.stride())}; it must be contiguous")
+    device = checks.common_device(q_nope=q_nope, w=w.values, out=out)
 
     with backend.collecting() as calls:
         result: torch.Tensor = inspect.unwrap(mla_output)(attend(), w)
-    if result.numel() > 0 and (executor := backend.executor_for(device)) is not None:
+    executor = backend.executor_for(device)
+    if executor is None:
+        return result if out is None else out.copy_(result)
+
+    out = result if out is None else out
+    if out.numel() > 0:
         *attention, output = calls
-        call = ProjectedCall(cast(list[AttentionCall], attention), cast(OutputCall, output))
-        backend.launch(executor, call)
-    return result
+        output = replace(cast(OutputCall, output), result=out)
+        backend.launch(executor, ProjectedCall(cast(list[AttentionCall], attention), output))
+    return out
