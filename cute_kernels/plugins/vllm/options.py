@@ -1,0 +1,34 @@
+"""The settings of `--additional-config '{"cute_kernels": {...}}'`."""
+
+from dataclasses import dataclass, fields
+from typing import Self
+
+from vllm.config import VllmConfig
+
+from cute_kernels.plugins.fused import MAX_ABSORBED_TOKENS
+
+SECTION = "cute_kernels"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    # A request with more new tokens is a prompt, whose keys vLLM expands.
+    max_absorbed_tokens: int = MAX_ABSORBED_TOKENS
+    # Of a step. Fusing saves a few launches, and by 2,048 tokens our FP8 projections are modelled
+    # at twice the tensor cores' time, which cuBLAS and DeepGEMM come close to.
+    max_fused_tokens: int = 1024
+
+    @classmethod
+    def of(cls, config: VllmConfig) -> Self:
+        additional = config.additional_config
+        given = additional.get(SECTION, {}) if isinstance(additional, dict) else {}
+        names = [each.name for each in fields(cls)]
+        if not isinstance(given, dict) or not given.keys() <= set(names):
+            raise ValueError(
+                f"additional_config's {SECTION} is {given!r}; it may set {' and '.join(names)}"
+            )
+        for name, value in given.items():
+            least = 1 if name == "max_absorbed_tokens" else 0
+            if type(value) is not int or value < least:
+                raise ValueError(f"{name} is {value!r}; it must be an int of at least {least}")
+        return cls(**given)
