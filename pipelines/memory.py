@@ -24,10 +24,13 @@ from cutlass import (
 )
 from cutlass.experimental import primitives
 
+from cute_kernels.pipelines.loops import plain_range
+
 WORD_BYTES = 4
 COPY_BYTES = 16  # of one thread's cp.async
 SECTOR_BYTES = 32  # the least that moves between an SM and L2
 _VECTOR_BYTES = 16  # the widest load or store that every GPU has
+_PREFETCHES_A_ROUND = 4
 _SWIZZLE_CHUNK_BYTES = 16  # what a swizzle moves as a whole
 _SWIZZLE_PERIOD = 1024  # bytes of the widest swizzle's pattern: 8 rows of 128
 
@@ -160,6 +163,12 @@ class GlobalTensor:
     def prefetch(self, index: Sequence[Int32]) -> None:
         """Ask for an element's sector in L2. This may run before the PDL wait."""
         primitives.prefetch_l2(self._pointer(index))
+
+    def prefetch_sectors(self, first: Int32, end: Int32, step: int | Int32) -> None:
+        """Do the same for the bytes from `first` to `end` that lie `step` apart."""
+        for start in plain_range(first, end, _PREFETCHES_A_ROUND * step):
+            for i in range(_PREFETCHES_A_ROUND):
+                self.moved(cutlass.min(start + i * step, end - 1)).prefetch((0,))
 
     @dsl_user_op
     def copy_if(

@@ -268,6 +268,7 @@ class PrologCall:
     q_nope: torch.Tensor  # [tokens, heads, 512]
     q_rope: torch.Tensor  # [tokens, heads, 64]
     cq: torch.Tensor  # [tokens, rank]
+    next_attention: AttentionCall | None = None  # whose keys it may prefetch
 
 
 @dataclass(frozen=True, eq=False)

@@ -47,7 +47,8 @@ def prepare(executor: Executor, call: calls.OperatorCall) -> list[Start]:
         case calls.LayerCall():
             attention = [replace(each, follows_prolog=True) for each in call.rest.attention]
             rest = replace(call.rest, attention=attention)
-            return prepare(executor, call.prolog) + prepare(executor, rest)
+            prolog = replace(call.prolog, next_attention=attention[0])
+            return prepare(executor, prolog) + prepare(executor, rest)
         case calls.GlmCall():
             return glm_launcher.prepare(executor, backend.gemm, call)
         case calls.AppendKvCall():

@@ -1,4 +1,4 @@
-"""Where a tensor's elements lie. Nothing here reads one, or makes a view."""
+"""Where a tensor's elements lie. Nothing here reads one."""
 
 import math
 import operator
@@ -18,6 +18,11 @@ def extent(tensor: torch.Tensor) -> int:
     strides = tensor.stride()
     last = sum(map(operator.mul, tensor.shape, strides)) - sum(strides)  # Σ (size - 1) · stride
     return (last + 1) * tensor.itemsize if tensor.numel() else 0
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a flat view of all the bytes from a tensor's first to its last."""
+    return tensor.as_strided((extent(tensor) // tensor.itemsize,), (1,)).view(torch.uint8)
 
 
 def span(tensor: torch.Tensor) -> range:

@@ -17,7 +17,7 @@ from ptxcheck.cost.events import critical_path
 from ptxcheck.cost.gpu import TimedGpu
 from ptxcheck.cost.gpus import B200
 from ptxcheck.cost.hardware import Gpu, Hardware
-from ptxcheck.cost.sample import Reads, Sample, first_touches, run_strata, used_regions
+from ptxcheck.cost.sample import Reads, Sample, first_touches, loaded_regions, run_strata
 from ptxcheck.cost.timeline import RecordedTimeline, Timeline
 from ptxcheck.machine.launch import RunningLaunch
 from ptxcheck.session import Progress, Session
@@ -65,12 +65,12 @@ class Model(Session):
 
         # Clusters that between them read more than a tensor holds must share it, and all but one find it in L2.
         reads, writes, touches = first_touches(strata)
-        used = used_regions(strata)
+        loaded = loaded_regions(strata)
         first_reads = {
             region: Reads(
                 size=size,
                 from_hbm=max(0, min(size, region.size) - self._in_l2.get(region.storage.data_ptr(), 0)) / size,
-                only_prefetches=region not in used,
+                only_prefetches=region not in loaded,
             )
             for region, size in (+reads).items()
         }

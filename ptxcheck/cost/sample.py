@@ -88,13 +88,12 @@ def traffic_of(trace: ClusterTrace) -> Iterator[tuple[Traffic, bool]]:
         yield event.traffic, event.writes if isinstance(event, GlobalAccess) else isinstance(event, TmaStore)
 
 
-def used_regions(strata: list[Stratum]) -> set["Region"]:
-    """Those that are loaded or stored, and not only prefetched."""
+def loaded_regions(strata: list[Stratum]) -> set["Region"]:
     return {
         event.traffic.region
         for stratum in strata
         for event in _global_events(stratum.trace)
-        if not isinstance(event, Prefetch) and (not isinstance(event, TmaLoad) or event.receivers)
+        if (isinstance(event, GlobalAccess) and not event.writes) or (isinstance(event, TmaLoad) and event.receivers)
     }
 
 

@@ -6,13 +6,11 @@ Those cannot ask for their own yet, since attention's CTAs fill the SMs.
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-import cutlass
 import cutlass.cute as cute
 import torch
 from cutlass import Boolean, Int32
 from cutlass.cute.arch import WARP_SIZE
 
-from cute_kernels.pipelines.loops import plain_range
 from cute_kernels.pipelines.memory import SECTOR_BYTES, TensorArgument
 from cute_kernels.runtime import memory
 from cute_kernels.runtime.executor import Executor, Start
@@ -22,7 +20,6 @@ _MOST_BYTES = 24 << 20
 # With fewer CTAs than this takes, the next launches find idle SMs and ask for themselves.
 _MOST_BYTES_A_CTA = 256 << 10
 _TENSORS = 2
-_UNROLL = 4
 
 
 def fitting(weights: Sequence[torch.Tensor], ctas: int) -> Sequence[torch.Tensor]:
@@ -43,7 +40,7 @@ class Stretch:
     @classmethod
     def all_of(cls, executor: Executor, weights: Sequence[torch.Tensor]) -> dict[str, "Stretch"]:
         """There are always as many, so that one compiled kernel serves."""
-        stretches = [cls(_as_bytes(each), memory.extent(each)) for each in weights]
+        stretches = [cls(memory.as_bytes(each), memory.extent(each)) for each in weights]
         while len(stretches) < _TENSORS:
             stretches.append(cls(executor.empty((1,), torch.uint8), size=0))
         return {str(index): stretch for index, stretch in enumerate(stretches)}
@@ -52,9 +49,7 @@ class Stretch:
         """Ask L2 for this CTA's share. One warp of each calls this."""
         thread = cute.arch.block_idx()[0] * WARP_SIZE + cute.arch.lane_idx()
         step = cute.arch.grid_dim()[0] * WARP_SIZE * SECTOR_BYTES
-        for first in plain_range(thread * SECTOR_BYTES, self.size, _UNROLL * step):
-            for i in range(_UNROLL):
-                self.bytes.moved(cutlass.min(first + i * step, self.size - 1)).prefetch((0,))
+        self.bytes.prefetch_sectors(thread * SECTOR_BYTES, self.size, step)
 
 
 def are_all_asked_for(stretches: Mapping[str, Stretch]) -> Boolean:
@@ -70,7 +65,3 @@ class Prefetching:
 
     def __call__(self) -> None:
         self.start()
-
-
-def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.as_strided((memory.extent(tensor) // tensor.itemsize,), (1,)).view(torch.uint8)

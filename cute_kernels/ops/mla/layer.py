@@ -19,7 +19,7 @@ def _fake(x: torch.Tensor, output: MlaOutputWeights, **_: Any) -> tuple[torch.Te
     return (x.new_empty((*x.shape[:-1], output.output.shape[0]), dtype=output.dtype),)
 
 
-@operator(results=1, fake=_fake, writes=("cache",))
+@operator(results=1, fake=_fake, writes=("cache", "out"))
 def mla_layer(
     x: torch.Tensor,
     prolog: MlaPrologWeights,
@@ -40,6 +40,7 @@ def mla_layer(
     causal: bool = True,
     cu_seqlens_q: torch.Tensor | None = None,
     max_seqlen_q: int | None = None,
+    out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Returns `mla_decode_output` of `mla_prolog`'s queries, with the same bits.
 
@@ -79,6 +80,7 @@ def mla_layer(
             causal=causal,
             cu_seqlens_q=cu_seqlens_q,
             max_seqlen_q=max_seqlen_q,
+            out=out,
         )
 
     if backend.find_executor(x.device) is None:

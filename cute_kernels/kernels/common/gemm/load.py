@@ -149,6 +149,7 @@ def load_activations(cta: GemmCta) -> None:
                     pdl.wait_for_inputs()
                     corner = _token_corner(work, slab)
                     activations.load(config, cta.operator.schedule, corner, stage)
+    cta.operator.after_activations()
 
 
 def _prefetch_second_item(cta: GemmCta) -> None:

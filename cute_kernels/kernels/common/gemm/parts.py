@@ -7,6 +7,7 @@
     Product.prepare_tokens        the same, ahead of each run of tokens         those too
     Product.finish                each epilogue thread                          a `FeatureRow`
     Product.finish_row            the same, in a CTA pair                       a `TokenRow`
+    Operator.after_activations    their loader, after its last load
     Operator.after_input_stages   the input warps, after their last stage
     Operator.spare_warp_role      one spare warp
 
@@ -201,6 +202,9 @@ class Operator(ABC):
 
     def prefetch(self, item: Item) -> None:  # noqa: B027
         """Ask L2 for what will be loaded later, and would then queue behind the weights."""
+
+    def after_activations(self) -> None:  # noqa: B027
+        """More work for the warp that has loaded them. It must make its own PDL wait."""
 
     def after_input_stages(self) -> None:  # noqa: B027
         """More work for the input warps. If no product has a stage, they have made no PDL wait."""

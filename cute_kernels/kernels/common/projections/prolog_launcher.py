@@ -23,12 +23,16 @@ from cute_kernels.kernels.common.gemm.plan import (
     weight_scales,
 )
 from cute_kernels.kernels.common.mla_rows import MlaParts
+from cute_kernels.kernels.common.next_keys import NextKeys
 from cute_kernels.kernels.common.optional import OptionalTensor
 from cute_kernels.kernels.common.projections.amax import PartialAmax
 from cute_kernels.kernels.common.projections.prolog_down import PAIR_FACTORS, PrologDown
 from cute_kernels.kernels.common.projections.prolog_norm import QueryNorm
 from cute_kernels.kernels.common.projections.prolog_up import PrologUp
 from cute_kernels.runtime.executor import Executor, Start
+
+# Of weights, which an up projection on half of an SM has fetched before the down projection ends.
+_EARLY_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -168,6 +172,7 @@ def _prepare_up(
         )
 
     q_scale = call.q_scale[None] if isinstance(call.q_scale, torch.Tensor) else None
+    leaves_hbm_idle = w.up.nbytes + w.absorb.nbytes <= _EARLY_BYTES and up.config.blocks_per_sm > 1
     project = executor.prepare(
         gemm.kernel(PrologUp("mla_prolog_up", up.config)),
         schedule=up.schedule,
@@ -186,6 +191,7 @@ def _prepare_up(
         q_scale_number=call.q_scale if isinstance(call.q_scale, float) else 1.0,
         keeps_pairs=int(call.keeps_pairs),
         norm=None if has_norm_launch else between.norm,
+        next_keys=NextKeys.of(executor, call.next_attention if leaves_hbm_idle else None),
         eps_ckv=w.eps_ckv,
         compressed=compressed,
         rope_factors=between.rope_factors,

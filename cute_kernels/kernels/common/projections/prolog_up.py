@@ -15,7 +15,7 @@ from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Float32, Int32, Vector, select_
+from cutlass import Boolean, Float32, Int32, Vector, if_generate, select_
 
 from cute_kernels.formats import E4M3, LATENT, ROPE
 from cute_kernels.kernels.common.cache_writer import ChannelRun
@@ -27,6 +27,7 @@ from cute_kernels.kernels.common.gemm.norm import Norm
 from cute_kernels.kernels.common.gemm.parts import FeatureRow, Operator, Product, TokenRow
 from cute_kernels.kernels.common.gemm.schedule import Item, Schedule
 from cute_kernels.kernels.common.mla_rows import LANE_CHANNELS, MlaParts, latent_channels
+from cute_kernels.kernels.common.next_keys import NextKeys
 from cute_kernels.kernels.common.optional import OptionalTensor
 from cute_kernels.kernels.common.projections.prolog_down import PAIR_FACTORS
 from cute_kernels.kernels.common.projections.prolog_norm import write_cq
@@ -88,6 +89,7 @@ class _UpOperator(Operator):
     keeps_pairs: Int32
     rank: Int32
     eps_ckv: Float32
+    next_keys: NextKeys
 
     def products(self, unit: Int32) -> list[Product]:
         head = unit
@@ -223,6 +225,10 @@ class _UpOperator(Operator):
         """Neighbouring tokens go to different CTAs, so that a small batch spreads over the SMs."""
         warp = warp_in_group() & (self._writing_warps - 1)
         return warp * self.schedule.clusters * self.config.cluster + cute.arch.block_idx()[0]
+
+    def after_activations(self) -> None:
+        pdl.wait_for_inputs()
+        if_generate(self.next_keys.pages_a_cta > 0, self.next_keys.prefetch)
 
     def after_input_stages(self) -> None:
         if self.query.product_fields(self.config)["stage"] is None:
