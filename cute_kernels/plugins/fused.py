@@ -9,7 +9,7 @@ import torch
 
 from cute_kernels.ops.mla.cache import MlaCache
 from cute_kernels.ops.mla.output import MlaOutputWeights
-from cute_kernels.ops.mla.projected import mla_decode_output, sparse_mla_output
+from cute_kernels.ops.mla.projected import mla_decode_output
 from cute_kernels.ops.mla.prolog import mla_prolog
 from cute_kernels.ops.mla.prolog_weights import MlaPrologWeights
 
@@ -17,6 +17,9 @@ from cute_kernels.ops.mla.prolog_weights import MlaPrologWeights
 # the absorbed form takes 1,536 FLOP a head more than the expanded one. Expanding a key and moving
 # the result is worth about 490,000, which some 320 queries repay.
 MAX_ABSORBED_TOKENS = 256
+# The most tokens of a step for the fused layer. It saves a few launches, but by 2,048 tokens its
+# FP8 projections are modelled at twice the tensor cores' time, which an engine's come close to.
+MAX_FUSED_TOKENS = 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,12 +83,4 @@ class FusedMla:
             cu_seqlens_q=requests.cu_seqlens_q,
             max_seqlen_q=requests.max_seqlen_q,
             out=out,
-        )
-
-    def attend_to_slots(
-        self, q_nope: torch.Tensor, q_rope: torch.Tensor, cache: MlaCache, selected: torch.Tensor
-    ) -> torch.Tensor:
-        """Sparse attention: each token sees its row of `selected` [tokens, topk], but for -1."""
-        return sparse_mla_output(
-            q_nope, q_rope, cache, selected, self.output, softmax_scale=self.softmax_scale
         )

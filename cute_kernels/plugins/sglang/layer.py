@@ -16,7 +16,7 @@ from sglang.srt.models.deepseek_v2 import DeepseekV2AttentionMLA
 from sglang.srt.runtime_context import get_forward, get_lora, get_parallel
 
 from cute_kernels.ops.mla.cache import MlaCache
-from cute_kernels.plugins.fused import FusedMla, Requests
+from cute_kernels.plugins.fused import MAX_FUSED_TOKENS, FusedMla, Requests
 from cute_kernels.plugins.sglang import latent, weights
 from cute_kernels.plugins.sglang.backend import Backend
 from cute_kernels.plugins.sglang.step import made_up_requests
@@ -128,6 +128,8 @@ class FusedLayer:
             reason = "a prefill graph would capture one batch's block table (prompts only)"
         elif choose_form(self._layer, batch) != AttnForwardMethod.MLA:
             reason = "expanded attention is quicker (long prompts only)"
+        elif len(x) > MAX_FUSED_TOKENS:
+            reason = f"its products are quicker (steps of over {MAX_FUSED_TOKENS} tokens only)"
         else:
             return True
         if not torch.compiler.is_compiling():

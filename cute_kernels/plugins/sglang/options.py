@@ -46,7 +46,6 @@ _REFUSED_FLAGS = {
     "enable_cp_decode_attn_tp": "the plugin has no context parallelism",
     "enable_multi_layer_eagle": "the plugin drafts with one layer",
     "speculative_draft_window_size": "the plugin's drafts see all their keys",
-    "enable_mis": "the kernels take no custom mask",
     "dllm_algorithm": "the plugin's attention is causal",
 }
 

@@ -22,6 +22,12 @@ def expand_short_prompts():
     ForwardBatch.get_max_chunk_capacity = lambda _: 32
 
 
+def fuse_few_tokens():
+    from cute_kernels.plugins.sglang import layer
+
+    layer.MAX_FUSED_TOKENS = 8
+
+
 def pack_scales_as_deepgemm():
     """What SGLang does on a B200: four exponents to an int32, for each row, with the rows innermost."""
     from sglang.srt.layers.quantization.fp8 import Fp8LinearMethod

@@ -3,33 +3,18 @@
 import copy
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 REQUESTS = 4  # every batch is padded to this many
 
 
 class Graph(TorchDispatchMode):
-    """Records PyTorch's operators, and the launches of a ptxcheck session."""
+    """Records each operator with its arguments. Under a dispatch mode, ours go through `torch.ops` too."""
 
-    def __init__(self, session):
+    def __init__(self):
         super().__init__()
-        self._session = session
         self._work = []
-
-    def capture(self, function):
-        prepare = self._session.prepare
-
-        def recording(kernel, **arguments):
-            with _disable_current_modes():
-                start = prepare(kernel, **arguments)
-            return lambda: self._work.append(start)
-
-        self._session.prepare = recording
-        with self:
-            result = function()
-        self._session.prepare = prepare
-        return result
 
     def replay(self):
         for work in self._work:
@@ -49,15 +34,11 @@ class Graph(TorchDispatchMode):
         return result
 
 
-def replay_decoding(runner, session):
+def replay_decoding(runner):
     """Sends the runner's decoding through one graph, by the protocol of SGLang's DecodeCudaGraphRunner."""
     backend, eager = runner.attn_backend, runner.model.forward
-    graph = Graph(session)
+    graph = Graph()
     static = output = None
-
-    def recorded():
-        backend.init_forward_metadata_in_graph(static)
-        return eager(static.input_ids, static.positions, static)
 
     @torch.no_grad()
     def forward(input_ids, positions, batch, **kwargs):
@@ -75,7 +56,9 @@ def replay_decoding(runner, session):
             for name, value in padding.items():
                 setattr(static, name, getattr(batch, name).new_full((REQUESTS,), value))
             backend.init_forward_metadata_out_graph(static, in_capture=True)
-            output = graph.capture(recorded)
+            with graph:
+                backend.init_forward_metadata_in_graph(static)
+                output = eager(static.input_ids, static.positions, static)
 
         for name, value in padding.items():
             real = getattr(batch, name)

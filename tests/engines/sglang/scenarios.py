@@ -37,7 +37,7 @@ def serve(path, rounds, tokens, *, executor="reference", change=(), in_graph=Fal
             _watch_launches(session, served, rehearsed, runs=executor == "kernels")
         _apply(change, running)
         if in_graph:
-            graph.replay_decoding(running.runner, session)
+            graph.replay_decoding(running.runner)
         if records:
             running.returns_logprobs = False
             _record_steps(running.runner, served.steps)

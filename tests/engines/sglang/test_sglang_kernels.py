@@ -3,7 +3,7 @@
 import transformers
 
 from tests.engines.checkpoints import random_prompt
-from tests.engines.sglang.answers import BF16, E4M3, assert_right, errors
+from tests.engines.sglang.answers import BF16, E4M3, assert_right
 from tests.engines.sglang.runs import run
 
 LAYERS = 2
@@ -30,7 +30,7 @@ def assert_fused(served, passes):
 
 def test_deepseek_takes_the_fused_layer_and_decodes_in_a_padded_graph(models):
     served = serve(models["deepseek"], [PROMPTS], 3, in_graph=True)
-    assert_fused(served, passes=3)
+    assert_fused(served, passes=4)  # the prompts, the capture and two replays
     assert not served.warnings
     assert_right(models["deepseek"], served.answers, BF16)
 
@@ -52,7 +52,7 @@ def test_a_prompt_is_expanded_in_chunks_and_then_decoded_by_the_fused_layer(mode
     served = serve(models["deepseek"], [[prompt]], 2, change=["expand_short_prompts"], chunked_prefill_size=16)
     assert_fused(served, passes=1)
     # The first chunk sees itself. The second sees itself, and then the first.
-    assert served.launches["attention_decode"] + served.launches["attention_prefill"] >= 3 * LAYERS
+    assert served.launches["attention_decode"] == 3 * LAYERS
     assert_right(models["deepseek"], served.answers, BF16)
 
 
@@ -67,16 +67,8 @@ def test_windows_and_sinks_on_a_scaled_fp8_cache_decode_in_a_padded_graph(models
     options = {"kv_cache_dtype": "fp8_e4m3", "change": ["give_cache_scales"]}
     served = serve(models["granite_swa"], [PROMPTS], 3, in_graph=True, **options)
     assert served.pool == "SWAKVPool"
-    assert served.launches["append_kv"] == served.launches["attention_decode"] == 3 * LAYERS
+    assert served.launches["append_kv"] == served.launches["attention_decode"] == 4 * LAYERS
     assert_right(models["granite_swa"], served.answers, E4M3)
-
-
-def test_the_graph_shows_tables_that_are_made_outside_it(models):
-    options = {"kv_cache_dtype": "fp8_e4m3", "change": ["give_cache_scales", "tables_outside_the_graph"]}
-    served = serve(models["granite_swa"], [PROMPTS], 2, in_graph=True, **options)
-    replayed = errors(models["granite_swa"], served.answers)[1::2]
-    print(f"least error {replayed.min():.3f}")
-    assert replayed.min() > 4 * E4M3
 
 
 def test_smollm_writes_text(smollm):
@@ -85,4 +77,4 @@ def test_smollm_writes_text(smollm):
     layers = smollm.oracle.config.num_hidden_layers
     assert served.launches["append_kv"] == served.launches["attention_decode"] == 2 * layers
     assert tokenizer.decode(served.answers[0].tokens) == " Paris."
-    assert_right(smollm, served.answers, 0.2)  # thirty layers in bf16
+    assert_right(smollm, served.answers, 0.1)  # thirty layers in bf16

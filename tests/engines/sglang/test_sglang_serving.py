@@ -81,6 +81,7 @@ def test_chunks_and_decoding_in_one_batch(models, model):
         ),
         ("deepseek", {"decode_attention_backend": "torch_native"}, BF16),
         ("deepseek", {"change": ["compile_decoding"]}, BF16),
+        ("deepseek", {"in_graph": True}, BF16),
         ("granite_swa", {"change": ["compile_decoding"]}, BF16),
         ("granite_swa", {"disable_hybrid_swa_memory": True, "change": ["give_cache_scales"]}, BF16),
         ("llama", {"kv_cache_dtype": "fp8_e5m2"}, 2 * E4M3),  # with one bit fewer
@@ -119,6 +120,7 @@ LORA = {"enable_lora": True, "max_lora_rank": 8, "lora_target_modules": ["o_proj
         ("deepseek_lite", {}, "the model has no low-rank query"),
         ("deepseek", LORA | {"change": ["pin_no_memory"]}, "LoRA is enabled"),
         ("deepseek", {"change": ["expand_short_prompts"]}, "expanded attention is quicker (long prompts only)"),
+        ("deepseek", {"change": ["fuse_few_tokens"]}, "its products are quicker (steps of over 8 tokens only)"),
     ],
 )
 def test_sglangs_own_layer_is_kept_and_the_reason_logged_once(models, model, options, reason):
@@ -167,6 +169,8 @@ def test_start_up_asks_for_every_kernel_that_requests_launch(models, model, opti
             "a tree of drafts needs a custom mask",
         ),
         ("llama", "--cuda-graph-backend-prefill full", "must be breakable or disabled"),
+        ("deepseek", "--tp-size 2 --dcp-size 2", "no context parallelism"),
+        ("llama", "--enable-page-major-kv-layout", "--enable-page-major-kv-layout is set"),
     ],
 )
 def test_what_the_back_end_cannot_do_is_refused_from_the_arguments(models, model, flags, reason):
@@ -186,6 +190,7 @@ def test_a_layer_that_the_kernels_cannot_serve_is_refused_at_start_up(models):
         ("deepseek", ["frequencies_reversed"], BF16),
         ("deepseek", ["halves_in_the_cache"], BF16),
         ("deepseek", ["scale_without_yarn"], BF16),
+        ("deepseek", ["tables_outside_the_graph"], BF16),
         ("deepseek", ["slots_one_late"], BF16),
         ("deepseek_fp8", ["scales_of_other_blocks"], E4M3),
         ("granite_swa", ["window_one_short"], BF16),
@@ -195,6 +200,7 @@ def test_a_layer_that_the_kernels_cannot_serve_is_refused_at_start_up(models):
     ],
 )
 def test_a_fault_fails_by_a_wide_margin(models, model, change, bound):
-    worst = errors(models[model], serve(models[model], change=change).answers).max()
+    served = serve(models[model], change=change, in_graph="tables_outside_the_graph" in change)
+    worst = errors(models[model], served.answers).max()
     print(f"largest error {worst:.3f}")
     assert worst > 4 * bound
