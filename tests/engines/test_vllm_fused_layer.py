@@ -37,10 +37,10 @@ def assert_every_layer_fused(rank):
     assert not rank["compiled_late"]
 
 
-class TestBf16UnderTorchCompileAndGraphs:
+class TestBf16UnderInductorAndGraphs:
     @pytest.fixture(scope="class")
     def vllm(self, engine, deepseek):
-        return start(engine, deepseek, graphs="FULL_AND_PIECEWISE")
+        return start(engine, deepseek, graphs="FULL_AND_PIECEWISE", compiler="inductor")
 
     def test_the_compiled_kernels_match_transformers(self, vllm, deepseek):
         run = vllm.generate(*ROUNDS, tokens=3, on="ptxcheck")

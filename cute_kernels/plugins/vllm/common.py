@@ -1,5 +1,6 @@
 """What the back ends share."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from vllm.v1.attention.backend import (
     MultipleOf,
 )
 
-from cute_kernels.formats import PLAIN_FORMAT
+from cute_kernels.formats import LATENT, PLAIN_FORMAT, ROPE
 from cute_kernels.ops.mla.append import append_mla
 from cute_kernels.ops.mla.cache import MlaCache
 from cute_kernels.plugins.fused import Requests
@@ -28,6 +29,9 @@ MLA_FORMATS = {
     "fp8_ds_mla": "fp8_ds_mla",
 }
 
+# vLLM's MLA layer gives the two parts, and some models' own layers join them.
+Queries = torch.Tensor | tuple[torch.Tensor, ...]
+
 
 def has_kernels(capability: DeviceCapability | None) -> bool:
     return capability is not None and (capability.major, capability.minor) in ARCHITECTURES
@@ -41,6 +45,19 @@ class Backend(AttentionBackend):
     @staticmethod
     def get_supported_kernel_block_sizes(kv_cache_spec: object = None) -> list[MultipleOf]:
         return [MultipleOf(16)]
+
+
+@dataclass(frozen=True, eq=False)
+class MadeUpBatch:
+    """What an implementation's `rehearse` makes its calls with, so that their kernels compile."""
+
+    requests: Requests
+    slots: torch.Tensor
+    dtype: torch.dtype
+
+    def rows(self, *shape: int) -> torch.Tensor:
+        """Returns activations [tokens, *shape]."""
+        return self.slots.new_empty((len(self.slots), *shape), dtype=self.dtype)
 
 
 class CompilingBuilder(AttentionMetadataBuilder):
@@ -62,14 +79,14 @@ class CompilingBuilder(AttentionMetadataBuilder):
             cu_seqlens_q=batch.query_start_loc[:2],
             max_seqlen_q=1,
         )
-        slots = batch.slot_mapping[:1]
+        made_up = MadeUpBatch(requests, batch.slot_mapping[:1], self.vllm_config.model_config.dtype)
         layers = self.vllm_config.compilation_config.static_forward_context
 
         def step() -> None:
             for name in names:
-                layers[name].impl.rehearse(layers[name], requests, slots)
+                layers[name].impl.rehearse(layers[name], made_up)
 
-        compile_kernels(slots.device, step)
+        compile_kernels(made_up.slots.device, step)
         self._has_compiled = True
 
 
@@ -90,13 +107,10 @@ class MlaPool:
     def cache_of(self, pool: torch.Tensor, scale: torch.Tensor) -> MlaCache:
         known_scale, cache = self._caches.get(pool, (None, None))
         if known_scale is not scale:
-            cache = self.wrap(pool.detach(), scale)
+            format = MLA_FORMATS[self.kv_cache_dtype]
+            cache = MlaCache.wrap(pool.detach(), format, scale if format == "fp8" else None)
             self._caches[pool] = scale, cache
         return cache
-
-    def wrap(self, pool: torch.Tensor, scale: torch.Tensor) -> MlaCache:
-        format = MLA_FORMATS[self.kv_cache_dtype]
-        return MlaCache.wrap(pool, format, scale if format == "fp8" else None)
 
     def do_kv_cache_update(
         self,
@@ -114,13 +128,11 @@ class MlaPool:
         tokens = len(slots)
         append_mla(kv_c_normed[:tokens], k_pe[:tokens], slots, self.cache_of(kv_cache, k_scale))
 
-    def rehearse_append(self, layer: Any, slots: torch.Tensor) -> None:
-        row = slots.new_empty((len(slots), layer.head_size), dtype=layer.act_dtype)
-        latent, rope = row.split(layer.kv_lora_rank, -1)
-        append_mla(latent, rope, slots, self.cache_of(layer.kv_cache, layer._k_scale))
+    def rehearse_append(self, layer: Any, batch: MadeUpBatch) -> None:
+        cache = self.cache_of(layer.kv_cache, layer._k_scale)
+        append_mla(batch.rows(LATENT), batch.rows(ROPE), batch.slots, cache)
 
 
-def made_up_queries(layer: Any, tokens: int) -> tuple[torch.Tensor, ...]:
-    """Returns an MLA layer's q_nope and q_rope, for a rehearsal."""
-    shape = (tokens, layer.num_heads, layer.head_size)
-    return layer.kv_cache.new_empty(shape, dtype=layer.act_dtype).split(layer.kv_lora_rank, -1)
+def query_parts(q: Queries) -> tuple[torch.Tensor, ...]:
+    """Returns q_nope and q_rope."""
+    return q.split((LATENT, ROPE), -1) if isinstance(q, torch.Tensor) else q

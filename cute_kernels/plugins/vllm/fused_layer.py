@@ -25,7 +25,7 @@ from vllm.utils.torch_utils import (
 )
 
 from cute_kernels.plugins.fused import FusedMla, Requests
-from cute_kernels.plugins.vllm.common import MlaPool
+from cute_kernels.plugins.vllm.common import MadeUpBatch, MlaPool
 from cute_kernels.plugins.vllm.layer_weights import LayerWeights, Unfit, check_layer
 from cute_kernels.plugins.vllm.options import Options
 
@@ -141,14 +141,13 @@ class FusedLayer(VllmLayer):
         values = super().forward(positions, x, skip_o_proj=True)
         output.copy_(self.o_proj.quant_method.apply(self.o_proj, values, bias=None))
 
-    def rehearse(self, requests: Requests, slots: torch.Tensor) -> None:
+    def rehearse(self, batch: MadeUpBatch) -> None:
         if self.fused is None:
             return
-        w = self.fused.prolog
-        x = w.absorb.new_empty((len(slots), w.hidden))
-        output = x.new_empty((len(slots), self.o_proj.output_size))
-        positions = x.new_empty(len(slots), dtype=torch.int64)
-        self.run_fused(positions, x, slots, requests, output)
+        x = batch.rows(self.fused.prolog.hidden)
+        positions = x.new_empty(len(x), dtype=torch.int64)
+        output = batch.rows(self.o_proj.output_size)
+        self.run_fused(positions, x, batch.slots, batch.requests, output)
 
 
 def _say_unfit(reason: str) -> None:

@@ -16,7 +16,7 @@ from cute_kernels.ops.gqa.append import append_kv
 from cute_kernels.ops.gqa.attention import attention
 from cute_kernels.plugins.fused import Requests
 from cute_kernels.plugins.vllm import GQA
-from cute_kernels.plugins.vllm.common import PLAIN_CACHES, Backend, CompilingBuilder
+from cute_kernels.plugins.vllm.common import PLAIN_CACHES, Backend, CompilingBuilder, MadeUpBatch
 
 # What a pool of bytes holds, by vLLM's `kv_cache_dtype`.
 _QUANTISED_CACHES = {
@@ -125,8 +125,9 @@ class GqaImpl(AttentionImpl):
         self.scale = float(scale)
         self.num_kv_heads = num_kv_heads
         self.kv_cache_dtype = kv_cache_dtype
-        self.window = sliding_window
-        self.softcap = logits_soft_cap or None
+        # Some models read these three, in the form that vLLM's own back ends give them.
+        self.sliding_window = (-1, -1) if sliding_window is None else (sliding_window - 1, 0)
+        self.logits_soft_cap = logits_soft_cap or 0
         self.sinks = sinks
         self._views = WeakIdKeyDictionary()  # weak, as vLLM replaces its pools after profiling
 
@@ -171,16 +172,15 @@ class GqaImpl(AttentionImpl):
         self._attend(layer, query, kv_cache, requests, output)
         return output
 
-    def rehearse(self, layer: Any, requests: Requests, slots: torch.Tensor) -> None:
-        def rows(heads: int, width: int) -> torch.Tensor:
-            return slots.new_empty((len(slots), heads, width), dtype=layer.dtype)
-
-        key = rows(self.num_kv_heads, self.head_size)
-        value = rows(self.num_kv_heads, layer.head_size_v)
-        self.do_kv_cache_update(layer, key, value, layer.kv_cache, slots)
-        query = rows(self.num_heads, self.head_size)
-        output = rows(self.num_heads, layer.head_size_v)
-        self._attend(layer, query, layer.kv_cache, requests, output)
+    def rehearse(self, layer: Any, batch: MadeUpBatch) -> None:
+        pool = layer.kv_cache
+        value_width = pool.shape[-1] - self.head_size
+        key = batch.rows(self.num_kv_heads, self.head_size)
+        value = batch.rows(self.num_kv_heads, value_width)
+        self.do_kv_cache_update(layer, key, value, pool, batch.slots)
+        query = batch.rows(self.num_heads, self.head_size)
+        output = batch.rows(self.num_heads, value_width)
+        self._attend(layer, query, pool, batch.requests, output)
 
     def _attend(
         self,
@@ -196,8 +196,8 @@ class GqaImpl(AttentionImpl):
             **self._scales(layer),
             softmax_scale=self.scale,
             causal=True,
-            window=self.window,
-            softcap=self.softcap,
+            window=self.sliding_window,
+            softcap=self.logits_soft_cap or None,
             sinks=self.sinks,
             block_table=requests.block_table,
             seq_lens=requests.seq_lens,

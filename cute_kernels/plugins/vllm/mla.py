@@ -31,8 +31,10 @@ from cute_kernels.plugins.vllm.common import (
     MLA_FORMATS,
     Backend,
     CompilingBuilder,
+    MadeUpBatch,
     MlaPool,
-    made_up_queries,
+    Queries,
+    query_parts,
 )
 from cute_kernels.plugins.vllm.options import Options
 
@@ -135,21 +137,21 @@ class MlaImpl(MlaPool, MLACommonImpl):
 
     def forward_mqa(
         self,
-        q: tuple[torch.Tensor, ...],
+        q: Queries,
         kv_c_and_k_pe_cache: torch.Tensor,
         attn_metadata: MLACommonMetadata,
         layer: Any,
     ) -> tuple[torch.Tensor, None]:
         return self._attend(layer, q, attn_metadata.decode.requests), None
 
-    def rehearse(self, layer: Any, requests: Requests, slots: torch.Tensor) -> None:
-        self.rehearse_append(layer, slots)
-        self._attend(layer, made_up_queries(layer, len(slots)), requests)
+    def rehearse(self, layer: Any, batch: MadeUpBatch) -> None:
+        self.rehearse_append(layer, batch)
+        self._attend(layer, batch.rows(self.num_heads, self.head_size), batch.requests)
         if self.fused_layer is not None:
-            self.fused_layer.rehearse(requests, slots)
+            self.fused_layer.rehearse(batch)
 
-    def _attend(self, layer: Any, q: tuple[torch.Tensor, ...], requests: Requests) -> Any:
-        q_nope, q_rope = q
+    def _attend(self, layer: Any, q: Queries, requests: Requests) -> Any:
+        q_nope, q_rope = query_parts(q)
         return mla_decode(
             q_nope,
             q_rope,

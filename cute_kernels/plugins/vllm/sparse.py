@@ -17,9 +17,14 @@ from vllm.v1.attention.backends.mla.sparse_utils import align_blocks_to_rows, fl
 
 from cute_kernels.ops.mla.cache import MlaCache
 from cute_kernels.ops.mla.sparse import sparse_mla
-from cute_kernels.plugins.fused import Requests
 from cute_kernels.plugins.vllm import SPARSE_MLA, fused_layer
-from cute_kernels.plugins.vllm.common import CompilingBuilder, MlaPool, made_up_queries
+from cute_kernels.plugins.vllm.common import (
+    CompilingBuilder,
+    MadeUpBatch,
+    MlaPool,
+    Queries,
+    query_parts,
+)
 from cute_kernels.plugins.vllm.mla import MlaBackend
 
 
@@ -74,15 +79,15 @@ class SparseMlaImpl(MlaPool, SparseMLACommonImpl):
         self._rows = WeakIdKeyDictionary()
         fused_layer.watch_for_layers()  # which takes over none, and logs why
 
-    def rehearse(self, layer: Any, requests: Requests, slots: torch.Tensor) -> None:
-        self.rehearse_append(layer, slots)
-        tokens = len(slots)
-        selected = self.topk_indices_buffer[:tokens]
-        self._attend(layer, made_up_queries(layer, tokens), selected, selected.new_empty(tokens))
+    def rehearse(self, layer: Any, batch: MadeUpBatch) -> None:
+        self.rehearse_append(layer, batch)
+        q = batch.rows(self.num_heads, self.head_size)
+        selected = self.topk_indices_buffer[: len(q)]
+        self._attend(layer, q, selected, counts=selected.new_empty(len(q)))
 
     def _forward_mqa_kernel(
         self,
-        q: tuple[torch.Tensor, ...],
+        q: Queries,
         kv_cache: torch.Tensor,
         topk_indices: torch.Tensor,
         valid_counts: torch.Tensor,
@@ -93,10 +98,8 @@ class SparseMlaImpl(MlaPool, SparseMLACommonImpl):
     ) -> tuple[torch.Tensor, None]:
         return self._attend(layer, q, topk_indices, valid_counts), None
 
-    def _attend(
-        self, layer: Any, q: tuple[torch.Tensor, ...], selected: torch.Tensor, counts: torch.Tensor
-    ) -> Any:
-        q_nope, q_rope = q
+    def _attend(self, layer: Any, q: Queries, selected: torch.Tensor, counts: torch.Tensor) -> Any:
+        q_nope, q_rope = query_parts(q)
         rows = self._rows_of(layer.kv_cache, layer._k_scale)
         return sparse_mla(q_nope, q_rope, rows, selected, counts=counts, softmax_scale=self.scale)
 

@@ -87,6 +87,7 @@ def _set_up(folder):
     (distribution / "entry_points.txt").write_text(f"[vllm.platform_plugins]\ntests = {__package__}:find_platform\n")
     sys.path.append(str(folder))
     os.environ.update(SETTINGS, VLLM_CACHE_ROOT=str(folder / "cache"), VLLM_CPU_OMP_THREADS_BIND="nobind")
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"  # as `vllm serve` starts its workers
 
 

@@ -7,7 +7,7 @@ B200 = DeviceCapability(10, 0)
 
 
 class Platform(CpuPlatform):
-    simple_compile_backend = "eager"  # vLLM traces and splits the graph as ever, and Inductor's minutes are saved
+    simple_compile_backend = "eager"  # for vLLM's small compiled functions
 
     @classmethod
     def import_kernels(cls):

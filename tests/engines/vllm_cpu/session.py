@@ -47,8 +47,11 @@ def parse(arguments):
     return attention.backend.name, attention.mla_prefill_backend.name, config.additional_config
 
 
-def start(model, graphs=None, **options):
-    """`graphs` is a `cudagraph_mode`. Without one, the model is not compiled either."""
+def start(model, graphs=None, compiler="eager", **options):
+    """`graphs` is a `cudagraph_mode`. Without pieces, the model is not compiled.
+
+    With any `compiler`, vLLM traces and splits the model. "inductor" then takes half a minute more than "eager".
+    """
     global llm
     stop()
     if "attention_config" in options:  # `LLM` parses that before it loads plugins
@@ -57,6 +60,7 @@ def start(model, graphs=None, **options):
     if graphs is not None:
         compilation |= {
             "mode": "VLLM_COMPILE" if "PIECEWISE" in graphs else "NONE",
+            "backend": compiler,
             "cudagraph_mode": graphs,
             "pass_config": {"fuse_norm_quant": False, "fuse_act_quant": False},  # which exist only on GPUs
             "prefill_cudagraph_capture_token_sizes": [16, 32],

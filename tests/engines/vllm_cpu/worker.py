@@ -13,6 +13,7 @@ from unittest import mock
 
 import torch
 from vllm import logger
+from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.v1.attention.backends.mla.prefill.selector import _auto_select_mla_prefill_backend
 from vllm.v1.worker import gpu_worker
@@ -95,6 +96,7 @@ class Worker(CPUWorker):
         self.parallel_config.disable_custom_all_reduce = True
         stand_ins.install(vllm_config.additional_config.get("fp8_kernel", "cutlass"))
         CudaGraphManager.capture = graphs.capture
+        FixFunctionalizationPass.__call__ = lambda self, graph: None  # it is for the extension's operators
 
         # A process may start several engines.
         _auto_select_mla_prefill_backend.cache_clear()
