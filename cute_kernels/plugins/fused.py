@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from cute_kernels.ops.mla.cache import MlaCache
+from cute_kernels.ops.mla.layer import mla_layer
 from cute_kernels.ops.mla.output import MlaOutputWeights
 from cute_kernels.ops.mla.projected import mla_decode_output
 from cute_kernels.ops.mla.prolog import mla_prolog
@@ -20,6 +21,8 @@ MAX_ABSORBED_TOKENS = 256
 # The most tokens of a step for the fused layer. It saves a few launches, but by 2,048 tokens its
 # FP8 projections are modelled at twice the tensor cores' time, which an engine's come close to.
 MAX_FUSED_TOKENS = 1024
+# Engines leave rotated pairs side by side, and their own layer shares the cache.
+_ROPE_ORDER = "pairs"
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,17 +54,32 @@ class FusedMla:
         out: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """Add x's tokens to the cache, and return their output. A slot of -1 writes nothing."""
-        q_nope, q_rope, _ = self.project(x, positions, slots, cache)
-        return self.attend(q_nope, q_rope, cache, requests, out)
+        cos, sin = self.cos_sin.chunk(2, -1)
+        return mla_layer(
+            x,
+            self.prolog,
+            cos,
+            sin,
+            slots,
+            cache,
+            requests.block_table,
+            requests.seq_lens,
+            self.output,
+            softmax_scale=self.softmax_scale,
+            positions=positions,
+            rope_order=_ROPE_ORDER,
+            cu_seqlens_q=requests.cu_seqlens_q,
+            max_seqlen_q=requests.max_seqlen_q,
+            out=out,
+        )
 
     def project(
         self, x: torch.Tensor, positions: torch.Tensor, slots: torch.Tensor, cache: MlaCache
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """Write the cache. Returns q_nope, q_rope, and the low-rank query that an indexer takes."""
         cos, sin = self.cos_sin.chunk(2, -1)
-        # Engines leave rotated pairs side by side, and their own layer shares this cache.
         return mla_prolog(
-            x, self.prolog, cos, sin, slots, cache, positions=positions, rope_order="pairs"
+            x, self.prolog, cos, sin, slots, cache, positions=positions, rope_order=_ROPE_ORDER
         )
 
     def attend(
@@ -70,8 +88,8 @@ class FusedMla:
         q_rope: torch.Tensor,
         cache: MlaCache,
         requests: Requests,
-        out: torch.Tensor | None = None,
     ) -> torch.Tensor:
+        """After `project`, for an engine that runs a layer in two halves."""
         return mla_decode_output(
             q_nope,
             q_rope,
@@ -82,5 +100,4 @@ class FusedMla:
             softmax_scale=self.softmax_scale,
             cu_seqlens_q=requests.cu_seqlens_q,
             max_seqlen_q=requests.max_seqlen_q,
-            out=out,
         )

@@ -205,26 +205,25 @@ class Worker(CPUWorker):
         return [each.self_attn.mla_attn for each in self.get_model().model.layers]
 
 
-def _spoiling(name, spoil):
-    """Returns a context in which the fused layer gives the operator `name` spoiled arguments."""
-    operator = getattr(fused, name)
-    return mock.patch.object(fused, name, lambda *args, **kwargs: spoil(operator, *args, **kwargs))
+def _spoiling(spoil):
+    """Returns a context in which the fused layer gives its operator spoiled arguments."""
+    return mock.patch.object(fused, "mla_layer", functools.partial(spoil, fused.mla_layer))
 
 
-def _in_halves(prolog, *args, **kwargs):
-    return prolog(*args, **kwargs | {"rope_order": "halves"})
+def _in_halves(layer, *args, **kwargs):
+    return layer(*args, **kwargs | {"rope_order": "halves"})
 
 
-def _without_yarn(attend, *args, **kwargs):
-    return attend(*args, **kwargs | {"softmax_scale": 192**-0.5})
+def _without_yarn(layer, *args, **kwargs):
+    return layer(*args, **kwargs | {"softmax_scale": 192**-0.5})
 
 
-def _one_slot_on(prolog, x, w, cos, sin, slots, cache, **kwargs):
-    return prolog(x, w, cos, sin, slots.where(slots < 0, slots + 1), cache, **kwargs)
+def _one_slot_on(layer, x, w, cos, sin, slots, *args, **kwargs):
+    return layer(x, w, cos, sin, slots.where(slots < 0, slots + 1), *args, **kwargs)
 
 
 FAULTS = {
-    "rope order": functools.partial(_spoiling, "mla_prolog", _in_halves),
-    "scale": functools.partial(_spoiling, "mla_decode_output", _without_yarn),
-    "slot": functools.partial(_spoiling, "mla_prolog", _one_slot_on),
+    "rope order": functools.partial(_spoiling, _in_halves),
+    "scale": functools.partial(_spoiling, _without_yarn),
+    "slot": functools.partial(_spoiling, _one_slot_on),
 }
