@@ -51,7 +51,7 @@ def wrap_mla(
     """Copies nothing, and raises ValueError or TypeError for what the kernels cannot read in place.
 
     `down` is q_a_proj and kv_a_proj_with_mqa, joined. w_uk is [heads, nope, 512] and w_uv is
-    [heads, 512, value], both in the layout that `inputs_innermost` gives.
+    [heads, 512, value], in a layout that `wrap` takes.
     """
     prolog = MlaPrologWeights.wrap(
         down.weight.T,

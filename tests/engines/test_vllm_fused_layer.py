@@ -78,7 +78,7 @@ class TestBf16UnderInductorAndGraphs:
             "gamma_cq": "q_a_layernorm.weight",
             "gamma_ckv": "kv_a_layernorm.weight",
             "up": "q_b_proj.weight",
-            "absorb": "mla_attn.W_UK_T",
+            "absorb": "kv_b_proj.weight",
             "values": "kv_b_proj.weight",
             "output": "o_proj.weight",
         }

@@ -56,8 +56,10 @@ def wrapped_prolog(weights, scales):
     if "dequant_scale_w_dq" in scales:
         parts = [scales.pop(f"dequant_scale_{name}") for name in ("w_dq", "w_dkv_kr")]
         scales["dequant_scale_w_dq_dkv_kr"] = torch.cat(parts, -1)
-    matrices = map(as_linear, (torch.cat((w_dq, w_dkv_kr), 1), w_uq_qr, w_uk))
-    return ck.MlaPrologWeights.wrap(*matrices, *gammas, **scales)
+    matrices = map(as_linear, (torch.cat((w_dq, w_dkv_kr), 1), w_uq_qr))
+    # Where it may, w_uk lies as in kv_b_proj, with as many rows of w_uv after each head's.
+    w_uk = w_uk.repeat(1, 2, 1)[:, : w_uk.shape[1]] if w_uq_qr.itemsize > 1 else as_linear(w_uk)
+    return ck.MlaPrologWeights.wrap(*matrices, w_uk, *gammas, **scales)
 
 
 @dataclass

@@ -251,6 +251,16 @@ def test_wrapped_weights_give_the_bits_of_packed_ones(kernels, tokens, modes, sm
     assert all(map(same_bits, (*results, case.pools[0]), expected))
 
 
+@pytest.mark.full
+@pytest.mark.also_on("sm_90a")
+@pytest.mark.parametrize("tokens, sms, sizes", [(3, 16, {"nope": 192}), (70, 2, {"dtype": FP16})], ids=str)
+def test_w_uk_is_read_as_it_lies_in_a_checkpoint(kernels, tokens, sms, sizes):
+    case = Prolog.random((tokens,), rank=256, **sizes).replace(wraps=True)
+    with kernels(sms=sms):
+        results = case.run()
+    case.check(*results)
+
+
 def test_token_with_a_slot_outside_the_pool_writes_nothing_and_gets_its_query(kernels):
     case = Prolog.random((6,)).replace(slots=indices([-1, 31, 2**32 + 1, 32, 0, -(2**32) - 1], torch.int64))
     with kernels(sms=2):

@@ -85,7 +85,7 @@ def shifted(vector):
 @pytest.mark.parametrize(
     ("mode", "name", "spoil", "error", "message"),
     [
-        (None, "w_uk", torch.Tensor.contiguous, ValueError, r"w_uk has strides.*w_uk\.mT\.contiguous\(\)\.mT"),
+        ("int8", "w_uk", torch.Tensor.contiguous, ValueError, r"w_uk has strides.*w_uk\.mT\.contiguous\(\)\.mT"),
         (None, "w_uq_qr", torch.Tensor.contiguous, ValueError, "w_uq_qr has strides"),
         (None, "w_uq_qr", lambda w: as_linear(torch.cat((w, w[:1])))[:-1], ValueError, "w_uq_qr.*multiples of 8"),
         (None, "w_dq_dkv_kr", lambda w: w[:, :576], ValueError, r"it must be \[hidden, rank \+ 576\]"),

@@ -97,7 +97,7 @@ CASES = [
     *[(F16, 1, 128, "TMEM", b) for b in ("K128", "MN32", "MN64", "MN128")],
     *[(BF16, 1, 128, a, "K128") for a in SHARED],
     *[(dtype, 1, m, "K128", "K128") for dtype in (F16, E4M3, torch.int8) for m in (64, 128)],
-    (torch.int8, 1, 128, "MN128", "K128"),
+    *[(dtype, 1, 128, "MN128", "K128") for dtype in (F16, torch.int8)],
     (BF16, 1, 64, "K128", "K128"),
     (BF16, 1, 64, "TMEM", "MN128"),
     *[(E4M3, 1, 128, "TMEM", b) for b in ("K64", "K128", "MN0", "MN32", "MN128")],

@@ -106,7 +106,8 @@ class MlaPrologWeights(PrologWeights, PackedWeights):
     ) -> Self:
         """As `pack`, but nothing is copied.
 
-        A matrix's input channels must be innermost, as in `linear.weight.T`.
+        A matrix's input channels must be innermost, as in `linear.weight.T`. Beside a 16-bit
+        w_uq_qr, w_uk may also have its 512 channels innermost, as a slice of kv_b_proj has them.
         w_dq_dkv_kr [hidden, rank + 576] is w_dq and w_dkv_kr side by side, as engines hold them.
         """
         check_tensor("w_uk", w_uk, FLOATS, ("heads", "nope", LATENT))
@@ -133,8 +134,9 @@ class MlaPrologWeights(PrologWeights, PackedWeights):
                 f"w_dq_dkv_kr has block scales and a rank of {rank}; "
                 f"it must be a multiple of {BLOCK}"
             )
+        lies_as_loaded = w_uk.stride(2) == 1 and w_uq_qr.dtype is w_uk.dtype
         return cls(
-            absorb=wrapped("w_uk", w_uk),
+            absorb=wrapped("w_uk.mT", w_uk.mT).mT if lies_as_loaded else wrapped("w_uk", w_uk),
             down=wrapped("w_dq_dkv_kr", w_dq_dkv_kr),
             up=wrapped("w_uq_qr", w_uq_qr).unflatten(0, (len(w_uk), -1)),
             down_scale=down_scale,

@@ -105,16 +105,17 @@ class LayerWeights:
         return fused
 
     def _by_head(self, name: str) -> torch.Tensor:
-        """Returns one of vLLM's halves of kv_b_proj [heads, in, out], with its inputs innermost.
+        """Returns one of vLLM's halves of kv_b_proj [heads, in, out].
 
-        For a 16-bit kv_b_proj both are views of it, and W_UK_T lies the other way. Otherwise they
-        are views of a dequantised matrix. vLLM's own products take any strides, so it is given our
-        copies, and that matrix is freed.
+        For a 16-bit kv_b_proj both are views of it, which the kernels read as they lie. Otherwise
+        they are views of a dequantised matrix. vLLM's own products take any strides, so it is given
+        copies with their inputs innermost, and that matrix is freed.
         """
         parameter = getattr(self._layer.mla_attn, name)
         source = self._layer.kv_b_proj.weight
         is_view = parameter.untyped_storage().data_ptr() == source.untyped_storage().data_ptr()
-        if is_view and parameter.stride(-2) == 1:
+        # Beside an 8-bit q_b_proj, the kernels take W_UK_T only with its inputs innermost.
+        if is_view and (parameter.stride(-2) == 1 or self._layer.q_b_proj.weight.itemsize == 2):
             return parameter.detach()
         relaid = parameter.mT.clone(memory_format=torch.contiguous_format).mT
         if name in self._relaid:

@@ -83,6 +83,9 @@ class GemmConfig(ABC):
     constant_weights: bool = True  # whether they may be loaded while the previous kernel runs
     factors: bool = True  # whether 8-bit activations have a scale for each token
     chain_depth: int = 0  # the rows of a result that is the next product's activations
+    # Whether that product's weights have their features innermost. A stage is then two square
+    # tiles of [depth, feature]. Only beside 16-bit weights, since no converter transposes.
+    transposed_chain: bool = False
     scratch_bytes: int = 0  # of shared memory, for the operator's own use
     pair: bool = False  # whether two CTAs share each MMA, so that each loads half of both operands
 
@@ -92,6 +95,7 @@ class GemmConfig(ABC):
         assert self.input is not Input.QUANTISED or self.tokens == FEW_TOKENS
         assert not self.dequantised or (self.block_scales and self.input is Input.LOADED)
         assert self.chain_depth % CHAIN_SLAB == 0
+        assert not self.transposed_chain or self.weights is self.dtype
         assert self.scratch_bytes % 16 == 0
         assert self.weight_stages >= 2
 

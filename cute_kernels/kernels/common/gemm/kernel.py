@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from cute_kernels.kernels.common.gemm.block_scales import BlockScales
-from cute_kernels.kernels.common.gemm.config import SLAB, GemmConfig, Input
+from cute_kernels.kernels.common.gemm.config import CHAIN_SLAB, ROWS, SLAB, GemmConfig, Input
 from cute_kernels.kernels.common.gemm.cta import GemmCta
 from cute_kernels.kernels.common.gemm.parts import Operator
 from cute_kernels.pipelines.tma import TmaMap
@@ -18,6 +18,12 @@ def weight_map(weights: Operand, rows: Size, transposed: bool = False) -> Tensor
     """A tensor map whose box is one slab of a tile of `rows` rows."""
     channels = SLAB // weights.dtype.itemsize
     box = (1, channels, rows) if transposed else (1, rows, channels)
+    return TensorMap.of(weights, box, SLAB, constant=True)
+
+
+def transposed_chain_map(weights: Operand) -> TensorMap:
+    """The same for a `transposed_chain`. Its weights are [head, run of 64 features, depth, 64]."""
+    box = (1, ROWS // CHAIN_SLAB, CHAIN_SLAB, CHAIN_SLAB)
     return TensorMap.of(weights, box, SLAB, constant=True)
 
 

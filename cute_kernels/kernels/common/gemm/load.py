@@ -10,7 +10,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Int32, if_generate, select_
 
-from cute_kernels.kernels.common.gemm.config import SLAB, Input
+from cute_kernels.kernels.common.gemm.config import CHAIN_SLAB, SLAB, Input
 from cute_kernels.kernels.common.gemm.cta import CtaWork, GemmCta, WeightTile
 from cute_kernels.pipelines import pdl
 from cute_kernels.pipelines.integers import divide
@@ -171,6 +171,8 @@ def _prefetch_activations(cta: GemmCta) -> None:
 
 def _weight_corner(cta: GemmCta, work: CtaWork, tile: WeightTile, slab: Int32) -> tuple[Int32, ...]:
     channel = slab * work.slab_channels
+    if cta.config.transposed_chain and work.product.chained:
+        return tile.product.head, divide(tile.first_row, CHAIN_SLAB)[0], channel, Int32(0)
     if cta.config.transposed:
         return tile.product.head, channel, tile.first_row
     return tile.product.head, tile.first_row, channel

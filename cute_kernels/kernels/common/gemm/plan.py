@@ -84,6 +84,7 @@ def plan(
     takes_codes: bool = False,
     normalises: bool = False,
     chain_depth: int = 0,
+    transposed_chain: bool = False,
 ) -> GemmPlan:
     """Plan the product of an [outer, inner] grid of tokens with weights [head, feature, depth].
 
@@ -100,6 +101,7 @@ def plan(
         input=Input.QUANTISED if quantises or normalises else Input.LOADED,
         block_scales=scales is not None and scales.ndim == 2,
         chain_depth=chain_depth,
+        transposed_chain=transposed_chain,
     )
     return gemm.plan(target, grid, few, weights.shape)
 

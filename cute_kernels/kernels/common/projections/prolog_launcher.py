@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from cute_kernels.kernels.calls import PrologCall
-from cute_kernels.kernels.common.gemm.config import Input
+from cute_kernels.kernels.common.gemm.config import CHAIN_SLAB, Input
 from cute_kernels.kernels.common.gemm.inputs import Activations
 from cute_kernels.kernels.common.gemm.norm import Norm
 from cute_kernels.kernels.common.gemm.plan import (
@@ -76,6 +76,7 @@ def _prepare(
         w.up,
         w.up_scale,
         chain_depth=w.absorb.shape[2],
+        transposed_chain=w.absorb.stride(2) != 1,
         normalises=w.up.dtype is torch.float16,
     )
     between = _allocate(executor, call, down, up)
@@ -178,7 +179,7 @@ def _prepare_up(
         schedule=up.schedule,
         w_nope=as_bytes(w.up)[:, :nope_dim],
         w_rope=as_bytes(w.up)[:, nope_dim:],
-        w_uk=w.absorb,
+        w_uk=w.absorb.unflatten(1, (-1, CHAIN_SLAB)).mT if up.config.transposed_chain else w.absorb,
         scales=weight_scales(w.up_scale, w.scale_rows),
         query=query,
         gamma_ckv=w.gamma_ckv,

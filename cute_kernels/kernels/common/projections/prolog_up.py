@@ -22,7 +22,7 @@ from cute_kernels.kernels.common.cache_writer import ChannelRun
 from cute_kernels.kernels.common.gemm.block_scales import BlockScales
 from cute_kernels.kernels.common.gemm.config import ROWS, GemmConfig
 from cute_kernels.kernels.common.gemm.inputs import Activations
-from cute_kernels.kernels.common.gemm.kernel import Projection, weight_map
+from cute_kernels.kernels.common.gemm.kernel import Projection, transposed_chain_map, weight_map
 from cute_kernels.kernels.common.gemm.norm import Norm
 from cute_kernels.kernels.common.gemm.parts import FeatureRow, Operator, Product, TokenRow
 from cute_kernels.kernels.common.gemm.schedule import Item, Schedule
@@ -48,10 +48,12 @@ _CQ_LOADS = 12
 @dataclass(frozen=True)
 class PrologUp(Projection):
     def tensor_maps(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        w_uk = arguments["w_uk"]
+        is_transposed = self.config.transposed_chain
         return {
             "w_nope": weight_map(arguments["w_nope"], _nope_tile_rows(self.config)),
             "w_rope": weight_map(arguments["w_rope"], ROPE),
-            "w_uk": weight_map(arguments["w_uk"], ROWS),
+            "w_uk": transposed_chain_map(w_uk) if is_transposed else weight_map(w_uk, ROWS),
             "query": arguments["query"].mapped(self.config, arguments["schedule"]),
         }
 
@@ -71,7 +73,7 @@ class _UpOperator(Operator):
     schedule: Schedule
     w_nope: TmaMap  # [head, nope, rank]
     w_rope: TmaMap  # [head, 64, rank]
-    w_uk: TmaMap  # [head, 512, nope]
+    w_uk: TmaMap  # [head, 512, nope], or as `transposed_chain_map` takes it
     scales: GlobalTensor | BlockScales | None  # of an 8-bit w_uq_qr: nope + 64 rows a head
     query: Activations  # the front of `compressed`, its codes, or `cq`
     compressed: GlobalTensor  # [token, rank + 576], from the down projection

@@ -37,7 +37,7 @@ _OPERAND_BITS = 16  # of a value of V in TMEM
 @cute.jit
 def convert_keys(cta: Constexpr[Cta], item: Constexpr[Item]) -> None:
     if cutlass.const_expr(cta.config.chunked.hi_lo_parts):
-        rewrite_query(cta)
+        rewrite_query(cta, item)
     for _ in cutlass.range(item.start, item.end, TILE_KEYS, unroll=1):
         _convert_key_tile(cta)
 

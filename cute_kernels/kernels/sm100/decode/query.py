@@ -4,14 +4,16 @@ common/decode/factors.py says which and why. The key converter does this once an
 load of Q and its first product.
 """
 
-from cutlass import BFloat16, Float32, Vector
+from cutlass import BFloat16, Float32, Int32, Vector
 
 from cute_kernels.kernels.common.converter import SwizzledTile
 from cute_kernels.kernels.common.factor import largest_scale
+from cute_kernels.kernels.common.split_kv import Item
 from cute_kernels.kernels.sm100.decode.cta import Cta
 from cute_kernels.pipelines import pdl
 from cute_kernels.pipelines.convert import pack_in_two
 from cute_kernels.pipelines.integers import divide
+from cute_kernels.pipelines.loops import after
 from cute_kernels.pipelines.memory import element_type, load_shared, store_shared, vector
 from cute_kernels.pipelines.quantise import divided
 from cute_kernels.pipelines.roles import GROUP_THREADS, thread_in_group
@@ -22,34 +24,38 @@ from cute_kernels.pipelines.sm100 import mma
 _THREAD_CHANNELS = 4
 
 
-def rewrite_query(cta: Cta) -> None:
+def rewrite_query(cta: Cta, item: Item) -> None:
     """Multiply Q by its channels' ratios. The high term replaces it, and the low term follows."""
     pdl.wait_for_inputs()
+    # Or the addresses that follow from it would hold registers through all the items.
+    thread = after(item.head, thread_in_group())
     # These loads overlap the wait for Q.
-    ratios = {name: _own_ratios(cta, name) for name in cta.config.chunked.hi_lo_parts}
+    ratios = {name: _own_ratios(cta, thread, name) for name in cta.config.chunked.hi_lo_parts}
     with cta.query.to_pass.wait() as stage:
         query = SwizzledTile(stage.address, mma.SWIZZLE, next_tile_bytes=cta.config.query_box_bytes)
         for part_name, own_ratios in ratios.items():
-            _rewrite_part(cta, query, part_name, own_ratios)
+            _rewrite_part(cta, thread, query, part_name, own_ratios)
 
 
-def _own_ratios(cta: Cta, part_name: str) -> Vector:
+def _own_ratios(cta: Cta, thread: Int32, part_name: str) -> Vector:
     """Return the scale of each of this thread's channels, over the part's largest."""
     scales = cta.params.channel_scales.get(part_name)
     if scales is None:
         return vector([Float32(1)] * _THREAD_CHANNELS)
     channels = cta.config.chunked.channels_of(part_name)  # a power of two
-    first = (thread_in_group() * _THREAD_CHANNELS) & (channels - 1)
+    first = (thread * _THREAD_CHANNELS) & (channels - 1)
     largest = largest_scale(scales, channels)
     return vector([divided(scales.load((first + i,)), largest) for i in range(_THREAD_CHANNELS)])
 
 
-def _rewrite_part(cta: Cta, query: SwizzledTile, part_name: str, ratios: Vector) -> None:
+def _rewrite_part(
+    cta: Cta, thread: Int32, query: SwizzledTile, part_name: str, ratios: Vector
+) -> None:
     config = cta.config
     part_start = config.chunked.start_of(part_name)
     channels = config.chunked.channels_of(part_name)
     rows_per_pass = GROUP_THREADS * _THREAD_CHANNELS // channels
-    own_row, own_channel = divide(thread_in_group() * _THREAD_CHANNELS, channels)
+    own_row, own_channel = divide(thread * _THREAD_CHANNELS, channels)
     for first_row in range(0, config.rows, rows_per_pass):
         address = query.at(own_row + first_row, config.dtype.itemsize * (part_start + own_channel))
         q = load_shared(address, element_type(config.dtype), _THREAD_CHANNELS).to(Float32)

@@ -6,7 +6,7 @@ from typing import Any
 
 from cutlass import Boolean, Int32, if_generate
 
-from cute_kernels.kernels.common.gemm.config import PAIR, ROWS, SHORT_TOKENS, SLAB
+from cute_kernels.kernels.common.gemm.config import CHAIN_SLAB, PAIR, ROWS, SHORT_TOKENS, SLAB
 from cute_kernels.kernels.common.gemm.cta import CtaWork
 from cute_kernels.kernels.common.gemm.parts import Product
 from cute_kernels.kernels.sm100.gemm.config import WIDENED_HALVES
@@ -74,6 +74,8 @@ def _issue(
     tokens = mma.KMajor(tokens_at)
     # An NMajor tile's width counts 16-bit elements, whatever its type.
     weights = mma.NMajor(weights_at, SLAB // 2) if config.transposed else mma.KMajor(weights_at)
+    if config.transposed_chain and product.chained:
+        weights = mma.NMajor(weights_at, CHAIN_SLAB, tiles=ROWS // CHAIN_SLAB)
     dtype = mma.input_type(work.weight_type)
     multiply = partial(
         mma.multiply, accumulator, dtype=dtype, accumulate=accumulate, pair=config.pair

@@ -9,10 +9,11 @@ import cutlass.cute as cute
 import torch
 from cutlass import Int32, select_
 
-from cute_kernels.kernels.common.gemm.config import SLAB
+from cute_kernels.kernels.common.gemm.config import CHAIN_SLAB, SLAB
 from cute_kernels.pipelines import fragments
 from cute_kernels.pipelines.architectures import Feature, has
 from cute_kernels.pipelines.fragments import M, Words
+from cute_kernels.pipelines.integers import divide
 from cute_kernels.pipelines.memory import swizzled
 
 _WARP_ROWS = 2 * M
@@ -45,6 +46,17 @@ def load_weight_halves(slab: Int32, warp: Int32, byte: int, transposed: bool) ->
     if transposed:
         return [_load_transposed(slab, row, byte) for row in first_rows]
     return [fragments.load_a(partial(swizzled, slab, width=SLAB), row, byte) for row in first_rows]
+
+
+def load_transposed_16_bit_halves(slab: Int32, warp: Int32, byte: int) -> list[Words]:
+    """The same from the two square tiles of a `transposed_chain`."""
+    lane = cute.arch.lane_idx()
+    tile, first_feature = divide(warp * _WARP_ROWS, CHAIN_SLAB)
+    # Matrices 0 and 1 are both runs of eight features at the first eight depths.
+    depth = byte // 2 + (lane & 7) + (lane >> 4 << 3)
+    features = [first_feature + offset + (lane & 8) for offset in (0, M)]
+    rows = [swizzled(slab + tile * CHAIN_SLAB * SLAB, depth, 2 * each, SLAB) for each in features]
+    return [fragments.load(row, transposed=True) for row in rows]
 
 
 def _load_transposed(slab: Int32, feature: Int32, depth: int) -> Words:

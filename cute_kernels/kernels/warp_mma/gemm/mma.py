@@ -15,6 +15,7 @@ from cute_kernels.kernels.common.gemm.epilogue import ResultRow
 from cute_kernels.kernels.warp_mma.gemm.dequant import (
     as_mma_operands,
     holder_of_row,
+    load_transposed_16_bit_halves,
     load_weight_halves,
     mma_type,
 )
@@ -172,7 +173,10 @@ def _multiply_slab(
 
     token_tile = partial(swizzled, tokens, width=SLAB)
     for byte in range(0, SLAB, STEP_BYTES):
-        upper, lower = load_weight_halves(weights, warp, byte, config.transposed)
+        if config.transposed_chain and work.product.chained:
+            upper, lower = load_transposed_16_bit_halves(weights, warp, byte)
+        else:
+            upper, lower = load_weight_halves(weights, warp, byte, config.transposed)
         upper_a = as_mma_operands(upper, stored)
         lower_a = as_mma_operands(lower, stored)
         added: list[_Sums] = []
