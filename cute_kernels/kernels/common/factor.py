@@ -7,7 +7,7 @@ from functools import reduce
 
 import cutlass.cute as cute
 import torch
-from cutlass import Float32
+from cutlass import Float32, Int32
 from cutlass.cute.arch import WARP_SIZE
 
 from cute_kernels.kernels.common.optional import OptionalTensor
@@ -42,9 +42,9 @@ class Factor:
         return product
 
 
-def largest_scale(scales: GlobalTensor, channels: int) -> Float32:
+def largest_scale(scales: GlobalTensor, channels: int, lane: Int32 | None = None) -> Float32:
     """The largest magnitude among scales by channel. A whole warp calls this."""
-    lane = cute.arch.lane_idx()
+    lane = cute.arch.lane_idx() if lane is None else lane
     own = [scales.load((first + lane,)) for first in range(0, channels, WARP_SIZE)]
     magnitudes = (cute.arch.fmax(scale, -scale) for scale in own)
     return warp_max(reduce(cute.arch.fmax, magnitudes))

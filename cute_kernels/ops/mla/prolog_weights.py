@@ -151,11 +151,11 @@ class MlaPrologWeights(PrologWeights, PackedWeights):
 
 
 def unpacked(w: MlaPrologWeights) -> dict[str, Any]:
-    """Returns views of the weights as `pack` and the reference take them, by keyword."""
+    """Returns the weights as `pack` and the reference take them, by keyword."""
     return {
         "w_dq": w.down[: w.rank].T,
         "w_uq_qr": w.up.flatten(0, 1).T,
-        "w_uk": w.absorb.mT,
+        "w_uk": w.absorb.contiguous().mT,  # so that the reference adds in one order
         "w_dkv_kr": w.down[w.rank :].T,
         "gamma_cq": w.gamma_cq,
         "gamma_ckv": w.gamma_ckv,

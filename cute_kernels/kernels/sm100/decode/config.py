@@ -158,7 +158,9 @@ class Sm100DecodeConfig(DecodeConfig):
             return DecodeRegisters(
                 softmax=160, key_converter=88, value_converter=104, single_warps=160
             )
-        return DecodeRegisters(softmax=152, key_converter=96, value_converter=112, single_warps=152)
+        return DecodeRegisters(
+            softmax=152, key_converter=104, value_converter=104, single_warps=152
+        )
 
     @property
     def scale_batch(self) -> int:

@@ -5,6 +5,7 @@ load of Q and its first product.
 """
 
 from cutlass import BFloat16, Float32, Int32, Vector
+from cutlass.cute.arch import WARP_SIZE
 
 from cute_kernels.kernels.common.converter import SwizzledTile
 from cute_kernels.kernels.common.factor import largest_scale
@@ -44,7 +45,7 @@ def _own_ratios(cta: Cta, thread: Int32, part_name: str) -> Vector:
         return vector([Float32(1)] * _THREAD_CHANNELS)
     channels = cta.config.chunked.channels_of(part_name)  # a power of two
     first = (thread * _THREAD_CHANNELS) & (channels - 1)
-    largest = largest_scale(scales, channels)
+    largest = largest_scale(scales, channels, lane=thread & (WARP_SIZE - 1))
     return vector([divided(scales.load((first + i,)), largest) for i in range(_THREAD_CHANNELS)])
 
 
