@@ -41,7 +41,6 @@ _MODELS_WITH_A_LIST = (
 _REFUSED_FLAGS = {
     "enable_deterministic_inference": "the plugin does not ask for batch-invariant kernels",
     "enable_unified_memory": "the plugin does not translate virtual slots",
-    "enable_page_major_kv_layout": "the plugin reads one buffer for each layer",
     "enable_prefill_cp": "the plugin has no context parallelism",
     "enable_cp_decode_attn_tp": "the plugin has no context parallelism",
     "enable_multi_layer_eagle": "the plugin drafts with one layer",

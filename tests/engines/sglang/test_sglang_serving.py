@@ -11,6 +11,10 @@ from tests.engines.sglang.runs import run
 
 PROMPTS = [random_prompt(5), random_prompt(46, seed=1)]
 KEPT = "Keeping SGLang's own MLA layer, with our attention inside: "
+DRAFTS = (
+    "--speculative-algorithm STANDALONE --speculative-draft-model-path {path} "
+    "--speculative-num-steps 3 --speculative-num-draft-tokens 4 "
+)
 
 
 def serve(checkpoint, rounds=(PROMPTS,), tokens=4, **options):
@@ -162,15 +166,10 @@ def test_start_up_asks_for_every_kernel_that_requests_launch(models, model, opti
             "--speculative-algorithm NGRAM --speculative-ngram-max-bfs-breadth 1",
             "is NGRAM, and must be one of",
         ),
-        (
-            "llama",
-            "--speculative-algorithm STANDALONE --speculative-draft-model-path {path} --speculative-num-steps 3 "
-            "--speculative-eagle-topk 2 --speculative-num-draft-tokens 4 --page-size 1",
-            "a tree of drafts needs a custom mask",
-        ),
+        ("llama", DRAFTS + "--speculative-eagle-topk 2 --page-size 1", "a tree of drafts needs a custom mask"),
         ("llama", "--cuda-graph-backend-prefill full", "must be breakable or disabled"),
         ("deepseek", "--tp-size 2 --dcp-size 2", "no context parallelism"),
-        ("llama", "--enable-page-major-kv-layout", "--enable-page-major-kv-layout is set"),
+        ("llama", DRAFTS + "--speculative-eagle-topk 1 --speculative-draft-window-size 64", "window-size is set"),
     ],
 )
 def test_what_the_back_end_cannot_do_is_refused_from_the_arguments(models, model, flags, reason):
