@@ -101,6 +101,12 @@ def _decode_and_project(lengths: list[int], tokens: int) -> object:
     return call.with_arguments(seq_lens=torch.tensor(lengths).int())()
 
 
+def _layer(heads: int, **options: Any) -> object:
+    """The first CTA starts in a long request, and the last in an empty one."""
+    call = MlaLayer(hidden=64, rank=64, heads=heads, **options).mla_layer(Inputs("cpu"), Batch(3, keys=700))
+    return call.with_arguments(seq_lens=torch.tensor([700, 130, 0]).int())()
+
+
 def _e4m3_decode(lengths: list[int]) -> object:
     """Ragged queries, after 130 requests that have none. Scores rise and fall."""
     seq_lens = torch.tensor([0] * 130 + lengths).int()
@@ -267,6 +273,10 @@ _FULL_WORKLOADS: tuple[tuple[str, int, Callable[[], object]], ...] = (
     ("prolog in blocks on a pair", 2, partial(_BLOCKS, tokens=257, hidden=528, rank=320, heads=3, dtype=torch.float16)),
     ("decode and output", 27, partial(_decode_and_project, [7000, 3, 300], 1)),
     ("decode and output of one token", 2, partial(_decode_and_project, [300], 1)),
+    ("layer", 12, partial(_layer, 2)),
+    ("32-row layer", 12, partial(_layer, 24, dtype=torch.float16)),
+    ("64-row layer", 12, partial(_layer, 40, cache="fp8")),
+    ("e4m3 layer", 12, partial(_layer, 2, cache="fp8", fp8_query=True)),
     ("twins on one SM", 1, partial(_gqa_decode, 6, [5100, *_SHORT[1:]], [2, 1, 3, 0, 4, 4, 0], dim=64, softcap=30.0)),
     ("twins in splits", 4, partial(_gqa_decode, 6, [900, 300], [1, 1], dim=64)),
     ("64-row decode on one SM", 1, partial(_decode, 40, [1200, *_SHORT[1:]], torch.bfloat16, "fp8")),

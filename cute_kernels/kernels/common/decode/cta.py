@@ -41,6 +41,7 @@ class Params:
     out: TensorArgument  # [batch, token, head, channel]
     lse: TensorArgument  # [batch, token, head]
     # Whether the lengths and the table may be read before the PDL wait. See `AttentionCall`.
+    # None, with no `next_weights`, where the kernel overlaps neither neighbour.
     follows_prolog: Int32
     next_weights: Mapping[str, Stretch]
 

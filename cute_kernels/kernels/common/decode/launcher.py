@@ -71,9 +71,9 @@ def prepare(
         call = as_twins(call)
     schedule = Schedule.plan(executor, call, _tiling(call, config), keys)
     scales = _token_scales(executor, call, config.chunked)
-    can_prefetch = config.OVERLAPS and call.is_mla
+    overlaps = config.OVERLAPS and call.is_mla
     ctas = schedule.teams * schedule.team_size
-    prefetched = next_weights.fitting(call.next_weights, ctas) if can_prefetch else ()
+    prefetched = next_weights.fitting(call.next_weights, ctas) if overlaps else ()
     attend = executor.prepare(
         kernel_class("mla_decode" if call.is_mla else "attention_decode", config),
         # These are the fields of `Params`.
@@ -88,8 +88,8 @@ def prepare(
         schedule=schedule,
         out=call.out,
         lse=call.lse,
-        follows_prolog=int(call.follows_prolog),
-        next_weights=next_weights.Stretch.all_of(executor, prefetched) if can_prefetch else {},
+        follows_prolog=int(call.follows_prolog) if overlaps else None,
+        next_weights=next_weights.Stretch.all_of(executor, prefetched) if overlaps else {},
     )
     if prefetched and len(prefetched) == len(call.next_weights):
         attend = next_weights.Prefetching(attend)

@@ -25,19 +25,20 @@ _EARLY_TILES = 2  # about what the raw rings hold
 
 def load_cache(cta: DecodeCta) -> None:
     """Find the CTA's items, publish each to the other roles, and load its tiles of K and V."""
-    is_early = Registers.holding(cta.params.follows_prolog)
+    follows_prolog = cta.params.follows_prolog
+    is_early = None if follows_prolog is None else Registers.holding(follows_prolog)
     cta.params.schedule.for_each_item(partial(_load_item, cta, is_early))
     cta.items.close()
 
 
-def _load_item(cta: DecodeCta, is_early: Registers, item: Item) -> None:
+def _load_item(cta: DecodeCta, is_early: Registers | None, item: Item) -> None:
     config = cta.config
     keys = cta.params.schedule.keys
     loader = Loader(config.load_method, keys, config.TILE_KEYS, copy_lanes=config.COPY_LANES)
     # This starts the first lookup, which is then in flight while the item is published.
     tiles = loader.tiles(item.sequence, item.start, item.end)
     cta.items.publish(item)
-    if config.OVERLAPS:
+    if is_early is not None:
         cutlass.if_generate(
             is_early.get()[0] != 0, partial(_prefetch_first_tiles, cta, loader, item)
         )

@@ -109,7 +109,8 @@ class Sm100Decode:
             name: source.mapped(config.load_method, schedule.keys.box_rows, box_bytes)
             for name, source in arguments["cache"].items()
         }
-        schedule = schedule.with_constant_tables(arguments["follows_prolog"])
+        if arguments["follows_prolog"] is not None:
+            schedule = schedule.with_constant_tables(arguments["follows_prolog"])
         return Launch(
             grid=(schedule.teams * schedule.team_size, 1, 1),
             threads=THREADS,
@@ -141,7 +142,8 @@ class Sm100Decode:
 
 
 def _load_cache_and_start_next(cta: Cta) -> None:
-    if_generate(cta.params.follows_prolog == 0, pdl.wait_for_inputs)
+    follows_prolog = cta.params.follows_prolog
+    if_generate(follows_prolog is None or follows_prolog == 0, pdl.wait_for_inputs)
     load_cache(cta)
     # Any sooner, and on idle SMs the next kernels' weights would get ahead of the keys in HBM. But
     # even now their CTAs would crowd onto the first SMs to be free. So if this kernel fetches all
