@@ -3,6 +3,10 @@
 from cute_kernels.ops.gqa.append import append_kv
 from cute_kernels.ops.gqa.attention import attention
 from cute_kernels.ops.gqa.glm import GlmQkvWeights, attention_pre_quant, glm_qkv
+from cute_kernels.ops.indexer.cache import IndexCache
+from cute_kernels.ops.indexer.prolog import index_prolog
+from cute_kernels.ops.indexer.select import select_keys
+from cute_kernels.ops.indexer.weights import IndexWeights
 from cute_kernels.ops.merge_states import merge_states
 from cute_kernels.ops.mla.append import append_mla
 from cute_kernels.ops.mla.cache import MlaCache
@@ -22,6 +26,8 @@ __version__ = "0.2.0"
 # The operators and their types.
 __all__ = [
     "GlmQkvWeights",
+    "IndexCache",
+    "IndexWeights",
     "MlaCache",
     "MlaOutputWeights",
     "MlaPrologWeights",
@@ -30,12 +36,14 @@ __all__ = [
     "attention",
     "attention_pre_quant",
     "glm_qkv",
+    "index_prolog",
     "merge_states",
     "mla_decode",
     "mla_decode_output",
     "mla_output",
     "mla_prolog",
     "quantise_weight",
+    "select_keys",
     "selected_attention",
     "sparse_mla",
     "sparse_mla_output",

@@ -175,3 +175,47 @@ def nearest_format(row: Row) -> str:
         if format.element_of("rope") is rope.element and format.has_scales == bool(latent.group):
             return format.name
     return alike[0].name if alike else PLAIN_FORMAT
+
+
+INDEX_CHANNELS = 128  # of an indexer's key, and of each of its query heads
+INDEX_SCALE_BYTES = 4  # of one key, in every format
+
+E2M1 = Element("e2m1", 4, torch.uint8, largest=6.0)  # channel 2i is the low nibble of byte i
+UE8M0 = Element("ue8m0", 8, torch.float8_e8m0fnu)  # the byte e means 2^(e - 127), and 255 is NaN
+
+
+@dataclass(frozen=True)
+class IndexFormat:
+    """The indexer's keys. A page holds all its keys' codes, and then all their scales.
+
+    A scale is written as the least power of two that brings its group's amax within the codes.
+    Queries are rounded by the same rule. Scales that leave bytes over are repeated.
+    """
+
+    name: str
+    element: Element
+    group: int  # channels that share a scale
+    scale: Element
+    least_amax: float  # a smaller amax counts as this
+
+    @property
+    def groups(self) -> int:
+        return INDEX_CHANNELS // self.group
+
+    @property
+    def code_bytes(self) -> int:
+        return self.element.bytes_for(INDEX_CHANNELS)
+
+    @property
+    def width(self) -> int:
+        """A pool's last dimension."""
+        return self.code_bytes + INDEX_SCALE_BYTES
+
+
+_INDEX_TABLE = (
+    IndexFormat("fp8", E4M3, group=INDEX_CHANNELS, scale=FP32, least_amax=1e-4),
+    IndexFormat("fp8_ue8m0", E4M3, group=INDEX_CHANNELS, scale=UE8M0, least_amax=1e-4),
+    IndexFormat("mxfp4", E2M1, group=32, scale=UE8M0, least_amax=6 * 2.0**-126),
+)
+INDEX_FORMATS = {format.name: format for format in _INDEX_TABLE}
+DEFAULT_INDEX_FORMAT = "fp8"

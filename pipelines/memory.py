@@ -135,10 +135,11 @@ class GlobalTensor:
         index: Sequence[Int32],
         count: int | None = None,
         *,
+        otherwise: int = 0,
         loc: Any = None,
         ip: Any = None,
     ) -> Any:
-        """Load, or give zero where `wanted` is false. There `index` may be anything."""
+        """Load, or give the bits `otherwise` where `wanted` is false, whatever `index` is there."""
         bits = self.dtype.width
         registers = [f"{{$w{i}}}" for i in range(count or 1)]
         is_vector = len(registers) > 1
@@ -146,7 +147,7 @@ class GlobalTensor:
             load = f"ld.global.v{count}.b{bits} {{ {', '.join(registers)} }}, [{{$r1}}]"
         else:
             load = f"ld.global.b{bits} {registers[0]}, [{{$r1}}]"
-        clear = "".join(f"mov.b{bits} {register}, 0; " for register in registers)
+        clear = "".join(f"mov.b{bits} {register}, {otherwise}; " for register in registers)
         loaded = cute.arch.inline_ptx(
             clear + _predicated(load),
             write_only_types=[_REGISTER_TYPES[bits]] * len(registers),

@@ -8,9 +8,11 @@ import json
 import math
 import multiprocessing
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from tqdm import tqdm
 
 import ptxcheck
@@ -63,6 +65,7 @@ def model(
     sample_sms = max(sample_sms, *(math.prod(launch.geometry.cluster) for launch in plan.launches))
     with tqdm(desc=case.name, unit=" clusters", leave=False, disable=None) as bar:
         with ptxcheck.modelling(gpu=gpu, sample_sms=sample_sms, progress=lambda *_: bar.update()) as run:
+            _complete_scratch(run, problem)
             problem.run()
         expected, others = _replay(run, timeline, ends)
     counts = sum((launch.counts for launch in run.launches), Counter[str]())
@@ -92,6 +95,16 @@ def model(
         "modelled_utilisation": expected.utilisation,
         "launches": [_launch(*each) for each in zip(run.launches, expected.ends_us, expected.stalls, strict=True)],
     }
+
+
+def _complete_scratch(run: ptxcheck.Model, problem: BenchProblem) -> None:
+    allocate = run.empty
+
+    def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        problem.complete_scratch(tensor := allocate(shape, dtype))
+        return tensor
+
+    run.empty = empty  # type: ignore[method-assign]
 
 
 def _usual_sample(case: Case, gpu: Gpu) -> int:

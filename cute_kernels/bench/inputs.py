@@ -10,9 +10,10 @@ from collections.abc import Sequence
 import torch
 
 import cute_kernels as ck
-from cute_kernels.formats import LARGEST, LATENT, ROPE
+from cute_kernels.formats import INDEX_CHANNELS, LARGEST, LATENT, ROPE
 from cute_kernels.reference.cache import OptionalScale, quantise, scale_for
 from cute_kernels.reference.glm import HEAD_DIM
+from cute_kernels.reference.index_cache import encoded
 from cute_kernels.reference.linear import BLOCK
 
 Device = torch.device | str
@@ -172,6 +173,18 @@ class Inputs:
         if cache.pool is not None:
             _repeat(cache.pool.flatten(0, 1), len(rows))
         return cache
+
+    def index_keys(self, pages: int, page_size: int, format: str) -> ck.IndexCache:
+        """Returns a full cache. Its keys do not repeat, since equal keys would tie."""
+        keys = ck.IndexCache.allocate(pages, page_size, format, device=self.device)
+        if not self._has_values:
+            return keys
+        codes, scales = encoded(self._rows(pages * page_size, INDEX_CHANNELS), keys.described)
+        block = codes.flatten()[:-1]  # so that each repeat shifts the channels
+        keys.codes.copy_(_tiled(block, keys.codes.numel()).view(keys.codes.shape))
+        scale_bytes = scales.to(keys.described.scale.dtype).view(torch.uint8)
+        keys.scales.copy_(_tiled(scale_bytes, pages * page_size).unflatten(0, (pages, page_size)))
+        return keys
 
     def kv_cache(
         self,

@@ -10,6 +10,7 @@ from typing import Any, Self
 import torch
 
 from cute_kernels.formats import Row
+from cute_kernels.kernels.index_calls import IndexPrologCall, SelectCall
 from cute_kernels.reference.cache import CacheViews
 from cute_kernels.reference.glm import QkvParameters
 from cute_kernels.reference.linear import SCALE_ROWS
@@ -386,6 +387,8 @@ OperatorCall = (
     | GlmCall
     | AppendKvCall
     | AppendMlaCall
+    | IndexPrologCall
+    | SelectCall
     | MergeCall
     | CopyCall
     | FenceCall

@@ -9,7 +9,13 @@ import torch
 
 from cute_kernels.kernels import calls
 from cute_kernels.kernels.common.gemm.plan import GemmBackend
-from cute_kernels.kernels.common.projections import glm_launcher, output_launcher, prolog_launcher
+from cute_kernels.kernels.common.indexer import launcher as select_launcher
+from cute_kernels.kernels.common.projections import (
+    glm_launcher,
+    index_launcher,
+    output_launcher,
+    prolog_launcher,
+)
 from cute_kernels.kernels.simt import append_kv, append_mla, merge_states, stage_view
 from cute_kernels.kernels.sm100 import backend as sm100
 from cute_kernels.kernels.warp_mma import backend as warp_mma
@@ -21,6 +27,7 @@ class Backend(Protocol):
     """What `<back end>/backend.py` defines."""
 
     gemm: GemmBackend
+    index_scorer: select_launcher.ScorerFactory
 
     def prepare_attention(self, executor: Executor, call: calls.AttentionCall) -> list[Start]: ...
 
@@ -43,6 +50,10 @@ def prepare(executor: Executor, call: calls.OperatorCall) -> list[Start]:
             return output_launcher.prepare_after_attention(executor, backend.gemm, call, starts)
         case calls.GlmCall():
             return glm_launcher.prepare(executor, backend.gemm, call)
+        case calls.IndexPrologCall():
+            return index_launcher.prepare(executor, backend.gemm, call)
+        case calls.SelectCall():
+            return select_launcher.prepare(executor, backend.index_scorer, call)
         case calls.AppendKvCall():
             return append_kv.prepare(executor, call)
         case calls.AppendMlaCall():

@@ -7,6 +7,7 @@ where shown.
 from cute_kernels.reference.attention import append_kv, attention, merge_states
 from cute_kernels.reference.cache import CacheViews
 from cute_kernels.reference.glm import glm_qkv
+from cute_kernels.reference.indexer import index_prolog, select_keys
 from cute_kernels.reference.mla import mla_output, mla_prolog
 from cute_kernels.reference.mla_attention import mla_decode, selected_attention, sparse_mla
 
@@ -15,10 +16,12 @@ __all__ = [
     "append_kv",
     "attention",
     "glm_qkv",
+    "index_prolog",
     "merge_states",
     "mla_decode",
     "mla_output",
     "mla_prolog",
+    "select_keys",
     "selected_attention",
     "sparse_mla",
 ]

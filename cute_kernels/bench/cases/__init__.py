@@ -13,6 +13,7 @@ import torch
 
 from cute_kernels.bench.cases.attention import Attention
 from cute_kernels.bench.cases.glm import GlmQkvProblem
+from cute_kernels.bench.cases.indexer import SelectKeys
 from cute_kernels.bench.cases.mla_decode import MlaDecode
 from cute_kernels.bench.cases.mla_layer import MlaDecodeStep
 from cute_kernels.bench.cases.mla_output import MlaOutput
@@ -107,6 +108,11 @@ for _name in ("decode-fp16", "decode-656", "decode-fp8", "sparse-656"):
     CASES[_name] = replace(CASES[_name], sample_sms=12)
 # Few of its merge's CTAs are busy.
 CASES["decode-fp8-b1"] = replace(CASES["decode-fp8-b1"], sample_sms=148)
+
+_index = partial(SelectKeys.random, batch=32, heads=32, keys=131072)
+_add("index", "batch 32, 64 heads, 65,536 keys, top 2048", 38.5, 50, _index, heads=64, keys=65536)
+_add("index-mtp", "batch 32, 4 tokens, 32 heads, 131,072 keys", 77.1, 110, _index, tokens=4)
+_add("index-b1", "batch 1, 32 heads, 131,072 keys, top 2048", 2.4, 12, _index, batch=1)
 
 _gqa = partial(Attention.random, batch=64, heads=64, group=128)  # a scale for each token and head
 _add("gqa-decode", "e4m3, batch 64, 8192 keys, 64 heads on 8, D 128", 151, 160, _gqa)

@@ -58,6 +58,12 @@ class BenchProblem(ABC):
         """How the stock operators' inputs differ from ours."""
         return ""
 
+    def complete_scratch(self, scratch: torch.Tensor) -> None:  # noqa: B027
+        """Fill fresh memory as all of a launch would, if its values steer the next launch.
+
+        The cost model runs only a sample of each launch, and the rest would read as zeros.
+        """
+
     def poison(self) -> None:  # noqa: B027
         """Spoil what the call writes in place, so that an earlier result cannot pass for a new."""
 

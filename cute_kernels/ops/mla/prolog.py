@@ -9,8 +9,8 @@ import torch
 from cute_kernels import reference
 from cute_kernels.formats import E4M3
 from cute_kernels.kernels.calls import PrologCall
-from cute_kernels.ops import backend, checks
-from cute_kernels.ops.checks import FLOATS, INDICES, check_tensor
+from cute_kernels.ops import backend, checks, rotary
+from cute_kernels.ops.checks import INDICES, check_tensor
 from cute_kernels.ops.mla.cache import MlaCache
 from cute_kernels.ops.mla.prolog_weights import MlaPrologWeights, unpacked
 from cute_kernels.ops.registry import operator
@@ -62,9 +62,9 @@ def mla_prolog(
     _check_input(x, dequant_scale_x, w)
     leading = x.shape[:-1]
     latent_width, rope_width = cache.widths
-    table_rows = _table_rows(cos, positions, leading)
-    cos = _rotary_table("cos", cos, table_rows, rope_width)
-    sin = _rotary_table("sin", sin, table_rows, rope_width)
+    table_rows = rotary.table_rows(cos, positions, leading)
+    cos = rotary.checked_table("cos", cos, table_rows, rope_width)
+    sin = rotary.checked_table("sin", sin, table_rows, rope_width)
     check_tensor("slots", slots, INDICES, leading)
     cache.check_writable(w.dtype)
     q_scale = checks.optional_scalar("q_scale", q_scale)
@@ -141,36 +141,6 @@ def _check_kernel_limits(w: MlaPrologWeights) -> None:
         raise ValueError(
             f"w has {w.nope} non-rotary channels a head; the kernels need 64, 128, 192 or 256"
         )
-
-
-def _table_rows(
-    cos: torch.Tensor, positions: torch.Tensor | None, leading: torch.Size
-) -> torch.Size:
-    """Returns the leading sizes of cos and sin: a row for each token, or for each position."""
-    if positions is None:
-        return leading
-    check_tensor("positions", positions, INDICES, leading)
-    check_tensor("cos", cos, FLOATS, ("positions", "channels"))
-    checks.check_not_empty(cos=cos)
-    return cos.shape[:1]
-
-
-def _rotary_table(name: str, table: torch.Tensor, rows: torch.Size, width: int) -> torch.Tensor:
-    """View cos or sin as [*rows, 2, pairs]. With one column a pair, both halves are the same."""
-    pairs = width // 2
-    check_tensor(name, table, FLOATS, (..., "channels"))
-    if table.shape[-1] not in (pairs, width):
-        raise ValueError(
-            f"{name} has shape {list(table.shape)}; it must have {width} columns, or {pairs}: "
-            "one a pair"
-        )
-    try:
-        return table.unflatten(-1, (-1, pairs)).expand(*rows, 2, pairs)
-    except RuntimeError:
-        wanted = [*rows, table.shape[-1]]
-        raise ValueError(
-            f"{name} has shape {list(table.shape)}; it must broadcast to {wanted}"
-        ) from None
 
 
 def _on_token_grid(call: PrologCall) -> PrologCall:

@@ -1,0 +1,14 @@
+"""`select_keys`: a launch that scores every key, and a launch that selects.
+
+The *scorer* has a back end's MMAs, in sm100/indexer or warp_mma/indexer. It leaves each row's
+scores in scratch, with the maximum of every eight. The *selector* finds the best scores from those
+maxima, and so reads few of the others. A row is one query token, with all its heads.
+
+    launcher.py            chunks of rows, each with the two launches
+    requests.py            which request a row belongs to, and how many keys it sees
+    scores.py              the scratch between the launches
+    config.py, cta.py      what a scorer fixes at compile time, and what its roles share
+    load.py, query.py      the roles that both scorers have
+    codes.py               the arithmetic of the formats, which `index_prolog` shares
+    select.py              the selector; threshold.py is its search
+"""

@@ -1,0 +1,67 @@
+"""What a scorer fixes at compile time, on either back end."""
+
+from dataclasses import dataclass
+
+import torch
+
+from cute_kernels.formats import E2M1, INDEX_CHANNELS, INDEX_FORMATS, IndexFormat
+from cute_kernels.kernels.common.items import Items
+from cute_kernels.pipelines.memory import WORD_BYTES, SharedLayout
+
+TILE_KEYS = 128
+HEAD_STEP = 32  # heads are padded to a multiple of this, with weights of zero
+MAX_HEADS = 64
+SWIZZLE = 128  # bytes of a row of the query tile. A 16-bit tile is two of these, one after another
+
+# TMA writes to multiples of 128 bytes, so a box of 16 keys' scales takes the room of 32.
+SCALE_BOX_BYTES = 128
+BOX_MASK_OFFSET = 2 * TILE_KEYS * WORD_BYTES  # in a stage of scales: a bit for each box that exists
+SCALE_STAGE_BYTES = BOX_MASK_OFFSET + SCALE_BOX_BYTES
+BARRIER_BYTES = 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScorerConfig:
+    format_name: str
+    heads: int  # padded
+    dtype: torch.dtype  # that the MMAs multiply. It holds the rounded queries and keys exactly
+    columns: int  # the most heads of an item, over all its tokens
+    query_stages: int
+    key_stages: int
+    scale_stages: int
+
+    @property
+    def format(self) -> IndexFormat:
+        return INDEX_FORMATS[self.format_name]
+
+    @property
+    def is_4_bit(self) -> bool:
+        """Whether the scales go into the operands. An 8-bit key's scale multiplies its score."""
+        return self.format.element is E2M1
+
+    @property
+    def tokens(self) -> int:
+        """The most rows of an item."""
+        return self.columns // self.heads
+
+    @property
+    def query_bytes(self) -> int:
+        return self.columns * INDEX_CHANNELS * self.dtype.itemsize
+
+    @property
+    def key_bytes(self) -> int:
+        return TILE_KEYS * self.format.code_bytes
+
+    @property
+    def shared(self) -> SharedLayout:
+        return SharedLayout(
+            {
+                "queries": self.query_stages * self.query_bytes,
+                "raw_keys": self.key_stages * self.key_bytes,
+                "scales": self.scale_stages * SCALE_STAGE_BYTES,
+                "weights": self.query_stages * self.columns * WORD_BYTES,
+                "items": Items.BYTES,
+                "barriers": BARRIER_BYTES,
+                "tmem_base": WORD_BYTES,
+            }
+        )

@@ -1,0 +1,145 @@
+"""The scorer's loader warp. It finds the CTA's items, publishes them, and loads their keys.
+
+A request's work is a rectangle: its tiles of rows by its tiles of keys. All requests' rectangles
+are laid end to end, a row tile at a time, and each CTA takes an equal run. Scores need no merge, so
+a run may start anywhere. Rows that see at most `topk` keys are left out.
+
+In a prompt, early rows see fewer keys than the rectangle has. So row tiles are taken from the two
+ends in turn, and any two neighbours in a run have about the same work.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Int32, if_generate, select_
+
+from cute_kernels.formats import INDEX_SCALE_BYTES
+from cute_kernels.kernels.common.indexer.config import BOX_MASK_OFFSET, TILE_KEYS
+from cute_kernels.kernels.common.indexer.cta import Item, ScorerCta
+from cute_kernels.kernels.common.indexer.requests import Span
+from cute_kernels.kernels.common.items import of_lane
+from cute_kernels.kernels.common.paging import KeyRange, Place
+from cute_kernels.pipelines.integers import ceil_div, divide
+from cute_kernels.pipelines.loops import nonempty_range, plain_range
+from cute_kernels.pipelines.memory import Registers, store_shared
+from cute_kernels.pipelines.reduce import lanes_where, running_sums
+
+WARP_SIZE = cute.arch.WARP_SIZE
+
+
+@dataclass(frozen=True)
+class _Rectangle:
+    span: Span
+    first: Int32  # of the request's rows that this launch scores
+    end: Int32
+    row_tiles: Int32
+    key_tiles: Int32  # at least one
+
+    @classmethod
+    def of(cls, cta: ScorerCta, span: Span) -> "_Rectangle":
+        params = cta.params
+        long_rows = cutlass.max(span.length - params.topk, 0)
+        first = cutlass.max(cutlass.max(span.first, params.first_row), span.end - long_rows)
+        end = cutlass.max(cutlass.min(span.end, params.end_row), first)
+        return cls(
+            span=span,
+            first=first,
+            end=end,
+            row_tiles=ceil_div(end - first, cta.config.tokens),
+            key_tiles=cutlass.max(ceil_div(span.seen_by(end - 1), TILE_KEYS), 1),
+        )
+
+    @property
+    def tiles(self) -> Int32:
+        return self.row_tiles * self.key_tiles
+
+
+def load_keys(cta: ScorerCta) -> None:
+    params = cta.params
+    lane = cute.arch.lane_idx()
+    spans = partial(params.requests.spans, params.first_row, params.end_row)
+
+    lane_total = Registers.holding(Int32(0))
+    for span in spans():
+        lane_total.set(lane_total.get()[0] + _Rectangle.of(cta, span).tiles)
+    run_length = ceil_div(cute.arch.warp_redux_sync(lane_total.get()[0], "add"), params.ctas)
+
+    # Counted from the first tile of the requests at hand.
+    run_start = Registers.holding(cute.arch.block_idx()[0] * run_length)
+    for span in spans():
+        rectangle = _Rectangle.of(cta, span)
+        (up_to_own,) = running_sums(rectangle.tiles)
+        start = run_start.get()[0] - (up_to_own - rectangle.tiles)
+        run_start.set(run_start.get()[0] - cute.arch.shuffle_sync(up_to_own, WARP_SIZE - 1))
+
+        is_in_run = (start < rectangle.tiles) & (start + run_length > 0)
+        first_lane = cute.arch.warp_redux_sync(Int32(select_(is_in_run, lane, WARP_SIZE)), "min")
+        end_lane = cute.arch.warp_redux_sync(Int32(select_(is_in_run, lane + 1, 0)), "max")
+        for owner in plain_range(first_lane, end_lane):
+            own_start = cute.arch.shuffle_sync(start, owner)
+            _load_run(cta, of_lane(rectangle, owner), own_start, own_start + run_length)
+    cta.items.close()
+
+
+def _load_run(cta: ScorerCta, rectangle: _Rectangle, start: Int32, end: Int32) -> None:
+    """Make items of a rectangle's tiles from `start` to `end`, which may lie beyond it."""
+    key_tiles = rectangle.key_tiles
+    first_turn, _ = divide(cutlass.max(start, 0), key_tiles)
+    end_turn = ceil_div(cutlass.min(end, rectangle.tiles), key_tiles)
+    for turn in plain_range(first_turn, end_turn):
+        from_end = rectangle.row_tiles - 1 - (turn >> 1)
+        row_tile = Int32(select_((turn & 1) == 0, turn >> 1, from_end))
+        row = rectangle.first + row_tile * cta.config.tokens
+        tokens = cutlass.min(rectangle.end - row, cta.config.tokens)
+        seen = rectangle.span.seen_by(row)
+        first_tile = cutlass.max(start - turn * key_tiles, 0)
+        end_tile = cutlass.min(end - turn * key_tiles, key_tiles)
+        item = Item(
+            tokens=tokens,
+            start=first_tile * TILE_KEYS,
+            end=cutlass.min(end_tile * TILE_KEYS, seen + tokens - 1),
+            row=row,
+            seen=seen,
+        )
+        if_generate(item.start < item.end, partial(_load_item, cta, rectangle.span.request, item))
+
+
+def _load_item(cta: ScorerCta, request: Int32, item: Item) -> None:
+    """Each lane looks up one box of a batch of tiles, a batch ahead of the loads."""
+    keys = cta.params.requests.keys
+    sequence = KeyRange(request, base=Int32(0), begin=item.start, end=item.end)
+    lane_offset = cute.arch.lane_idx() * keys.box_rows
+    batch_keys = WARP_SIZE * keys.box_rows
+    next_entry = Registers.holding(keys.entry(sequence, item.start + lane_offset))
+    cta.items.publish(item)
+
+    for batch in nonempty_range(item.start, item.end, batch_keys):
+        (entry,) = next_entry.get()
+        next_entry.set(keys.entry(sequence, batch + batch_keys + lane_offset))
+        place = keys.place(sequence, batch + lane_offset, entry=entry)
+        existing = lanes_where(place.exists)
+        for offset in nonempty_range(0, cutlass.min(item.end - batch, batch_keys), TILE_KEYS):
+            boxes = existing >> (offset >> cta.params.box_bits)
+            _load_tile(cta, place, lane_offset - offset, boxes)
+
+
+def _load_tile(cta: ScorerCta, place: Place, key: Int32, boxes: Int32) -> None:
+    """`key` is where the lane's box starts, counted from the tile's first key."""
+    config = cta.config
+    params = cta.params
+    has_box = (key >= 0) & (key < TILE_KEYS)
+
+    with cta.raw_keys.acquire(config.key_bytes) as stage:
+        at = stage.address + key * config.format.code_bytes
+        corner = (place.page, place.row, Int32(0))
+        if_generate(has_box, partial(params.codes.load, corner, at, stage.barrier))
+
+    # The lane that stores the mask is the one that arrives in `acquire`, which thus releases it.
+    free_stage = cta.scales.peek_free()
+    with cute.arch.elect_one():
+        store_shared(free_stage + BOX_MASK_OFFSET, boxes)
+    with cta.scales.acquire(TILE_KEYS * INDEX_SCALE_BYTES) as stage:
+        at = cta.scale_box_address(stage.address, key >> params.box_bits)
+        if_generate(has_box, partial(params.scales.load, corner[:2], at, stage.barrier))

@@ -1,0 +1,77 @@
+"""Which request a row belongs to, and how many keys it sees. A warp reads 32 requests at a time."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Int32, select_
+
+from cute_kernels.kernels.common.optional import OptionalTensor
+from cute_kernels.kernels.common.paging import Keys
+from cute_kernels.pipelines.integers import Divisor, ceil_div, clamp, divide
+from cute_kernels.pipelines.loops import plain_range
+from cute_kernels.pipelines.memory import Registers
+from cute_kernels.pipelines.reduce import lanes_where
+
+
+@dataclass(frozen=True)
+class Span:
+    """One request's rows. A request that does not exist has none."""
+
+    request: Int32
+    first: Int32
+    end: Int32
+    length: Int32  # its keys, all of which its last row sees
+
+    def seen_by(self, row: Int32) -> Int32:
+        later_rows = self.end - 1 - row
+        return cutlass.max(self.length - later_rows, 0)
+
+
+@dataclass(frozen=True)
+class Requests:
+    keys: Keys
+    starts: OptionalTensor  # cu_seqlens_q
+    count: Int32
+    rows: Int32  # of all requests
+    inner: Divisor  # the rows of a request, or all rows if they are ragged
+
+    def spans(self, first_row: Int32, end_row: Int32) -> Iterator[Span]:
+        """Loop at run time over the requests that may have some of these rows, with one a lane."""
+        lane = cute.arch.lane_idx()
+        first_request = self.starts.otherwise(Int32(0), divide(first_row, self.inner)[0])
+        end_request = self.starts.otherwise(self.count, ceil_div(end_row, self.inner))
+        earlier_falls = Registers.holding(Int32(0))
+
+        for first in plain_range(first_request, end_request, cute.arch.WARP_SIZE):
+            request = first + lane
+            exists = request < end_request
+            entries = [self.starts.load_if(exists, (request + i,)) for i in range(2)]
+            length = self.keys.sequence(request, exists).end
+            start, stop = (
+                self.starts.otherwise(clamp(entry, 0, self.rows), (request + i) * self.inner.value)
+                for i, entry in enumerate(entries)
+            )
+
+            # The first entry that falls ends the batch, so that no row has two requests.
+            falls = lanes_where(stop < start)
+            falls_so_far = earlier_falls.get()[0] | (falls << (cute.arch.WARP_SIZE - 1 - lane))
+            earlier_falls.set(earlier_falls.get()[0] | falls)
+            is_used = exists & (falls_so_far == 0)
+            yield Span(
+                request=request,
+                first=Int32(select_(is_used, start, 0)),
+                end=Int32(select_(is_used, stop, 0)),
+                length=length,
+            )
+
+    def of_row(self, row: Int32) -> tuple[Int32, Int32]:
+        """Return the row's request, and the keys that it sees. A row of padding sees none."""
+        found = Registers.holding(Int32(0), Int32(0))
+        for span in self.spans(row, row + 1):
+            is_own = (span.first <= row) & (row < span.end)
+            pairs = zip((span.request, span.seen_by(row)), found.get(), strict=True)
+            found.set(*[Int32(select_(is_own, new, old)) for new, old in pairs])
+        request, seen = (cute.arch.warp_redux_sync(each, "max") for each in found.get())
+        return request, seen

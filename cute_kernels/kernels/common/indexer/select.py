@@ -1,0 +1,258 @@
+"""The selector: a CTA finds one row's best `topk` scores, exactly, and writes their slots.
+
+If `topk` maxima reach some threshold, then so do `topk` of the values under them, and nothing under
+another maximum is among the best. So the CTA descends the levels of scores.py with a list:
+
+1. It starts at the lowest level that fits its registers, which up to 24,576 keys is the scores.
+2. It finds a threshold that between `topk` and 1.5 · `topk` values reach, and lists those.
+3. It loads the eight values under each listed one, and repeats that, down to the scores.
+4. Of the listed scores it keeps exactly `topk`, and looks up their pages.
+
+Lists keep their order, and of values that tie at a threshold the first are kept. So the slots come
+out by rising position, and the lower position wins a tie.
+"""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Boolean, Float32, Int32, if_generate, select_
+
+from cute_kernels.kernels.common.indexer.requests import Requests
+from cute_kernels.kernels.common.indexer.scores import FAN, LOWEST, PADDING, Scores
+from cute_kernels.kernels.common.indexer.threshold import (
+    ENTRY_BYTES,
+    VECTOR,
+    Candidates,
+    Exchange,
+    Point,
+    Wanted,
+    repeat_while,
+)
+from cute_kernels.kernels.common.paging import KeyRange
+from cute_kernels.pipelines import pdl
+from cute_kernels.pipelines.barriers import sync_all
+from cute_kernels.pipelines.integers import ceil_div
+from cute_kernels.pipelines.loops import nonempty_range
+from cute_kernels.pipelines.memory import (
+    WORD_BYTES,
+    GlobalTensor,
+    Registers,
+    SharedLayout,
+    load_shared,
+)
+from cute_kernels.runtime.launch import Launch
+
+WARP_SIZE = cute.arch.WARP_SIZE
+_THREAD_SLOTS = 4  # of the result
+_THREAD_ENTRIES = 6  # of the list. The eight values under each then take 48 registers
+_MAX_WARPS = 16  # more would leave a thread too few registers
+MAX_TOPK = _MAX_WARPS * WARP_SIZE * _THREAD_SLOTS
+
+_ENTRY_LANES = FAN // VECTOR  # that load the values under one entry
+_LAST_VECTORS = 2  # of a thread, in the search among the listed scores
+_FOLDS = 8  # maxima that a thread makes at a time, so that their loads overlap
+_PADDING_BITS = 0xFF800000
+
+
+@dataclass(frozen=True)
+class Selector:
+    warps: int
+    name: str = "select_keys"
+
+    @classmethod
+    def of(cls, topk: int) -> "Selector":
+        least_warps = cute.ceil_div(topk, WARP_SIZE * _THREAD_SLOTS)
+        return cls(warps=max(1 << (least_warps - 1).bit_length(), 2))
+
+    @property
+    def threads(self) -> int:
+        return self.warps * WARP_SIZE
+
+    @property
+    def room(self) -> int:
+        """The entries of the list."""
+        return self.threads * _THREAD_ENTRIES
+
+    @property
+    def shared(self) -> SharedLayout:
+        return SharedLayout({"list": self.room * ENTRY_BYTES, "exchange": Exchange.BYTES})
+
+    def describe(self, arguments: Mapping[str, Any]) -> Launch:
+        params = dict(arguments)
+        return Launch(
+            grid=(params.pop("rows"), 1, 1),
+            threads=self.threads,
+            params=params,
+            shared_bytes=self.shared.size,
+            blocks_per_sm=_MAX_WARPS // self.warps,
+        )
+
+    def run(self, params: Mapping[str, Any]) -> None:
+        shared = self.shared.addresses()
+        exchange = Exchange(shared["exchange"], self.warps, box=Registers.holding(Int32(0)))
+        pdl.let_next_kernel_start()
+        pdl.wait_for_inputs()
+        _Row(self, exchange, shared["list"], **params).run()
+
+
+@dataclass(frozen=True)
+class _Row:
+    kernel: Selector
+    exchange: Exchange
+    list_address: Int32
+
+    scores: Scores
+    requests: Requests
+    slots: GlobalTensor  # [row, topk]
+    counts: GlobalTensor
+    first_row: Int32
+    topk: Int32
+    page_size: Int32
+
+    def run(self) -> None:
+        row = self.first_row + cute.arch.block_idx()[0]
+        request, seen = self.requests.of_row(row)
+        is_long = seen > self.topk
+        if_generate(is_long, lambda: self._list_best(seen))
+
+        keys = self.requests.keys
+        sequence = KeyRange(request, base=Int32(0), begin=Int32(0), end=seen)
+        thread = cute.arch.thread_idx()[0]
+        columns = [thread + i * self.kernel.threads for i in range(_THREAD_SLOTS)]
+        listed = [self._listed_index(cutlass.min(column, self.topk - 1)) for column in columns]
+        positions = [Int32(select_(is_long, *pair)) for pair in zip(listed, columns, strict=True)]
+        entries = [keys.entry(sequence, position) for position in positions]
+        for column, position, entry in zip(columns, positions, entries, strict=True):
+            place = keys.place(sequence, position, entry=entry)
+            slot = Int32(select_(place.exists, place.page * self.page_size + place.row, -1))
+            self.slots.store_bits_if(column < self.topk, (row, column), slot)
+        self.counts.store_bits_if(thread == 0, (row,), cutlass.min(seen, self.topk))
+
+    def _list_best(self, seen: Int32) -> None:
+        top_level, top_length = self._climb(seen)
+        entries = Registers.holding(ceil_div(top_length, FAN))
+        limits = Registers.holding(Float32(LOWEST), Float32(0), Float32(0))
+        roughly = Wanted(least=self.topk, most=self.kernel.room, aim=self.topk + (self.topk >> 3))
+
+        for descent in nonempty_range(0, top_level + 1):
+            is_top = descent == 0
+            candidates, indices = self._load_level(top_level - descent, entries.get()[0], is_top)
+            if_generate(is_top, functools.partial(self._survey, candidates, top_length, limits))
+            bound, top, guess = limits.get()
+            threshold, count = candidates.find_threshold(
+                roughly, bound, top, guess, known=Point.of(top, Int32(1))
+            )
+            candidates.write_list(threshold, indices, self.list_address)
+            entries.set(count)
+            # Most listed maxima have one such value under them, so the threshold will often do.
+            limits.set(threshold, top, threshold)
+
+        (count,) = entries.get()
+        bound, top, _ = limits.get()
+        candidates, indices = self._load_list(count)
+        known = Point.of(bound, count)
+        guess = cute.arch.fmax(known.towards(Point.of(top, Int32(1)), self.topk), bound)
+        exactly = Wanted(least=self.topk, most=self.topk, aim=self.topk)
+        threshold, _ = candidates.find_threshold(exactly, bound, top, _at_most(guess, top), known)
+        candidates.write_list(threshold, indices, self.list_address)
+
+    def _climb(self, seen: Int32) -> tuple[Int32, Int32]:
+        """Return the lowest level that fits the registers, and its length. Make it if need be."""
+        most = self.kernel.room * FAN
+        is_past_scores = seen > most
+        length = Int32(select_(is_past_scores, ceil_div(seen, FAN), seen))
+        top = Registers.holding(Int32(is_past_scores), length)
+
+        def add_level() -> Boolean:
+            level, length_below = top.get()
+            length = ceil_div(length_below, FAN)
+            self._write_maxima(level + 1, length)
+            top.set(level + 1, length)
+            return length > most
+
+        if_generate(length > most, lambda: repeat_while(add_level))
+        level, length = top.get()
+        return level, length
+
+    def _write_maxima(self, level: Int32, length: Int32) -> None:
+        below = self._level(level - 1)
+        padded_length = ceil_div(length, FAN) * FAN
+        threads = self.kernel.threads
+        for first in nonempty_range(0, length, _FOLDS * threads):
+            indices = [first + i * threads + cute.arch.thread_idx()[0] for i in range(_FOLDS)]
+            loads = [
+                [_load(below, index < length, index * FAN + i) for i in range(0, FAN, VECTOR)]
+                for index in indices
+            ]
+            for index, (left, right) in zip(indices, loads, strict=True):
+                maximum = _largest([*left, *right])
+                self._level(level).store_bits_if(index < padded_length, (index,), maximum)
+        sync_all()
+
+    def _load_level(
+        self, level: Int32, entries: Int32, is_top: Boolean
+    ) -> tuple[Candidates, list[Int32]]:
+        """Load the values under the listed entries, or at the top under the first so many."""
+        lane = cute.arch.lane_idx()
+        warp_entries = WARP_SIZE * _THREAD_ENTRIES
+        warp_start = cute.arch.warp_idx() * warp_entries
+        source = self._level(level)
+        values = []
+        indices = []
+        for first in range(0, warp_entries, WARP_SIZE // _ENTRY_LANES):
+            entry = warp_start + first + (lane >> 1)
+            parent = Int32(select_(is_top, entry, self._listed_index(entry)))
+            index = parent * FAN + (lane & 1) * VECTOR
+            values += _load(source, entry < entries, index)
+            indices += [index + i for i in range(VECTOR)]
+        held = Registers.holding(*values)
+        return Candidates.of(self.exchange, held, has_values=warp_start < entries), indices
+
+    def _load_list(self, entries: Int32) -> tuple[Candidates, list[Int32]]:
+        warp_start = cute.arch.warp_idx() * (_LAST_VECTORS * WARP_SIZE * VECTOR)
+        values = []
+        indices = []
+        for i in range(_LAST_VECTORS):
+            first = warp_start + (i * WARP_SIZE + cute.arch.lane_idx()) * VECTOR
+            at = self.list_address + cutlass.min(first, self.kernel.room - VECTOR) * ENTRY_BYTES
+            words = load_shared(at, Int32, 2 * VECTOR).to_elements()
+            for j, word in enumerate(words[::2]):
+                values.append(Float32(select_(first + j < entries, word.bitcast(Float32), PADDING)))
+            indices += words[1::2]
+        held = Registers.holding(*values)
+        return Candidates.of(self.exchange, held, has_values=warp_start < entries), indices
+
+    def _survey(self, candidates: Candidates, length: Int32, limits: Registers) -> None:
+        """Find the row's top score, and guess a threshold from that and the least of a sample."""
+        values = candidates.values.get()
+        top = self.exchange.largest(_largest(values))
+        sample = [Float32(select_(value > LOWEST, value, top)) for value in values[:VECTOR]]
+        least = -self.exchange.largest(_largest([-value for value in sample]))
+        guess = Float32(select_(length > self.kernel.room, 0.5 * least + 0.5 * top, least))
+        limits.set(Float32(LOWEST), top, _at_most(guess, top))
+
+    def _level(self, level: Int32) -> GlobalTensor:
+        return self.scores.level(cute.arch.block_idx()[0], level)
+
+    def _listed_index(self, entry: Int32) -> Int32:
+        return load_shared(self.list_address + entry * ENTRY_BYTES + WORD_BYTES, Int32)
+
+
+def _load(level: GlobalTensor, wanted: Boolean, index: Int32) -> list[Float32]:
+    return list(level.load_if(wanted, (index,), VECTOR, otherwise=_PADDING_BITS).to_elements())
+
+
+def _largest(values: Sequence[Float32]) -> Float32:
+    """As a tree of threes, since one instruction may take three."""
+    while len(values) > 1:
+        threes = (values[first : first + 3] for first in range(0, len(values), 3))
+        values = [functools.reduce(cute.arch.fmax, three) for three in threes]
+    return values[0]
+
+
+def _at_most(value: Float32, limit: Float32) -> Float32:
+    return Float32(select_(value < limit, value, limit))

@@ -1,0 +1,1 @@
+"""The indexer's scorer on tcgen05. Start at kernel.py."""

@@ -1,0 +1,1 @@
+"""The indexer's scorer on `mma.sync`. Start at kernel.py."""

@@ -1,0 +1,118 @@
+"""The math warps. Each widens 32 keys of a tile once, and multiplies them by every token's heads."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import cutlass.cute as cute
+from cutlass import Float16, Float32, Int32, select_
+
+from cute_kernels.formats import E4M3
+from cute_kernels.kernels.common.indexer import codes
+from cute_kernels.kernels.common.indexer.config import TILE_KEYS
+from cute_kernels.kernels.common.indexer.cta import Item, ScorerCta
+from cute_kernels.kernels.common.indexer.query import stage_queries
+from cute_kernels.kernels.common.indexer.scores import relu
+from cute_kernels.pipelines import fragments
+from cute_kernels.pipelines.convert import widen
+from cute_kernels.pipelines.fragments import STEP_BYTES, M, N, Words
+from cute_kernels.pipelines.loops import nonempty_range
+from cute_kernels.pipelines.memory import WORD_BYTES, Registers, load_shared, swizzled, vector
+from cute_kernels.pipelines.roles import thread_in_group, warp_in_group
+
+WARP_KEYS = cute.arch.WARP_SIZE
+_LANE_KEYS = 4  # whose products a lane has a part of: those of its row g, and g + 8, 16 and 24
+_STEP_WORDS = 4  # of e4m3 codes, in a step of 16 channels
+
+KeyFragments = list[list[Words]]  # for each 16 keys, the a of each step
+
+
+def score(cta: ScorerCta, item: Item) -> None:
+    stage_queries(cta, item, from_e4m3=_widen_queries)
+    key = thread_in_group()
+    with cta.queries.wait() as queries, cta.weights.wait() as weights:
+        for start in nonempty_range(item.start, item.end, TILE_KEYS):
+            with cta.scales.wait() as stage:
+                scales = cta.key_scales(stage.address, key)
+            keys = _widen_keys(cta, scales.word)
+            for token in nonempty_range(0, item.tokens):
+                total = _weighted_sum(cta, keys, queries.address, weights.address, token)
+                cta.store_score(item, token, start + key, total, scales)
+
+
+def _widen_queries(words: Words) -> Words:
+    widened: list[Int32] = []
+    for first in range(0, len(words), _STEP_WORDS):
+        pairs = widen(vector(words[first : first + _STEP_WORDS]), E4M3.dtype, Float16)
+        widened += fragments.in_widened_order(pairs.to_elements())
+    return widened
+
+
+def _widen_keys(cta: ScorerCta, own_scales: Int32) -> KeyFragments:
+    """Take the warp's keys from the next stage. Lane i has the scales of its key i."""
+    format = cta.config.format
+    with cta.raw_keys.wait() as stage:
+        tile = partial(swizzled, stage.address, width=format.code_bytes)
+        raw = {
+            first: [
+                fragments.load_a(tile, warp_in_group() * WARP_KEYS + first, byte)
+                for byte in range(0, format.code_bytes, STEP_BYTES)
+            ]
+            for first in range(0, WARP_KEYS, M)
+        }
+    if cta.config.is_4_bit:
+        return [_from_4_bits(cta, loads, own_scales, first) for first, loads in raw.items()]
+    widened = partial(fragments.widened, stored=E4M3.dtype)
+    return [[step for load in loads for step in widened(load)] for loads in raw.values()]
+
+
+def _from_4_bits(
+    cta: ScorerCta, loads: Sequence[Words], own_scales: Int32, first_key: int
+) -> list[Words]:
+    """A load has a word of two groups for each of two rows. A group makes two steps."""
+    rows = [first_key + fragments.own_row() + offset for offset in (0, M // 2)]
+    row_scales = [cute.arch.shuffle_sync(own_scales, row) for row in rows]
+    groups = [pair for load in loads for pair in (load[:2], load[2:])]
+    steps: list[Words] = []
+    for group, words in enumerate(groups):
+        upper, lower = (
+            codes.widened_e2m1(word, codes.stored_scale(scales, cta.config.format, group))
+            for word, scales in zip(words, row_scales, strict=True)
+        )
+        steps += [[upper[i], lower[i], upper[i + 1], lower[i + 1]] for i in (0, 2)]
+    return steps
+
+
+def _weighted_sum(
+    cta: ScorerCta, keys: KeyFragments, queries: Int32, weights: Int32, token: Int32
+) -> Float32:
+    """Give lane i the sum over the token's heads for the warp's key i."""
+    heads = cta.config.heads
+    tile = partial(cta.query_address, queries)
+    totals = Registers.holding(*[Float32(0)] * _LANE_KEYS)
+
+    for column in nonempty_range(token * heads, (token + 1) * heads, 2 * N):
+        sums = {(m, n): [Float32(0)] * 4 for m in range(len(keys)) for n in range(2)}
+        for step in range(len(keys[0])):
+            b = fragments.load_b(tile, column, step * STEP_BYTES)
+            for m, n in sums:
+                sums[m, n] = fragments.multiply(sums[m, n], keys[m][step], b[n], cta.config.dtype)
+
+        running = totals.get()
+        for (m, n), four in sums.items():
+            own_column = column + n * N + fragments.own_column()
+            factors = load_shared(weights + own_column * WORD_BYTES, Float32, 2)
+            for i, value in enumerate(four):
+                running[2 * m + i // 2] += relu(value) * factors[i % 2]
+        totals.set(*running)
+
+    # Sum over the four lanes of a row. Lane 4g + t is left with key g + 8t.
+    lane = cute.arch.lane_idx()
+    values = totals.get()
+    for bit in (1, 2):
+        keeps_odd = (lane & bit) != 0
+        values = [
+            Float32(select_(keeps_odd, odd, even))
+            + cute.arch.shuffle_sync_bfly(Float32(select_(keeps_odd, even, odd)), bit)
+            for even, odd in zip(values[::2], values[1::2], strict=True)
+        ]
+    return cute.arch.shuffle_sync(values[0], _LANE_KEYS * (lane & 7) + (lane >> 3))

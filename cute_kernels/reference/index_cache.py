@@ -1,0 +1,101 @@
+"""Reads and writes the indexer's cache of keys in PyTorch. formats.py describes its bytes."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from cute_kernels.formats import E2M1, INDEX_FORMATS, INDEX_SCALE_BYTES, IndexFormat
+
+_E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+_E2M1_SIGN = 8
+
+
+@dataclass(frozen=True, eq=False)
+class IndexViews:
+    pool: torch.Tensor  # uint8 [pages, page, bytes], where only a whole page has a meaning
+    format: str
+    hadamard: bool = False  # whether queries and keys are turned by the Hadamard matrix
+
+    @property
+    def described(self) -> IndexFormat:
+        return INDEX_FORMATS[self.format]
+
+    @property
+    def pages(self) -> int:
+        return self.pool.shape[0]
+
+    @property
+    def page_size(self) -> int:
+        return self.pool.shape[1]
+
+    @property
+    def codes(self) -> torch.Tensor:
+        """uint8 [pages, page, bytes of a key]."""
+        size = self.described.code_bytes
+        return self.pool.flatten(1)[:, : self.page_size * size].unflatten(1, (-1, size))
+
+    @property
+    def scales(self) -> torch.Tensor:
+        """uint8 [pages, page, 4]."""
+        first = self.page_size * self.described.code_bytes
+        return self.pool.flatten(1)[:, first:].unflatten(1, (-1, INDEX_SCALE_BYTES))
+
+    def read(self, slots: torch.Tensor, precision: torch.dtype = torch.float32) -> torch.Tensor:
+        """Returns the real keys [n, 128] in `slots` [n], which must be in the pool."""
+        format = self.described
+        rows = (slots // self.page_size, slots % self.page_size)
+        scales = self.scales[rows].view(format.scale.dtype)[:, : format.groups]
+        return decoded(self.codes[rows], scales, format, precision)
+
+    def write(self, slots: torch.Tensor, keys: torch.Tensor) -> None:
+        """Store real keys [n, 128]. A slot outside the pool is skipped."""
+        format = self.described
+        slots = slots.long()
+        kept = (slots >= 0) & (slots < self.pages * self.page_size)
+        rows = (slots[kept] // self.page_size, slots[kept] % self.page_size)
+        codes, scales = encoded(keys[kept], format)
+        scale_bytes = scales.to(format.scale.dtype).view(torch.uint8)
+        self.codes[rows] = codes
+        self.scales[rows] = scale_bytes.expand(-1, INDEX_SCALE_BYTES)
+
+
+def encoded(values: torch.Tensor, format: IndexFormat) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns the codes of [..., 128] as bytes, and fp32 scales [..., groups].
+
+    A group with an infinity or a NaN gets a scale of NaN.
+    """
+    assert format.element.largest is not None
+    groups = values.float().unflatten(-1, (format.groups, format.group))
+    amax = groups.abs().amax(-1).clamp_min(format.least_amax)
+    scales = (amax.double() / format.element.largest).log2().ceil().exp2().float()
+    scales = torch.where(amax.isfinite(), scales, math.nan)
+    scaled = (groups / scales[..., None]).flatten(-2)
+    if format.element is E2M1:
+        return _to_e2m1(scaled), scales
+    return scaled.to(format.element.dtype).view(torch.uint8), scales
+
+
+def decoded(
+    codes: torch.Tensor, scales: torch.Tensor, format: IndexFormat, precision: torch.dtype
+) -> torch.Tensor:
+    """Returns the real values of what `encoded` gives."""
+    values = _from_e2m1(codes) if format.element is E2M1 else codes.view(format.element.dtype)
+    groups = values.to(precision).unflatten(-1, (format.groups, format.group))
+    return (groups * scales.to(precision)[..., None]).flatten(-2)
+
+
+def _to_e2m1(values: torch.Tensor) -> torch.Tensor:
+    """Round to the nearest code, with ties to the even one, and pack two to a byte."""
+    magnitudes = values.new_tensor(_E2M1_MAGNITUDES)
+    ties = (magnitudes[1:] + magnitudes[:-1]) / 2
+    down = torch.bucketize(values.abs(), ties)
+    up = torch.bucketize(values.abs(), ties, right=True)
+    codes = torch.where(down % 2 == 0, down, up) + _E2M1_SIGN * values.signbit()
+    return (codes[..., 0::2] | codes[..., 1::2] << 4).to(torch.uint8)
+
+
+def _from_e2m1(codes: torch.Tensor) -> torch.Tensor:
+    magnitudes = torch.tensor(_E2M1_MAGNITUDES, device=codes.device)
+    nibbles = torch.stack((codes & 15, codes >> 4), -1).flatten(-2)
+    return torch.cat((magnitudes, -magnitudes))[nibbles.int()]
