@@ -64,6 +64,7 @@ class Ring:
     empty: Int32
     producer_cursor: Registers  # this thread's (index, phase)
     consumer_cursor: Registers
+    step: int = 1  # stages by which a cursor moves
 
     @classmethod
     def create(
@@ -110,6 +111,11 @@ class Ring:
             full=first.full + index * full_step,
             empty=first.empty + index * empty_step,
         )
+
+    def taking_turns(self, turn: Int32, consumers: int) -> "Ring":
+        """Return the ring for one of several consumers, which take its stages in turn."""
+        assert isinstance(self.stages, int) and self.stages % consumers == 0
+        return replace(self, consumer_cursor=Registers.holding(turn, Int32(0)), step=consumers)
 
     # The producer's side
 
@@ -276,8 +282,11 @@ class Ring:
         return index, phase
 
     def _next(self, index: Int32, phase: Int32) -> tuple[Int32, Int32]:
-        if isinstance(self.stages, int) and self.stages == 1:
+        if isinstance(self.stages, int) and self.stages == self.step:
             return index, phase ^ 1  # the index stays a constant, and so does every address
+        if self.step > 1:
+            is_last = index + self.step >= self.stages
+            return index + self.step - Int32(select_(is_last, self.stages, 0)), phase ^ Int32(is_last)
         wraps = index + 1 == self.stages
         return Int32(select_(wraps, 0, index + 1)), phase ^ Int32(wraps)
 

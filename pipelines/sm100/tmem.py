@@ -92,6 +92,13 @@ def load_by_halves(
 
 
 @dsl_user_op
+def load_fragments(column: Int32, count: int, *, loc: Any = None, ip: Any = None) -> list[Vector]:
+    """Read `count` columns of the warp's two 16-lane halves, laid out as `store_fragments` takes."""
+    addresses = [_in_own_lanes(column) + half * _HALF_LANES * LANE for half in range(2)]
+    return _load("16x256b", addresses, count // 2, half_offset=None, loc=loc)
+
+
+@dsl_user_op
 def store(
     column: Int32, words: Vector, wait: bool = True, *, loc: Any = None, ip: Any = None
 ) -> None:
@@ -152,7 +159,8 @@ def _load(
 ) -> list[Vector]:
     # The loads and their wait are one asm block, or the compiler would be free to move a use of the
     # values above the wait.
-    opcode = f"tcgen05.ld.sync.aligned.{shape}.x{count}.b32"
+    repeats = count // 4 if shape == "16x256b" else count
+    opcode = f"tcgen05.ld.sync.aligned.{shape}.x{repeats}.b32"
     last_operand = "" if half_offset is None else f", {half_offset}"
     lines = []
     for i in range(len(addresses)):

@@ -9,6 +9,7 @@ maxima, and so reads few of the others. A row is one query token, with all its h
     scores.py              the scratch between the launches
     config.py, cta.py      what a scorer fixes at compile time, and what its roles share
     load.py, query.py      the roles that both scorers have
+    heads.py               the weighted sum over a token's heads
     codes.py               the arithmetic of the formats, which `index_prolog` shares
     select.py              the selector; threshold.py is its search
 """

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import torch
+from cutlass import Int32
 
 from cute_kernels.formats import E2M1, INDEX_CHANNELS, INDEX_FORMATS, IndexFormat
 from cute_kernels.kernels.common.items import Items
@@ -26,6 +27,7 @@ class ScorerConfig:
     heads: int  # padded
     dtype: torch.dtype  # that the MMAs multiply. It holds the rounded queries and keys exactly
     columns: int  # the most heads of an item, over all its tokens
+    pass_columns: int  # the most in one pass over a tile: all of those, or half
     query_stages: int
     key_stages: int
     scale_stages: int
@@ -43,6 +45,14 @@ class ScorerConfig:
     def tokens(self) -> int:
         """The most rows of an item."""
         return self.columns // self.heads
+
+    @property
+    def pass_tokens(self) -> int:
+        return self.pass_columns // self.heads
+
+    def passes(self, tokens: Int32) -> int | Int32:
+        """How many passes over each tile an item of so many rows makes."""
+        return 1 if self.pass_columns == self.columns else 1 + Int32(tokens > self.pass_tokens)
 
     @property
     def query_bytes(self) -> int:

@@ -162,7 +162,7 @@ class ScorerCta:
     def store_score(
         self, item: Item, token: Int32, position: Int32, total: Float32, scales: KeyScales
     ) -> None:
-        """Write one key's sum over a token's heads. A warp's lanes have neighbouring keys."""
+        """Write one key's sum over a token's heads. The whole warp calls this."""
         if not self.config.is_4_bit:
             total = total * codes.stored_scale(scales.word, self.config.format)
         row = item.row + token - self.params.first_row

@@ -122,10 +122,10 @@ def _load_item(cta: ScorerCta, request: Int32, item: Item) -> None:
         existing = lanes_where(place.exists)
         for offset in nonempty_range(0, cutlass.min(item.end - batch, batch_keys), TILE_KEYS):
             boxes = existing >> (offset >> cta.params.box_bits)
-            _load_tile(cta, place, lane_offset - offset, boxes)
+            _load_tile(cta, item, place, lane_offset - offset, boxes)
 
 
-def _load_tile(cta: ScorerCta, place: Place, key: Int32, boxes: Int32) -> None:
+def _load_tile(cta: ScorerCta, item: Item, place: Place, key: Int32, boxes: Int32) -> None:
     """`key` is where the lane's box starts, counted from the tile's first key."""
     config = cta.config
     params = cta.params
@@ -136,10 +136,12 @@ def _load_tile(cta: ScorerCta, place: Place, key: Int32, boxes: Int32) -> None:
         corner = (place.page, place.row, Int32(0))
         if_generate(has_box, partial(params.codes.load, corner, at, stage.barrier))
 
-    # The lane that stores the mask is the one that arrives in `acquire`, which thus releases it.
-    free_stage = cta.scales.peek_free()
-    with cute.arch.elect_one():
-        store_shared(free_stage + BOX_MASK_OFFSET, boxes)
-    with cta.scales.acquire(TILE_KEYS * INDEX_SCALE_BYTES) as stage:
-        at = cta.scale_box_address(stage.address, key >> params.box_bits)
-        if_generate(has_box, partial(params.scales.load, corner[:2], at, stage.barrier))
+    # Each pass has a reader of its own, and so its own copy of the scales.
+    for _ in nonempty_range(0, config.passes(item.tokens)):
+        free_stage = cta.scales.peek_free()
+        with cute.arch.elect_one():
+            store_shared(free_stage + BOX_MASK_OFFSET, boxes)
+        cute.arch.sync_warp()  # so that the arrival in `acquire` releases the mask
+        with cta.scales.acquire(TILE_KEYS * INDEX_SCALE_BYTES) as stage:
+            at = cta.scale_box_address(stage.address, key >> params.box_bits)
+            if_generate(has_box, partial(params.scales.load, corner[:2], at, stage.barrier))

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, select_
 
+from cute_kernels.kernels.common.indexer.heads import QUAD
 from cute_kernels.pipelines.memory import GlobalTensor, TensorArgument
 from cute_kernels.reference.indexer import FP32_MAX
 
@@ -46,20 +47,14 @@ class Scores:
     def store(
         self, row: Int32, position: Int32, score: Float32, is_seen: Boolean, exists: Boolean
     ) -> None:
-        """Write a warp's scores, whose positions follow its lanes, and their maxima."""
+        """Write the scores of a warp's 32 keys, one from each lane as in `own_key`."""
         finite = _saturated(Float32(select_(exists, score, LOWEST)))
         value = Float32(select_(is_seen, finite, PADDING))
         self.level(row, 0).store((position,), value)
         for bit in range(FAN_BITS):
-            value = cute.arch.fmax(value, cute.arch.shuffle_sync_bfly(value, 1 << bit))
-        is_first = (position & (FAN - 1)) == 0
+            value = cute.arch.fmax(value, cute.arch.shuffle_sync_bfly(value, QUAD << bit))
+        is_first = cute.arch.lane_idx() < QUAD
         self.level(row, 1).store_bits_if(is_first, (position >> FAN_BITS,), value)
-
-
-def relu(value: Float32) -> Float32:
-    """Keep a NaN, so that a damaged key ranks last whatever the signs of the weights."""
-    code = "max.NaN.f32 {$w0}, {$r0}, 0f00000000;"
-    return cute.arch.inline_ptx(code, write_only_types=[Float32], read_only_args=[value])
 
 
 def _saturated(score: Float32) -> Float32:

@@ -16,11 +16,10 @@ from cute_kernels.pipelines.sm100 import tmem
 from cute_kernels.pipelines.sm100.parties import Mma, TmemWarps
 
 # One token's score is a long chain of latencies, from TMEM to the shuffles for its maxima. Four
-# warps on each scheduler hide them.
+# warps on each scheduler hide them. Each warpgroup has one stage of the products.
 EPILOGUE_GROUPS = 4
 KEY_COLUMNS = BF16.bytes_for(INDEX_CHANNELS) // WORD_BYTES  # of a widened tile
 _EPILOGUE_WARPS = EPILOGUE_GROUPS * GROUP_WARPS
-_PRODUCT_STAGES = 2
 
 
 @dataclass(frozen=True)
@@ -31,25 +30,24 @@ class Cta(ScorerCta):
     @classmethod
     def set_up(cls, config: ScorerConfig, params: Params, tmem_base: Int32) -> "Cta":
         pool = BarrierPool(config.shared.addresses()["barriers"], BARRIER_BYTES)
-        epilogue = TmemWarps(_EPILOGUE_WARPS)
-        products = Ring.create(pool, tmem_base, config.columns, _PRODUCT_STAGES, Mma(), epilogue)
+        group = TmemWarps(GROUP_WARPS)
+        products = Ring.create(pool, tmem_base, config.pass_columns, EPILOGUE_GROUPS, Mma(), group)
         rings = {"products": products}
         readers = Readers(
             queries=Mma(),
             weights=Warps(_EPILOGUE_WARPS),
             raw_keys=Mma(),
-            scales=Warps(_EPILOGUE_WARPS, shared=True),
+            scales=Warps(GROUP_WARPS, shared=True),
             item_warps=_EPILOGUE_WARPS + GROUP_WARPS + 1,
         )
         if config.is_4_bit:
-            used = _PRODUCT_STAGES * config.columns
+            used = EPILOGUE_GROUPS * config.pass_columns
             stages = (tmem.COLUMNS - used) // KEY_COLUMNS
-            converter = TmemWarps(GROUP_WARPS)
             rings["keys"] = Ring.create(
-                pool, tmem_base + used, KEY_COLUMNS, stages, converter, Mma()
+                pool, tmem_base + used, KEY_COLUMNS, stages, group, Mma()
             )
             readers = readers._replace(
                 raw_keys=Warps(GROUP_WARPS, shared=True),
-                scales=Warps(_EPILOGUE_WARPS + GROUP_WARPS, shared=True),
+                scales=Warps(2 * GROUP_WARPS, shared=True),
             )
         return cls.create(config, params, pool, readers, **rings)

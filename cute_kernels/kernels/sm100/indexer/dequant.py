@@ -1,6 +1,6 @@
 """The converter warps. They bring in an item's queries, and then widen its keys if those need it."""
 
-from cutlass import Int32
+from cutlass import Int32, if_generate
 
 from cute_kernels.kernels.common.indexer import codes
 from cute_kernels.kernels.common.indexer.config import TILE_KEYS
@@ -23,10 +23,10 @@ def _convert_item(cta: Cta, item: Item) -> None:
     stage_queries(cta, item)
     if cta.config.is_4_bit:
         for _ in nonempty_range(item.start, item.end, TILE_KEYS):
-            _widen_tile(cta)
+            _widen_tile(cta, item)
 
 
-def _widen_tile(cta: Cta) -> None:
+def _widen_tile(cta: Cta, item: Item) -> None:
     """Thread t scales key t, and stores it in TMEM lane t."""
     assert cta.keys is not None
     format = cta.config.format
@@ -35,6 +35,7 @@ def _widen_tile(cta: Cta) -> None:
 
     with cta.scales.wait() as stage:
         scales = cta.key_scales(stage.address, key).word
+    if_generate(cta.config.passes(item.tokens) > 1, cta.scales.skip)
     with cta.raw_keys.wait() as stage:
         addresses = [
             swizzled(stage.address, key, byte, format.code_bytes)

@@ -4,9 +4,9 @@ Keys are on M, and the tokens' heads on N:
 
     products[128 keys, tokens · heads] = K · Qᵀ
 
-So a thread has one key, and sums over a token's heads in its own registers. The kernel is
-persistent. An *item* is up to 256 heads' worth of one request's tokens, against a range of its keys.
-common/indexer has the loader and the queries, and the selector that follows this launch.
+The kernel is persistent. An *item* is up to 256 heads' worth of one request's tokens, against a
+range of its keys. A *pass* multiplies one tile by up to half of those heads, and the epilogue's four
+warpgroups take the passes in turn. common/indexer has the loader and the queries, and the selector that follows this launch.
 
     warps  role       in                       takes from                 gives to
     0-15   epilogue   epilogue.py              products, weights, scales  global memory
@@ -19,9 +19,9 @@ common/indexer has the loader and the queries, and the selector that follows thi
     queries   an item's heads, rounded as the keys are              shared memory
     weights   an fp32 for each of those                             shared memory
     raw_keys  128 keys, as the cache stores them                    shared memory
-    scales    their scales, and which of them have a page           shared memory
+    scales    for a pass: their scales, and which exist             shared memory
     keys      128 keys of a 4-bit cache, scaled and in bf16         TMEM
-    products  128 keys × an item's heads, in fp32                   TMEM
+    products  128 keys × a pass's heads , in fp32                   TMEM
 
 An 8-bit tile goes from TMA straight to the MMA. A 4-bit one is widened first, and its items have
 half the heads, since its queries have 16 bits.
@@ -50,6 +50,7 @@ from cute_kernels.runtime.target import Target
 
 _THREADS = (EPILOGUE_GROUPS + 2) * GROUP_THREADS
 _KEY_BYTES_IN_FLIGHT = 128 << 10  # twice what keeps HBM busy
+_SCALE_STAGES = 5 * EPILOGUE_GROUPS  # of 8-bit keys: two passes for each, and those in the epilogue
 
 
 @dataclass(frozen=True)
@@ -62,15 +63,17 @@ class Sm100Scorer:
     def of(cls, target: Target, format_name: str, heads: int) -> "Sm100Scorer":
         format = INDEX_FORMATS[format_name]
         is_widened = format.element is E2M1
+        columns = 128 if is_widened else 256
         key_stages = _KEY_BYTES_IN_FLIGHT // (TILE_KEYS * format.code_bytes)
         config = ScorerConfig(
             format_name=format_name,
             heads=heads,
             dtype=torch.bfloat16 if is_widened else format.element.dtype,
-            columns=128 if is_widened else 256,
+            columns=columns,
+            pass_columns=columns // 2,
             query_stages=2,
             key_stages=key_stages,
-            scale_stages=key_stages + 4,  # the epilogue is some tiles behind the keys' reader
+            scale_stages=_SCALE_STAGES,
         )
         return cls(config)
 
@@ -86,7 +89,7 @@ class Sm100Scorer:
             pdl.wait_for_inputs()
             dispatch(
                 cta,
-                Warpgroup(each_item(sum_heads), registers=80, copies=EPILOGUE_GROUPS),
+                Warpgroup(sum_heads, registers=80, copies=EPILOGUE_GROUPS),
                 Warpgroup(convert, registers=96),
                 SingleWarps(load_keys, each_item(multiply), registers=64),
             )

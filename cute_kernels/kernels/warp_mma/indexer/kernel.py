@@ -61,6 +61,7 @@ class WarpScorer:
             heads=heads,
             dtype=torch.bfloat16 if is_4_bit else torch.float16,
             columns=128,
+            pass_columns=128,
             query_stages=1,
             key_stages=key_stages,
             scale_stages=key_stages,

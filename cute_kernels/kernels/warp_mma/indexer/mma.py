@@ -4,23 +4,22 @@ from collections.abc import Sequence
 from functools import partial
 
 import cutlass.cute as cute
-from cutlass import Float16, Float32, Int32, select_
+from cutlass import Float16, Float32, Int32
 
 from cute_kernels.formats import E4M3
 from cute_kernels.kernels.common.indexer import codes
 from cute_kernels.kernels.common.indexer.config import TILE_KEYS
 from cute_kernels.kernels.common.indexer.cta import Item, ScorerCta
+from cute_kernels.kernels.common.indexer.heads import QUAD, HeadSum, own_key
 from cute_kernels.kernels.common.indexer.query import stage_queries
-from cute_kernels.kernels.common.indexer.scores import relu
 from cute_kernels.pipelines import fragments
 from cute_kernels.pipelines.convert import widen
 from cute_kernels.pipelines.fragments import STEP_BYTES, M, N, Words
 from cute_kernels.pipelines.loops import nonempty_range
-from cute_kernels.pipelines.memory import WORD_BYTES, Registers, load_shared, swizzled, vector
-from cute_kernels.pipelines.roles import thread_in_group, warp_in_group
+from cute_kernels.pipelines.memory import swizzled, vector
+from cute_kernels.pipelines.roles import warp_in_group
 
 WARP_KEYS = cute.arch.WARP_SIZE
-_LANE_KEYS = 4  # whose products a lane has a part of: those of its row g, and g + 8, 16 and 24
 _STEP_WORDS = 4  # of e4m3 codes, in a step of 16 channels
 
 KeyFragments = list[list[Words]]  # for each 16 keys, the a of each step
@@ -28,7 +27,7 @@ KeyFragments = list[list[Words]]  # for each 16 keys, the a of each step
 
 def score(cta: ScorerCta, item: Item) -> None:
     stage_queries(cta, item, from_e4m3=_widen_queries)
-    key = thread_in_group()
+    key = own_key()
     with cta.queries.wait() as queries, cta.weights.wait() as weights:
         for start in nonempty_range(item.start, item.end, TILE_KEYS):
             with cta.scales.wait() as stage:
@@ -48,7 +47,7 @@ def _widen_queries(words: Words) -> Words:
 
 
 def _widen_keys(cta: ScorerCta, own_scales: Int32) -> KeyFragments:
-    """Take the warp's keys from the next stage. Lane i has the scales of its key i."""
+    """Take the warp's keys from the next stage. `own_scales` are those of `own_key`."""
     format = cta.config.format
     with cta.raw_keys.wait() as stage:
         tile = partial(swizzled, stage.address, width=format.code_bytes)
@@ -69,8 +68,8 @@ def _from_4_bits(
     cta: ScorerCta, loads: Sequence[Words], own_scales: Int32, first_key: int
 ) -> list[Words]:
     """A load has a word of two groups for each of two rows. A group makes two steps."""
-    rows = [first_key + fragments.own_row() + offset for offset in (0, M // 2)]
-    row_scales = [cute.arch.shuffle_sync(own_scales, row) for row in rows]
+    upper_lane = QUAD * fragments.own_row() + first_key // (M // 2)
+    row_scales = [cute.arch.shuffle_sync(own_scales, upper_lane + i) for i in range(2)]
     groups = [pair for load in loads for pair in (load[:2], load[2:])]
     steps: list[Words] = []
     for group, words in enumerate(groups):
@@ -85,34 +84,15 @@ def _from_4_bits(
 def _weighted_sum(
     cta: ScorerCta, keys: KeyFragments, queries: Int32, weights: Int32, token: Int32
 ) -> Float32:
-    """Give lane i the sum over the token's heads for the warp's key i."""
     heads = cta.config.heads
     tile = partial(cta.query_address, queries)
-    totals = Registers.holding(*[Float32(0)] * _LANE_KEYS)
-
+    total = HeadSum.of_none()
     for column in nonempty_range(token * heads, (token + 1) * heads, 2 * N):
-        sums = {(m, n): [Float32(0)] * 4 for m in range(len(keys)) for n in range(2)}
+        sums = [[[Float32(0)] * 4 for _ in keys] for _ in range(2)]
         for step in range(len(keys[0])):
-            b = fragments.load_b(tile, column, step * STEP_BYTES)
-            for m, n in sums:
-                sums[m, n] = fragments.multiply(sums[m, n], keys[m][step], b[n], cta.config.dtype)
-
-        running = totals.get()
-        for (m, n), four in sums.items():
-            own_column = column + n * N + fragments.own_column()
-            factors = load_shared(weights + own_column * WORD_BYTES, Float32, 2)
-            for i, value in enumerate(four):
-                running[2 * m + i // 2] += relu(value) * factors[i % 2]
-        totals.set(*running)
-
-    # Sum over the four lanes of a row. Lane 4g + t is left with key g + 8t.
-    lane = cute.arch.lane_idx()
-    values = totals.get()
-    for bit in (1, 2):
-        keeps_odd = (lane & bit) != 0
-        values = [
-            Float32(select_(keeps_odd, odd, even))
-            + cute.arch.shuffle_sync_bfly(Float32(select_(keeps_odd, even, odd)), bit)
-            for even, odd in zip(values[::2], values[1::2], strict=True)
-        ]
-    return cute.arch.shuffle_sync(values[0], _LANE_KEYS * (lane & 7) + (lane >> 3))
+            for block, b in zip(sums, fragments.load_b(tile, column, step * STEP_BYTES), strict=True):
+                for half, a in enumerate(keys):
+                    block[half] = fragments.multiply(block[half], a[step], b, cta.config.dtype)
+        for i, (upper, lower) in enumerate(sums):
+            total.add([*upper, *lower], weights, column + i * N)
+    return total.of_own_key()
