@@ -14,6 +14,8 @@ from cute_kernels.pipelines.loops import plain_range
 from cute_kernels.pipelines.memory import Registers
 from cute_kernels.pipelines.reduce import lanes_where
 
+_SECTOR_ENTRIES = 8  # of int32
+
 
 @dataclass(frozen=True)
 class Span:
@@ -65,6 +67,19 @@ class Requests:
                 end=Int32(select_(is_used, stop, 0)),
                 length=length,
             )
+
+    def prefetch_lengths(self) -> None:
+        """Ask L2 for what `spans` will read. Each thread calls this, even before the PDL wait."""
+        request = cutlass.min(cute.arch.thread_idx()[0] * _SECTOR_ENTRIES, self.count - 1)
+        request = cutlass.max(request, 0)
+        self.keys.lengths.values.prefetch((request,))
+        self.starts.values.prefetch((request * self.starts.given,))
+
+    def prefetch_pages(self, request: Int32, length: Int32) -> None:
+        """Ask L2 for a request's entries of the table, or the first ones if it has very many."""
+        last_entry, _ = divide(length - 1, self.keys.entry_rows)
+        entry = cutlass.min(cute.arch.thread_idx()[0] * _SECTOR_ENTRIES, last_entry)
+        self.keys.block_table.values.prefetch((request, entry))
 
     def of_row(self, row: Int32) -> tuple[Int32, Int32]:
         """Return the row's request, and the keys that it sees. A row of padding sees none."""

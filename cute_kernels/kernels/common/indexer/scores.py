@@ -11,10 +11,10 @@ Every score is finite, so that the selector can compare by subtracting. -inf pad
 from dataclasses import dataclass
 
 import cutlass.cute as cute
-from cutlass import Boolean, Float32, Int32, select_
+from cutlass import Boolean, Float32, Int32, Int64, select_
 
 from cute_kernels.kernels.common.indexer.heads import QUAD
-from cute_kernels.pipelines.memory import GlobalTensor, TensorArgument
+from cute_kernels.pipelines.memory import WORD_BYTES, GlobalTensor, TensorArgument
 from cute_kernels.reference.indexer import FP32_MAX
 
 FAN_BITS = 3
@@ -41,7 +41,7 @@ class Scores:
         """Return one level of a row."""
         start = level_start(self.width, level)
         row_values = self.values.part((row,))
-        address = row_values.part((start,)).address
+        address = row_values.address + Int64(start) * WORD_BYTES
         return GlobalTensor(Float32, address, strides=(1,))
 
     def store(

@@ -5,16 +5,17 @@ another maximum is among the best. So the CTA descends the levels of scores.py w
 
 1. It starts at the lowest level that fits its registers, which up to 24,576 keys is the scores.
 2. It finds a threshold that between `topk` and 1.5 · `topk` values reach, and lists those.
-3. It loads the eight values under each listed one, and repeats that, down to the scores.
-4. Of the listed scores it keeps exactly `topk`, and looks up their pages.
+3. It loads the eight values under each listed one, and repeats that on the level below.
+4. Of the scores it lists exactly `topk`, and looks up their pages.
 
 Lists keep their order, and of values that tie at a threshold the first are kept. So the slots come
 out by rising position, and the lower position wins a tie.
 """
 
-import functools
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial, reduce
 from typing import Any
 
 import cutlass
@@ -24,19 +25,19 @@ from cutlass import Boolean, Float32, Int32, if_generate, select_
 from cute_kernels.kernels.common.indexer.requests import Requests
 from cute_kernels.kernels.common.indexer.scores import FAN, LOWEST, PADDING, Scores
 from cute_kernels.kernels.common.indexer.threshold import (
-    ENTRY_BYTES,
     VECTOR,
     Candidates,
     Exchange,
-    Point,
+    Secant,
     Wanted,
+    log_count,
     repeat_while,
 )
 from cute_kernels.kernels.common.paging import KeyRange
 from cute_kernels.pipelines import pdl
 from cute_kernels.pipelines.barriers import sync_all
 from cute_kernels.pipelines.integers import ceil_div
-from cute_kernels.pipelines.loops import nonempty_range
+from cute_kernels.pipelines.loops import lane_after, nonempty_range
 from cute_kernels.pipelines.memory import (
     WORD_BYTES,
     GlobalTensor,
@@ -53,7 +54,7 @@ _MAX_WARPS = 16  # more would leave a thread too few registers
 MAX_TOPK = _MAX_WARPS * WARP_SIZE * _THREAD_SLOTS
 
 _ENTRY_LANES = FAN // VECTOR  # that load the values under one entry
-_LAST_VECTORS = 2  # of a thread, in the search among the listed scores
+_LOG_GROWTH = 0.14  # of a count from one level to the next, which is about a tenth
 _FOLDS = 8  # maxima that a thread makes at a time, so that their loads overlap
 _PADDING_BITS = 0xFF800000
 
@@ -79,7 +80,7 @@ class Selector:
 
     @property
     def shared(self) -> SharedLayout:
-        return SharedLayout({"list": self.room * ENTRY_BYTES, "exchange": Exchange.BYTES})
+        return SharedLayout({"list": self.room * WORD_BYTES, "exchange": Exchange.BYTES})
 
     def describe(self, arguments: Mapping[str, Any]) -> Launch:
         params = dict(arguments)
@@ -94,6 +95,7 @@ class Selector:
     def run(self, params: Mapping[str, Any]) -> None:
         shared = self.shared.addresses()
         exchange = Exchange(shared["exchange"], self.warps, box=Registers.holding(Int32(0)))
+        params["requests"].prefetch_lengths()
         pdl.let_next_kernel_start()
         pdl.wait_for_inputs()
         _Row(self, exchange, shared["list"], **params).run()
@@ -117,7 +119,7 @@ class _Row:
         row = self.first_row + cute.arch.block_idx()[0]
         request, seen = self.requests.of_row(row)
         is_long = seen > self.topk
-        if_generate(is_long, lambda: self._list_best(seen))
+        if_generate(is_long, lambda: self._list_best(request, seen))
 
         keys = self.requests.keys
         sequence = KeyRange(request, base=Int32(0), begin=Int32(0), end=seen)
@@ -132,33 +134,33 @@ class _Row:
             self.slots.store_bits_if(column < self.topk, (row, column), slot)
         self.counts.store_bits_if(thread == 0, (row,), cutlass.min(seen, self.topk))
 
-    def _list_best(self, seen: Int32) -> None:
+    def _list_best(self, request: Int32, seen: Int32) -> None:
         top_level, top_length = self._climb(seen)
         entries = Registers.holding(ceil_div(top_length, FAN))
-        limits = Registers.holding(Float32(LOWEST), Float32(0), Float32(0))
-        roughly = Wanted(least=self.topk, most=self.kernel.room, aim=self.topk + (self.topk >> 3))
+        limits = Registers.holding(Float32(LOWEST), Float32(0), Float32(0))  # bound, top, guess
+        secant = Secant.unknown()
 
         for descent in nonempty_range(0, top_level + 1):
             is_top = descent == 0
-            candidates, indices = self._load_level(top_level - descent, entries.get()[0], is_top)
-            if_generate(is_top, functools.partial(self._survey, candidates, top_length, limits))
-            bound, top, guess = limits.get()
-            threshold, count = candidates.find_threshold(
-                roughly, bound, top, guess, known=Point.of(top, Int32(1))
-            )
-            candidates.write_list(threshold, indices, self.list_address)
-            entries.set(count)
-            # Most listed maxima have one such value under them, so the threshold will often do.
-            limits.set(threshold, top, threshold)
+            level = top_level - descent
+            candidates, firsts = self._load_level(level, entries.get()[0], is_top)
+            if_generate(is_top, partial(self._survey, request, seen, candidates, limits, secant))
 
-        (count,) = entries.get()
-        bound, top, _ = limits.get()
-        candidates, indices = self._load_list(count)
-        known = Point.of(bound, count)
-        guess = cute.arch.fmax(known.towards(Point.of(top, Int32(1)), self.topk), bound)
-        exactly = Wanted(least=self.topk, most=self.topk, aim=self.topk)
-        threshold, _ = candidates.find_threshold(exactly, bound, top, _at_most(guess, top), known)
-        candidates.write_list(threshold, indices, self.list_address)
+            roughly = self.topk + (self.topk >> 3)
+            wanted = Wanted(
+                least=self.topk,
+                most=Int32(select_(level == 0, self.topk, self.kernel.room)),
+                aim=Int32(select_(level == 0, self.topk, roughly)),
+            )
+            bound, top, guess = limits.get()
+            threshold, count = candidates.find_threshold(wanted, bound, top, guess, secant)
+            candidates.write_list(threshold, firsts, self.list_address)
+
+            # The level below has nearly the same slope, and a few more values at each pivot.
+            guess = secant.pivot_for(log_count(self.topk) - _LOG_GROWTH)
+            secant.forget_point()
+            limits.set(threshold, top, _at_most(cute.arch.fmax(guess, threshold), top))
+            entries.set(count)
 
     def _climb(self, seen: Int32) -> tuple[Int32, Int32]:
         """Return the lowest level that fits the registers, and its length. Make it if need be."""
@@ -196,50 +198,46 @@ class _Row:
     def _load_level(
         self, level: Int32, entries: Int32, is_top: Boolean
     ) -> tuple[Candidates, list[Int32]]:
-        """Load the values under the listed entries, or at the top under the first so many."""
-        lane = cute.arch.lane_idx()
+        """Load the values under the listed entries, or at the top under the first so many.
+
+        Also returns the index of each vector's first value.
+        """
+        lane = lane_after(level)
         warp_entries = WARP_SIZE * _THREAD_ENTRIES
         warp_start = cute.arch.warp_idx() * warp_entries
-        source = self._level(level)
-        values = []
-        indices = []
-        for first in range(0, warp_entries, WARP_SIZE // _ENTRY_LANES):
-            entry = warp_start + first + (lane >> 1)
-            parent = Int32(select_(is_top, entry, self._listed_index(entry)))
-            index = parent * FAN + (lane & 1) * VECTOR
-            values += _load(source, entry < entries, index)
-            indices += [index + i for i in range(VECTOR)]
-        held = Registers.holding(*values)
-        return Candidates.of(self.exchange, held, has_values=warp_start < entries), indices
+        steps = range(0, warp_entries, WARP_SIZE // _ENTRY_LANES)
+        values = Registers.holding(*[Float32(PADDING)] * (len(steps) * VECTOR))
+        firsts = Registers.holding(*[Int32(0)] * len(steps))
 
-    def _load_list(self, entries: Int32) -> tuple[Candidates, list[Int32]]:
-        warp_start = cute.arch.warp_idx() * (_LAST_VECTORS * WARP_SIZE * VECTOR)
-        values = []
-        indices = []
-        for i in range(_LAST_VECTORS):
-            first = warp_start + (i * WARP_SIZE + cute.arch.lane_idx()) * VECTOR
-            at = self.list_address + cutlass.min(first, self.kernel.room - VECTOR) * ENTRY_BYTES
-            words = load_shared(at, Int32, 2 * VECTOR).to_elements()
-            for j, word in enumerate(words[::2]):
-                values.append(Float32(select_(first + j < entries, word.bitcast(Float32), PADDING)))
-            indices += words[1::2]
-        held = Registers.holding(*values)
-        return Candidates.of(self.exchange, held, has_values=warp_start < entries), indices
+        def load(parent_of: Callable[[Int32], Int32]) -> None:
+            own_entries = [warp_start + step + (lane >> 1) for step in steps]
+            firsts.set(*[parent_of(entry) * FAN + (lane & 1) * VECTOR for entry in own_entries])
+            pairs = zip(own_entries, firsts.get(), strict=True)
+            loads = [_load(self._level(level), entry < entries, first) for entry, first in pairs]
+            values.set(*itertools.chain(*loads))
 
-    def _survey(self, candidates: Candidates, length: Int32, limits: Registers) -> None:
-        """Find the row's top score, and guess a threshold from that and the least of a sample."""
+        has_values = warp_start < entries
+        if_generate(has_values & is_top, partial(load, lambda entry: entry))
+        if_generate(has_values & ~is_top, partial(load, self._listed_index))
+        return Candidates.of(self.exchange, values, has_values), firsts.get()
+
+    def _survey(
+        self, request: Int32, seen: Int32, candidates: Candidates, limits: Registers, secant: Secant
+    ) -> None:
+        """Find the row's top score, and guess halfway between that and the least of a sample."""
+        self.requests.prefetch_pages(request, seen)
         values = candidates.values.get()
-        top = self.exchange.largest(_largest(values))
-        sample = [Float32(select_(value > LOWEST, value, top)) for value in values[:VECTOR]]
-        least = -self.exchange.largest(_largest([-value for value in sample]))
-        guess = Float32(select_(length > self.kernel.room, 0.5 * least + 0.5 * top, least))
+        sample = [Float32(select_(value > LOWEST, -value, LOWEST)) for value in values[:VECTOR]]
+        top, least_negated = self.exchange.largest(_largest(values), _largest(sample))
+        guess = cute.arch.fmax(0.5 * top - 0.5 * least_negated, Float32(LOWEST))
         limits.set(Float32(LOWEST), top, _at_most(guess, top))
+        secant.start(top)
 
     def _level(self, level: Int32) -> GlobalTensor:
         return self.scores.level(cute.arch.block_idx()[0], level)
 
     def _listed_index(self, entry: Int32) -> Int32:
-        return load_shared(self.list_address + entry * ENTRY_BYTES + WORD_BYTES, Int32)
+        return load_shared(self.list_address + entry * WORD_BYTES, Int32)
 
 
 def _load(level: GlobalTensor, wanted: Boolean, index: Int32) -> list[Float32]:
@@ -250,7 +248,7 @@ def _largest(values: Sequence[Float32]) -> Float32:
     """As a tree of threes, since one instruction may take three."""
     while len(values) > 1:
         threes = (values[first : first + 3] for first in range(0, len(values), 3))
-        values = [functools.reduce(cute.arch.fmax, three) for three in threes]
+        values = [reduce(cute.arch.fmax, three) for three in threes]
     return values[0]
 
 

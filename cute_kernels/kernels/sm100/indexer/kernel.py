@@ -81,6 +81,7 @@ class Sm100Scorer:
         return describe(self.config, arguments, _THREADS)
 
     def run(self, params: Mapping[str, Any]) -> None:
+        params["requests"].prefetch_lengths()
         mailbox = self.config.shared.addresses()["tmem_base"]
         with tmem.allocated(tmem.COLUMNS, mailbox) as tmem_base:
             # The set-up reads no tensor, so it overlaps the end of the kernel before.

@@ -73,6 +73,7 @@ class WarpScorer:
         return describe(self.config, arguments, 2 * GROUP_THREADS, self.blocks_per_sm)
 
     def run(self, params: Mapping[str, Any]) -> None:
+        params["requests"].prefetch_lengths()
         # The set-up reads no tensor, so it overlaps the end of the kernel before.
         pool = BarrierPool(self.config.shared.addresses()["barriers"], BARRIER_BYTES)
         cta = ScorerCta.create(self.config, Params(**params), pool, _READERS)
