@@ -13,7 +13,7 @@ import cute_kernels as ck
 from cute_kernels.formats import INDEX_CHANNELS, LARGEST, LATENT, ROPE
 from cute_kernels.reference.cache import OptionalScale, quantise, scale_for
 from cute_kernels.reference.glm import HEAD_DIM
-from cute_kernels.reference.index_cache import encoded
+from cute_kernels.reference.index_cache import as_stored, encoded
 from cute_kernels.reference.linear import BLOCK
 
 Device = torch.device | str
@@ -182,7 +182,7 @@ class Inputs:
         codes, scales = encoded(self._rows(pages * page_size, INDEX_CHANNELS), keys.described)
         block = codes.flatten()[:-1]  # so that each repeat shifts the channels
         keys.codes.copy_(_tiled(block, keys.codes.numel()).view(keys.codes.shape))
-        scale_bytes = scales.to(keys.described.scale.dtype).view(torch.uint8)
+        scale_bytes = as_stored(scales, keys.described)
         keys.scales.copy_(_tiled(scale_bytes, pages * page_size).unflatten(0, (pages, page_size)))
         return keys
 

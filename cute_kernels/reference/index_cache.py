@@ -55,9 +55,8 @@ class IndexViews:
         kept = (slots >= 0) & (slots < self.pages * self.page_size)
         rows = (slots[kept] // self.page_size, slots[kept] % self.page_size)
         codes, scales = encoded(keys[kept], format)
-        scale_bytes = scales.to(format.scale.dtype).view(torch.uint8)
         self.codes[rows] = codes
-        self.scales[rows] = scale_bytes.expand(-1, INDEX_SCALE_BYTES)
+        self.scales[rows] = as_stored(scales, format)
 
 
 def encoded(values: torch.Tensor, format: IndexFormat) -> tuple[torch.Tensor, torch.Tensor]:
@@ -74,6 +73,13 @@ def encoded(values: torch.Tensor, format: IndexFormat) -> tuple[torch.Tensor, to
     if format.element is E2M1:
         return _to_e2m1(scaled), scales
     return scaled.to(format.element.dtype).view(torch.uint8), scales
+
+
+def as_stored(scales: torch.Tensor, format: IndexFormat) -> torch.Tensor:
+    """Returns the four bytes that hold each key's scales [n, groups]."""
+    stored = scales.new_empty((len(scales), INDEX_SCALE_BYTES), dtype=torch.uint8)
+    stored.view(format.scale.dtype).copy_(scales)
+    return stored
 
 
 def decoded(
