@@ -179,6 +179,7 @@ def nearest_format(row: Row) -> str:
 
 INDEX_CHANNELS = 128  # of an indexer's key, and of each of its query heads
 INDEX_SCALE_BYTES = 4  # of one key, in every format
+INDEX_PAGE_STEP = 16  # the kernels load such keys in boxes, and need pages of a multiple of this
 
 E2M1 = Element("e2m1", 4, torch.uint8, largest=6.0)  # channel 2i is the low nibble of byte i
 UE8M0 = Element("ue8m0", 8, torch.float8_e8m0fnu)  # the byte e means 2^(e - 127), and 255 is NaN

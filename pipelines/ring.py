@@ -286,7 +286,9 @@ class Ring:
             return index, phase ^ 1  # the index stays a constant, and so does every address
         if self.step > 1:
             is_last = index + self.step >= self.stages
-            return index + self.step - Int32(select_(is_last, self.stages, 0)), phase ^ Int32(is_last)
+            return index + self.step - Int32(select_(is_last, self.stages, 0)), phase ^ Int32(
+                is_last
+            )
         wraps = index + 1 == self.stages
         return Int32(select_(wraps, 0, index + 1)), phase ^ Int32(wraps)
 

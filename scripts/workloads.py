@@ -13,7 +13,7 @@ import torch
 import cute_kernels as ck
 from cute_kernels.bench.calls import Batch
 from cute_kernels.bench.inputs import Inputs
-from cute_kernels.bench.layers import GqaLayer, MlaLayer
+from cute_kernels.bench.layers import GqaLayer, Indexer, MlaLayer
 from cute_kernels.bench.ring_copy import ring_copy
 from cute_kernels.kernels.calls import CopyCall
 from cute_kernels.kernels.common.gemm.norm import Norm
@@ -187,6 +187,29 @@ def _glm(tokens: int, hidden: int, depth_innermost: bool, cached: bool = False, 
     return ck.glm_qkv(**arguments, **cache), cache
 
 
+def _index_prolog() -> object:
+    """With and without the Hadamard matrix and interleaved pairs. The last CTA has a spare warp."""
+    call = Indexer(136, 128, heads=9, page_size=16).index_prolog(Inputs("cpu"), Batch(1, 5, keys=16))
+    turned = ck.IndexCache.allocate(1, 16, "fp8", hadamard=True)
+    return call(), call.with_arguments(keys=turned)()
+
+
+def _select(format: str, tokens: list[int], lengths: list[int]) -> object:
+    call = Indexer(heads=32, topk=40, cache=format).select_keys(
+        Inputs("cpu"), Batch(len(tokens), keys=max(lengths), shorter_by=0)
+    )
+    ragged = {"q": _random(sum(tokens), 32, 128), "weights": _random(sum(tokens), 32, dtype=torch.float32)}
+    starts = torch.tensor([0, *tokens]).cumsum(0).int()
+    return call.with_arguments(**ragged, seq_lens=torch.tensor(lengths).int(), cu_seqlens_q=starts)()
+
+
+def _select_among_ties() -> object:
+    """The row is so long that the selector makes two levels of maxima. Its one page is repeated."""
+    call = Indexer(heads=32, topk=40).select_keys(Inputs("cpu"), Batch(1, keys=64))
+    table = torch.zeros(1, 3100, dtype=torch.int32)
+    return call.with_arguments(block_table=table, seq_lens=torch.tensor([198_000]).int())()
+
+
 def _merge_states() -> object:
     lse = _random(2, 5, 3, dtype=torch.float32)
     lse[0, 0] = lse[1, :, 0] = -torch.inf
@@ -256,6 +279,9 @@ _E4M3 = torch.float8_e4m3fn
 _BLOCKS = partial(_prolog, weights="fp8-blocks")
 _FP16_BLOCKS = partial(_output, value=128, hidden=392, stored=_E4M3, dtype=torch.float16)
 
+# Tokens and lengths for more items, tiles and passes than their rings hold, and a row that is not scored.
+_INDEXED = ([7, 1, 1, 1, 1, 2], [1300, 9, 2200, 41, 130, 50])
+
 # These cost `make test` too long, and its other tests launch most of their kernels.
 _FULL_WORKLOADS: tuple[tuple[str, int, Callable[[], object]], ...] = (
     ("fp16 output in blocks", 1, partial(_FP16_BLOCKS, 18, heads=5)),
@@ -267,6 +293,13 @@ _FULL_WORKLOADS: tuple[tuple[str, int, Callable[[], object]], ...] = (
     ("prolog in blocks on a pair", 2, partial(_BLOCKS, tokens=257, hidden=528, rank=320, heads=3, dtype=torch.float16)),
     ("decode and output", 27, partial(_decode_and_project, [7000, 3, 300], 1)),
     ("decode and output of one token", 2, partial(_decode_and_project, [300], 1)),
+    ("select on one SM", 1, partial(_select, "fp8", *_INDEXED)),
+    ("select on three SMs", 3, partial(_select, "fp8", [1, *[0] * 33, 17], [3200, *[0] * 33, 135])),
+    ("select one tile", 2, partial(_select, "fp8", [1, 1], [100, 9])),
+    ("select in 4 bits", 1, partial(_select, "mxfp4", *_INDEXED)),
+    ("select in 4 bits on three SMs", 3, partial(_select, "mxfp4", [1, *[0] * 33, 9], [200, *[0] * 33, 131])),
+    ("select among ties", 1, _select_among_ties),
+    ("index prolog", 1, _index_prolog),
     ("twins on one SM", 1, partial(_gqa_decode, 6, [5100, *_SHORT[1:]], [2, 1, 3, 0, 4, 4, 0], dim=64, softcap=30.0)),
     ("twins in splits", 4, partial(_gqa_decode, 6, [900, 300], [1, 1], dim=64)),
     ("64-row decode on one SM", 1, partial(_decode, 40, [1200, *_SHORT[1:]], torch.bfloat16, "fp8")),
@@ -366,6 +399,8 @@ WARP_MMA_WORKLOADS = tuple(
         ("sm_90a", "output in blocks", 1, partial(_output, 18, heads=4, value=128, hidden=392, stored=_E4M3)),
         ("sm_90a", "two tokens in blocks", 1, partial(_output, 2, heads=4, value=128, hidden=392, stored=_E4M3)),
         ("sm_120a", "output of many tokens", 1, partial(_output, 66, heads=3, value=128, hidden=264, stored=_E4M3)),
+        ("sm_90a", "select", 1, partial(_select, "fp8", *_INDEXED)),
+        ("sm_120a", "select in 4 bits", 1, partial(_select, "mxfp4", *_INDEXED)),
         ("sm_90a", "decode and output", 2, partial(_decode_and_project, [300], 1)),
         ("sm_120a", "prolog", 1, partial(_prolog, tokens=18, hidden=328, rank=168, heads=5)),
         ("sm_90a", "one head on a cluster", 2, partial(_prolog, tokens=2, hidden=64, rank=1024, heads=1)),

@@ -13,7 +13,7 @@ from cute_kernels.bench.layers import KV_CACHES, Layer, engine_recipes
 from cute_kernels.bench.machine import SM_COUNTS
 from cute_kernels.cli.models import PRESETS, layers_of
 from cute_kernels.cli.options import Refused, positive
-from cute_kernels.formats import DEFAULT_FORMAT, FORMATS
+from cute_kernels.formats import DEFAULT_FORMAT, DEFAULT_INDEX_FORMAT, FORMATS, INDEX_FORMATS
 from cute_kernels.runtime import cache
 from cute_kernels.runtime.executor import Rehearsal, intercepting
 from cute_kernels.runtime.launch import Kernel
@@ -33,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=sorted({*FORMATS, *KV_CACHES}),
         help=f"default: {DEFAULT_FORMAT} for MLA, otherwise fp8",
     )
+    add("--index-cache", choices=INDEX_FORMATS, help=f"default: {DEFAULT_INDEX_FORMAT}")
     add("--page-size", type=positive, help="default: 64 for MLA, otherwise 16")
     add("--dtype", choices=list(_DTYPES)[:2], help="of the activations (default: the model's)")
     add("--weights", choices=WEIGHTS, help="of the attention's projections (default: the model's)")
@@ -59,7 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     fields = {
         name: getattr(options, name)
-        for name in ("cache", "weights", "page_size", "kv_scales", "fp8_query")
+        for name in ("cache", "index_cache", "weights", "page_size", "kv_scales", "fp8_query")
     }
     fields |= {name: _DTYPES.get(getattr(options, name)) for name in ("dtype", "rope_dtype")}
     try:

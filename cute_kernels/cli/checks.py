@@ -6,7 +6,7 @@ import torch
 
 from cute_kernels.bench.calls import Batch, Call, Recipe
 from cute_kernels.bench.inputs import E4M3, Inputs
-from cute_kernels.bench.layers import GqaLayer, MlaLayer
+from cute_kernels.bench.layers import GqaLayer, Indexer, MlaLayer
 from cute_kernels.bench.ring_copy import ring_copy
 from cute_kernels.reference.accuracy import BOUND
 from cute_kernels.runtime.target import Target
@@ -49,11 +49,25 @@ def _strided(recipe: Recipe, *names: str) -> Recipe:
     return make
 
 
+def _in_whole_numbers(recipe: Recipe) -> Recipe:
+    """Scores are then exact in any order of summing, so only one selection is right."""
+
+    def make(inputs: Inputs, batch: Batch) -> Call:
+        call = recipe(inputs, batch)
+        q, weights, keys = (call.arguments[name] for name in ("q", "weights", "keys"))
+        slots = torch.arange(keys.pages * keys.page_size, device=inputs.device)
+        keys.write(slots, keys.read(slots).round())
+        return call.with_arguments(q=q.round(), weights=(weights * 100).round())
+
+    return make
+
+
 _MLA = MlaLayer(512, 256, 16)
 _MLA_FP16 = replace(_MLA, dtype=FP16, cache="auto")
 _MLA_FP8 = replace(_MLA, cache="fp8", fp8_query=True)
 _BLOCKS = replace(_MLA, weights="fp8-blocks")
 _WIDE = replace(_MLA, heads=128)
+_INDEXER = Indexer(512, 256, heads=32, topk=64)
 _GQA = GqaLayer(8, 2, hidden=1024, weights="int8")
 _GQA_INT8 = replace(_GQA, cache="int8", kv_scales="token")
 
@@ -101,6 +115,16 @@ CHECKS = {
     # Hopper has no TMA gather, so there this loads by cp.async.
     "sparse_mla-narrow": Check(_MLA.sparse_mla, _FEW),
     "selected_attention": Check(_MLA.selected_attention, _FEW),
+    "index_prolog": Check(_INDEXER.index_prolog, _FEW),
+    "select_keys": Check(_in_whole_numbers(_INDEXER.select_keys), _LONG, bound=0.0),
+    "select_keys-mxfp4": Check(
+        _in_whole_numbers(replace(_INDEXER, cache="mxfp4").select_keys), _LONG, bound=0.0
+    ),
+    "select_keys-2048": Check(
+        _in_whole_numbers(replace(_INDEXER, heads=64, topk=2048).select_keys),
+        Batch(1, 3, keys=25_000),
+        bound=0.0,
+    ),
     "attention-decode": Check(_GQA.attention, _LONG),
     "attention-decode-fp16-int8": Check(
         replace(_GQA_INT8, dtype=FP16).attention, _LONG, BOUND[FP16]

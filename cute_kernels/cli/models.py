@@ -6,16 +6,16 @@ from typing import Any
 
 from cute_kernels.bench.layers import KV_CACHES, GqaLayer, Layer, MlaLayer
 from cute_kernels.formats import FORMATS
-from cute_kernels.models import GqaKind, MlaKind, Model, read_json
+from cute_kernels.models import GqaKind, IndexerKind, MlaKind, Model, read_json
 from cute_kernels.models.quantisation import FORMATS as WEIGHT_FORMATS
 from cute_kernels.models.quantisation import PLAIN
 from cute_kernels.ops.checks import check_choice
 
 PRESETS: dict[str, Layer] = {
     "deepseek-v3": MlaLayer(7168, 1536, 128, weights="fp8-blocks"),
-    "deepseek-v3.2": MlaLayer(7168, 1536, 128, topk=2048, weights="fp8-blocks"),
+    "deepseek-v3.2": MlaLayer(7168, 1536, 128, topk=2048, index_heads=64, weights="fp8-blocks"),
     "kimi-k2": MlaLayer(7168, 1536, 64, weights="fp8-blocks"),
-    "glm-5": MlaLayer(6144, 2048, 64, nope=192, value=256, topk=2048),
+    "glm-5": MlaLayer(6144, 2048, 64, nope=192, value=256, topk=2048, index_heads=32),
     "glm-4.5": GqaLayer(96, 8, hidden=5120, weights="int8"),
     "llama-3-8b": GqaLayer(32, 8),
     "llama-3-70b": GqaLayer(64, 8),
@@ -120,6 +120,7 @@ def _mla_layer(model: Model, index: int, kind: MlaKind, weights: str | None) -> 
         down = PLAIN  # they are one product, so both are widened
     up = format_of("q_proj" if kind.rank is None else "q_b_proj")
     formats = (down, up, format_of("o_proj"))
+    indexer = IndexerKind.of(model.text, model.family)
     return MlaLayer(
         hidden=kind.hidden,
         rank=kind.rank or kind.hidden,  # with none, an identity stands in for q_a_proj
@@ -127,6 +128,7 @@ def _mla_layer(model: Model, index: int, kind: MlaKind, weights: str | None) -> 
         nope=kind.nope,
         value=kind.value,
         topk=kind.topk,
+        index_heads=indexer.heads if indexer and kind.rank else None,
         dtype=model.dtype,
         weights=down if len(set(formats)) == 1 else formats,
     )

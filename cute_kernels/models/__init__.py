@@ -3,8 +3,9 @@
 It gives each field the meaning and default that transformers does, and does not import that.
 """
 
+from cute_kernels.models.indexer import IndexerKind
 from cute_kernels.models.kinds import GqaKind, Kind, MlaKind
 from cute_kernels.models.model import Model, read_json
 from cute_kernels.models.rotary import Rotary
 
-__all__ = ["GqaKind", "Kind", "MlaKind", "Model", "Rotary", "read_json"]
+__all__ = ["GqaKind", "IndexerKind", "Kind", "MlaKind", "Model", "Rotary", "read_json"]

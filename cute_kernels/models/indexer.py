@@ -18,11 +18,23 @@ class IndexerKind:
     @classmethod
     def of(cls, config: Fields, family: str) -> "IndexerKind | None":
         """Returns None for a model that has no indexer, or one of another design."""
-        if family not in _DEFAULTS or config.size("index_head_dim", INDEX_CHANNELS) != INDEX_CHANNELS:
+        if (
+            family not in _DEFAULTS
+            or config.size("index_head_dim", INDEX_CHANNELS) != INDEX_CHANNELS
+        ):
             return None
         heads, interleaved = _DEFAULTS[family]
         return cls(
             heads=config.size("index_n_heads", heads),
             interleaved=config.flag("indexer_rope_interleave", if_absent=interleaved),
-            is_shared="shared" in config.items("indexer_types", str),
+            is_shared=_has_shared_layers(config),
         )
+
+
+def _has_shared_layers(config: Fields) -> bool:
+    """Three fields can say so, and the first that is given counts."""
+    if types := config.items("indexer_types", str):
+        return "shared" in types
+    if (pattern := config.get("index_topk_pattern")) is not None:
+        return ("S" if isinstance(pattern, str) else "shared") in pattern
+    return (config.optional_number("index_topk_freq") or 1) > 1

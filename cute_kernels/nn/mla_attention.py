@@ -8,8 +8,8 @@ from typing import Any, Self
 import torch
 import torch.distributed as dist
 
-from cute_kernels.formats import DEFAULT_FORMAT, ROPE
-from cute_kernels.models import MlaKind, Model, Rotary
+from cute_kernels.formats import DEFAULT_FORMAT, DEFAULT_INDEX_FORMAT, INDEX_PAGE_STEP, ROPE
+from cute_kernels.models import IndexerKind, MlaKind, Model, Rotary
 from cute_kernels.nn import checkpoint
 from cute_kernels.nn.distributed import Group, merge_across, place_in
 from cute_kernels.nn.expanded import ExpandedForm
@@ -17,6 +17,10 @@ from cute_kernels.nn.mla_weights import LayerTensors
 from cute_kernels.nn.step import Step, StepPlanner
 from cute_kernels.ops import checks
 from cute_kernels.ops.checks import FLOATS, check_tensor
+from cute_kernels.ops.indexer.cache import IndexCache
+from cute_kernels.ops.indexer.prolog import index_prolog
+from cute_kernels.ops.indexer.select import select_keys
+from cute_kernels.ops.indexer.weights import IndexWeights
 from cute_kernels.ops.mla.cache import MlaCache
 from cute_kernels.ops.mla.decode import mla_decode
 from cute_kernels.ops.mla.output import mla_output
@@ -47,6 +51,11 @@ class MlaAttention(torch.nn.Module):
     `context_group` a share of each request's pages.
     """
 
+    # These defaults also serve a layer that was saved without them.
+    indexer: IndexWeights | None = None
+    index_cache: IndexCache | None = None  # the layer runs its indexer only if it has this
+    shares_selection = False  # whether it attends to what an earlier layer's indexer chose
+
     def __init__(
         self,
         config: Mapping[str, Any],
@@ -59,7 +68,7 @@ class MlaAttention(torch.nn.Module):
         prefix: str = "",
     ) -> None:
         super().__init__()
-        self.config, self.rotary = _read(config)
+        self.config, self.rotary, indexer = _read(config)
         self.softmax_scale = (self.config.nope + ROPE) ** -0.5 * self.rotary.score_gain
         self.head_group = head_group
         self.context_group = context_group
@@ -82,6 +91,10 @@ class MlaAttention(torch.nn.Module):
         named = LayerTensors(tensors, prefix, dtype, device)
         self.prolog, self.output = named.pack(self.config, self.heads, self.rotary.interleaved)
         self.expanded = ExpandedForm.of(self.prolog, self.output)
+        # An indexer ranks all of a request's keys, so the ranks cannot each have a share of them.
+        if indexer is not None and context_group is None:
+            self.indexer = named.pack_indexer(self.config, indexer)
+            self.shares_selection = self.indexer is None and indexer.is_shared
         self.frequencies = torch.tensor(self.rotary.frequencies, dtype=torch.float32, device=device)
         self.cache: MlaCache | None = None
 
@@ -102,12 +115,23 @@ class MlaAttention(torch.nn.Module):
         return cls(config, tensors, prefix=prefix, **options)
 
     def allocate_cache(
-        self, pages: int, page_size: int = 64, format: str = DEFAULT_FORMAT, **options: Any
+        self,
+        pages: int,
+        page_size: int = 64,
+        format: str = DEFAULT_FORMAT,
+        *,
+        index_format: str | None = DEFAULT_INDEX_FORMAT,
+        **options: Any,
     ) -> Self:
-        """Give the layer a cache, with `MlaCache.allocate`'s options.
+        """Give the layer a cache, with `MlaCache.allocate`'s options, and one for any indexer.
 
-        An engine assigns its own to `cache` instead.
+        The indexer gets none if `index_format` is None, or if its kernels cannot take such pages.
+        An engine assigns its own to `cache` and `index_cache` instead.
         """
+        self.index_cache = None
+        if self.indexer and index_format is not None and page_size % INDEX_PAGE_STEP == 0:
+            device = self.prolog.device
+            self.index_cache = IndexCache.allocate(pages, page_size, index_format, device=device)
         self.cache = MlaCache.allocate(
             pages, page_size, format, dtype=self.prolog.dtype, device=self.prolog.device, **options
         )
@@ -170,16 +194,23 @@ class MlaAttention(torch.nn.Module):
     ) -> torch.Tensor:
         """Add x's tokens to the cache, and return their output. A padding token's is zeros.
 
-        `selected` [..., topk] makes attention sparse: it holds the positions in its request that
-        each token attends to, or is a function that gets them from the low-rank query [..., rank],
-        as an indexer does. `cache` stands in for the layer's own.
+        A sparse model attends to what its indexer chooses. `selected` [..., topk] overrides that,
+        and makes any model sparse: it holds the positions in its request that each token attends
+        to, or is a function that gets them from the low-rank query [..., rank]. `cache` stands in
+        for the layer's own.
         """
         cache = self._cache if cache is None else cache
         self._check_step(x, step, selected, cache)
         slots = step.selected_slots(selected) if isinstance(selected, torch.Tensor) else None
-        expands = selected is None and self.expanded.pays_off(step)
+        counts = None
+        chooses = selected is None and self._exceeds_topk(step)
+        expands = selected is None and not chooses and self.expanded.pays_off(step)
         w = self.expanded.prolog if expands else self.prolog
-        q_nope, q_rope, cq = mla_prolog(step.arranged(x), w, step.cos, step.sin, step.slots, cache)
+        x = step.arranged(x)
+        q_nope, q_rope, cq = mla_prolog(x, w, step.cos, step.sin, step.slots, cache)
+        self._run_indexer(x, cq, step, chooses)
+        if chooses:
+            slots, counts = step.chosen
         if callable(selected):
             slots = step.selected_slots(selected(step.restored(cq)))
 
@@ -187,10 +218,25 @@ class MlaAttention(torch.nn.Module):
             values = self.expanded.attend(q_nope, q_rope, cache, step, self.softmax_scale)
             y = mla_output(values, self.expanded.output)
         else:
-            y = self._attend_and_project(q_nope, q_rope, cache, step, slots)
+            y = self._attend_and_project(q_nope, q_rope, cache, step, slots, counts)
         if self.head_group is not None:
             dist.all_reduce(y, group=self.head_group)
         return step.restored(y)
+
+    def _exceeds_topk(self, step: Step) -> bool:
+        return self.config.topk is not None and step.capacity > self.config.topk
+
+    def _run_indexer(self, x: torch.Tensor, cq: torch.Tensor, step: Step, chooses: bool) -> None:
+        """Write the new keys, which later steps need even if this one chooses none."""
+        keys = self.index_cache
+        if self.indexer is None or keys is None or self.config.topk is None:
+            return
+        q, weights = index_prolog(x, cq, self.indexer, step.cos, step.sin, step.slots, keys)
+        if chooses:
+            paging = (step.block_table, step.seq_lens)
+            step.chosen[:] = select_keys(
+                q, weights, keys, *paging, topk=self.config.topk, cu_seqlens_q=step.cu_seqlens_q
+            )
 
     def _attend_and_project(
         self,
@@ -199,6 +245,7 @@ class MlaAttention(torch.nn.Module):
         cache: MlaCache,
         step: Step,
         slots: torch.Tensor | None,
+        counts: torch.Tensor | None,
     ) -> torch.Tensor:
         arguments: list[Any] = [q_nope, q_rope, cache]
         options: dict[str, Any] = {"softmax_scale": self.softmax_scale}
@@ -207,6 +254,7 @@ class MlaAttention(torch.nn.Module):
             options |= {"cu_seqlens_q": step.cu_seqlens_q, "max_seqlen_q": step.max_seqlen_q}
         else:
             arguments.append(slots)
+            options["counts"] = counts
 
         if self.context_group is None:
             in_one_call: Any = mla_decode_output if slots is None else sparse_mla_output
@@ -249,11 +297,27 @@ class MlaAttention(torch.nn.Module):
             )
         if selected is not None and not callable(selected):
             checks.check_instance("selected", selected, torch.Tensor)
-        if selected is None and self.config.topk is not None and step.capacity > self.config.topk:
+        if (keys := self.index_cache) is not None:
+            checks.check_instance("index_cache", keys, IndexCache)
+            if (keys.pages, keys.page_size) != (cache.pages, cache.page_size):
+                raise ValueError(
+                    f"index_cache has {keys.pages} pages of {keys.page_size}, and cache "
+                    f"{cache.pages} of {cache.page_size}; they share a block table, so must agree"
+                )
+        if selected is None and self._exceeds_topk(step) and (lack := self._indexer_lacks(step)):
             raise ValueError(
                 f"block_table holds {step.capacity} tokens, and this model attends to the "
-                f"{self.config.topk} that its indexer selects; pass them as `selected`"
+                f"{self.config.topk} that its indexer selects; pass them as `selected`, or {lack}"
             )
+
+    def _indexer_lacks(self, step: Step) -> str | None:
+        if self.shares_selection:
+            return None if step.chosen else "first run the layer that has the indexer on this step"
+        if self.indexer is None:
+            return "build the layer with its indexer's tensors and no context_group"
+        if self.index_cache is None:
+            return f"give the layer an index_cache, with pages of a multiple of {INDEX_PAGE_STEP}"
+        return None
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         """What `to`, `cuda` and `half` call.
@@ -274,6 +338,8 @@ class MlaAttention(torch.nn.Module):
                 )
             self.prolog = self.prolog.to(target.device)
             self.output = self.output.to(target.device)
+            self.indexer = self.indexer and self.indexer.to(target.device)
+            self.index_cache = None  # it is of no use without the cache
             self.expanded = ExpandedForm.of(self.prolog, self.output)
             self.frequencies = self.frequencies.to(target.device)
         return self
@@ -291,7 +357,7 @@ def _check_groups(head_group: Group, context_group: Group) -> None:
         )
 
 
-def _read(config: Mapping[str, Any]) -> tuple[MlaKind, Rotary]:
+def _read(config: Mapping[str, Any]) -> tuple[MlaKind, Rotary, IndexerKind | None]:
     model = Model.parse(config)
     checks.check_choice("the config's model_type", model.family, MODEL_TYPES)
     if not model.text.flag("is_causal", if_absent=True):
@@ -304,4 +370,4 @@ def _read(config: Mapping[str, Any]) -> tuple[MlaKind, Rotary]:
     kind, *others = model.kinds
     if others or not isinstance(kind, MlaKind):
         raise ValueError(f"the config's layers are {model.kinds}; they must all be one kind of MLA")
-    return kind, model.rotary()
+    return kind, model.rotary(), IndexerKind.of(model.text, model.family)

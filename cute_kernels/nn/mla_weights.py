@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 import torch
 
-from cute_kernels.formats import LATENT, ROPE
-from cute_kernels.models import MlaKind
+from cute_kernels.formats import INDEX_CHANNELS, LATENT, ROPE
+from cute_kernels.models import IndexerKind, MlaKind
 from cute_kernels.ops.checks import FLOATS, check_tensor
+from cute_kernels.ops.indexer.weights import IndexWeights
 from cute_kernels.ops.mla.output import MlaOutputWeights
 from cute_kernels.ops.mla.prolog_weights import MlaPrologWeights
 from cute_kernels.ops.weights import BYTES
@@ -19,7 +20,7 @@ from cute_kernels.runtime.memory import has_own_dispatch
 _NORM_EPS = 1e-6  # of both low-rank norms in transformers, whatever rms_norm_eps says
 _SCALES = ("weight_scale_inv", "weight_scale")  # DeepSeek's and compressed-tensors'; both multiply
 _UNUSED = ("input_scale", "activation_scale")  # of activations, which the kernels compute instead
-# The indexer is the caller's, the frequencies follow from the config, and a cache has its own
+# The indexer is packed apart, the frequencies follow from the config, and a cache has its own
 # scales.
 _NOT_NEEDED = re.compile(
     r"indexer.*|rotary_emb\.inv_freq|(.*\.)?(q|k|v|kv|prob)_(scale|zero_point)"
@@ -126,6 +127,30 @@ class LayerTensors:
             dequant_scale_w_dkv_kr=kv_down.scale,
         )
         return prolog, MlaOutputWeights.pack(w_uv, out.weight, dequant_scale_w_o=out.scale)
+
+    def pack_indexer(self, config: MlaKind, kind: IndexerKind) -> IndexWeights | None:
+        """Returns the weights of `index_prolog`, or None if the layer has no indexer."""
+        if config.rank is None or not any(name.startswith("indexer.") for name in self.tensors):
+            return None
+        query = self._matrix("indexer.wq_b", kind.heads * INDEX_CHANNELS, config.rank)
+        # These two are one product in the kernel, and the second is never quantised.
+        key = self._matrix("indexer.wk", INDEX_CHANNELS, config.hidden)
+        weights = self._matrix("indexer.weights_proj", kind.heads, config.hidden)
+        norm = {}
+        for part, name in (("gamma", "indexer.k_norm.weight"), ("beta", "indexer.k_norm.bias")):
+            if name not in self.tensors:
+                raise ValueError(f"{self.prefix}{name} is missing; the indexer has a LayerNorm")
+            check_tensor(self.prefix + name, self.tensors[name], FLOATS, (INDEX_CHANNELS,))
+            norm[part] = self.tensors[name].detach().to(self.device)
+        return IndexWeights.pack(
+            w_q=query.weight,
+            w_k=key.widened(self.dtype).weight,
+            w_w=weights.widened(self.dtype).weight,
+            gamma=norm["gamma"],
+            beta=norm["beta"],
+            interleaved=kind.interleaved,
+            dequant_scale_w_q=query.scale,
+        )
 
     def _check_names(self, config: MlaKind) -> None:
         """A tensor that nothing reads, such as a gate's, means that the layer computes more."""

@@ -37,6 +37,8 @@ class Step:
     most_keys: int = 0
     max_seqlen_k: int | None = None  # a hint
     least_new: int = 0  # of a ragged step's `most_keys`, so many cannot be from before it
+    # The slots and counts that the last layer with an indexer chose, for layers that have none.
+    chosen: list[torch.Tensor] = dataclasses.field(default_factory=list, init=False)
 
     @property
     def tokens(self) -> int:

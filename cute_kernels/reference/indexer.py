@@ -124,7 +124,9 @@ def index_scores(
 
 
 def selection_errors(
-    chosen: torch.Tensor, counts: torch.Tensor, rows: Iterable[tuple[int, torch.Tensor, torch.Tensor]]
+    chosen: torch.Tensor,
+    counts: torch.Tensor,
+    rows: Iterable[tuple[int, torch.Tensor, torch.Tensor]],
 ) -> torch.Tensor:
     """Returns by how much each token's best key left out beats its worst chosen one.
 

@@ -93,7 +93,7 @@ def load_by_halves(
 
 @dsl_user_op
 def load_fragments(column: Int32, count: int, *, loc: Any = None, ip: Any = None) -> list[Vector]:
-    """Read `count` columns of the warp's two 16-lane halves, laid out as `store_fragments` takes."""
+    """Read `count` columns of the warp's two 16-lane halves, as `store_fragments` has them."""
     addresses = [_in_own_lanes(column) + half * _HALF_LANES * LANE for half in range(2)]
     return _load("16x256b", addresses, count // 2, half_offset=None, loc=loc)
 

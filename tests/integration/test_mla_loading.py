@@ -101,7 +101,7 @@ def test_8_bit_checkpoints(tmp_path, changes, options, stored):
 def test_a_sparse_model_is_sparse_by_default():
     model = Model("deepseek_v32")
     config = {name: value for name, value in model.config.items() if name not in ("index_topk", "layer_types")}
-    layer = MlaAttention(config, model.attention.state_dict()).allocate_cache(1)
+    layer = MlaAttention(config, model.attention.state_dict()).allocate_cache(1, index_format=None)
     step = layer.plan(torch.zeros(1, 33, dtype=torch.int32), torch.ones(1, dtype=torch.int32), tokens=1)
     with pytest.raises(ValueError, match="attends to the 2048 that its indexer selects"):
         layer(X[None, :1], step)

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from tests.kernels.cases import also
 from tests.project.test_examples import run_example
 
 # The kernels of a B200, merges aside, and the figures that are printed, each with its range.
@@ -13,12 +14,16 @@ EXAMPLES = {
     "mla_output": (["linear"] * 4, {r"result by (\d+)%": (1, 1)}),
     "append_mla": (["append_mla"] * 4, {r"fp8_ds_mla: .* (\d+)%": (3, 3), r"int8: .* (\d+)%": (1, 1)}),
     "sparse_mla": (["append_mla", "mla_decode", "mla_decode"], {r"result to (\S+)%": (0.8, 1.2)}),
+    "indexer": (
+        ["linear", "linear", "index_finish", "index_scores", "select_keys", "mla_decode"],
+        {r"are (\d+)% of": (90, 100)},
+    ),
     "attention_pre_quant": (["glm_norm", "glm_qkv"], {r"an RMS of (\S+),": (0.99, 1.01)}),
     "glm_qkv": (["glm_qkv"], {r"off k by (\d+)%": (3, 3)}),
 }
 
 
-@pytest.mark.parametrize("name", EXAMPLES)
+@pytest.mark.parametrize("name", [also(name) if name == "indexer" else name for name in EXAMPLES])
 def test_example(name, launching, capsys, monkeypatch):
     launched, figures = EXAMPLES[name]
     with launching(*launched, sms=8, reads_on_host=name == "attention"):  # it also runs the reference

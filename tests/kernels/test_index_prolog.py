@@ -57,8 +57,8 @@ def check(given, unpacked, q, weights):
 @pytest.mark.parametrize(
     "options",
     [
-        {},
-        {"interleaved": True, "hadamard": True, "heads": 9},
+        also({}),
+        also({"interleaved": True, "hadamard": True, "heads": 9}),
         also({"format": "mxfp4", "hadamard": True}),
         also({"format": "fp8_ue8m0", "interleaved": True, "dtype": FP16, "heads": 33, "eps": 0.1}),
     ],
@@ -72,7 +72,7 @@ def test_few_tokens_of_which_some_have_no_slot(launching, options):
     check(given, unpacked, *results)
 
 
-@pytest.mark.parametrize("format", ["fp8", also("fp8_ue8m0"), "mxfp4"])
+@pytest.mark.parametrize("format", ["fp8", also("fp8_ue8m0"), also("mxfp4")])
 def test_the_bytes_are_the_references_for_ties_zeros_and_extremes(kernels, format):
     """With a gamma of zero and no rotation, the key is beta."""
     ties = torch.tensor([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, 6, 0.26, 0, -0.0, 0.1, 1.0625, 1.1875, 4.9, 3])
@@ -92,7 +92,7 @@ def test_the_bytes_are_the_references_for_ties_zeros_and_extremes(kernels, forma
         assert torch.equal(*(each.read(given["slots"]) for each in (given["keys"], expected)))  # but for a zero's sign
 
 
-@pytest.mark.parametrize("format", ["fp8", "mxfp4"])
+@pytest.mark.parametrize("format", ["fp8", also("mxfp4")])
 def test_a_token_of_nan_spoils_its_own_results_alone(kernels, format):
     given, _ = problem(2, format=format)
     given["x"][0, 5] = given["cq"][0, 5] = math.nan
@@ -102,15 +102,16 @@ def test_a_token_of_nan_spoils_its_own_results_alone(kernels, format):
         assert result[0].isnan().all() and result[1].isfinite().all()
 
 
-def test_wrapped_weights_strided_tokens_and_tables_of_positions(kernels):
-    given, unpacked = problem(2, 3)
+@pytest.mark.parametrize("turned", [False, True])
+def test_wrapped_weights_strided_tokens_and_tables_of_positions(kernels, turned):
+    given, unpacked = problem(2, 3, heads=9, hadamard=turned, interleaved=turned)
     table = Random(1, BF16, DEVICE).rotary(9, 32, dtype=torch.float32)
     given |= {name: torch.cat((half, half), 1) for name, half in zip(("cos", "sin"), table, strict=True)}
     given["positions"] = indices([[8, 0, -1], [3, 2**32, 3]], torch.int64)
     given |= {name: poisoned(3, 2, 160, dtype=BF16).transpose(0, 1)[..., 8 : 8 + width].copy_(given[name])
               for name, width in (("x", HIDDEN), ("cq", RANK))}  # fmt: skip
     w_k_w = as_linear(torch.cat((unpacked["w_k"], unpacked["w_w"]), 1))
-    given["w"] = ck.IndexWeights.wrap(unpacked["w_q"], w_k_w, unpacked["gamma"], unpacked["beta"])
+    given["w"] = ck.IndexWeights.wrap(unpacked["w_q"], w_k_w, unpacked["gamma"], unpacked["beta"], interleaved=turned)
     with kernels(sms=1):
         results = ck.index_prolog(**given)
     check(given, unpacked, *results)

@@ -23,7 +23,8 @@ class Batch:
         self.expected, self.selected = zip(*((model(x), model.selected) for x in self.x), strict=True)
 
     def layer(self):
-        layer = MlaAttention.from_huggingface(self.model.attention, dtype=BF16, device=DEVICE).allocate_cache(6, 16)
+        layer = MlaAttention.from_huggingface(self.model.attention, dtype=BF16, device=DEVICE)
+        layer.allocate_cache(6, 16, index_format=None)
         layer.cache.scale.fill_(torch.nan)
         return layer
 

@@ -56,7 +56,9 @@ def with_scores(scores):
     keys, scores = given["keys"], scores.float().to(DEVICE)
     positions = torch.arange(len(scores), device=DEVICE)
     rows = (given["block_table"][0, positions // 64].long(), positions % 64)
-    keys.codes[rows] = torch.eye(2, 128, device=DEVICE)[scores.signbit().long()].to(torch.float8_e4m3fn).view(torch.uint8)
+    keys.codes[rows] = (
+        torch.eye(2, 128, device=DEVICE)[scores.signbit().long()].to(torch.float8_e4m3fn).view(torch.uint8)
+    )
     keys.scales[rows] = scores.abs()[:, None].view(torch.uint8)
     given["q"][0, 0] = torch.eye(32, 128)
     given["weights"][0, 0] = 0
@@ -73,7 +75,7 @@ def assert_same(results, expected):
     ("format", "heads", "dtype"),
     [
         ("fp8", 32, BF16),
-        ("mxfp4", 64, BF16),
+        also("mxfp4", 64, BF16),
         also("fp8", 64, FP16),
         also("fp8_ue8m0", 37, BF16),
         also("mxfp4", 3, FP16),
@@ -283,4 +285,5 @@ def test_the_scratch_of_a_long_prompt_is_bounded():
 def test_a_first_call_with_a_narrow_table_compiles_the_scorer_too():
     narrow, wide = problem([30]), problem([300, 200], tokens=[3, 1])
     first = kernels_of(lambda: ck.select_keys(**narrow, topk=64))
-    assert kernels_of(lambda: ck.select_keys(**wide, topk=64), rehearses=False).keys() <= first.keys()
+    later = kernels_of(lambda: ck.select_keys(**wide, topk=64), rehearses=False)
+    assert [kernel.name for key, kernel in later.items() if key in first] == list(BOTH)

@@ -19,7 +19,7 @@ from cute_kernels.runtime.keys import tensors_in
 from cute_kernels.runtime.signature import to_numbers
 from tests.helpers.accuracy import same_bits
 
-MLA = MlaLayer(128, 128, 2, topk=8, page_size=16)
+MLA = MlaLayer(128, 128, 2, topk=8, index_heads=2, page_size=16)
 GQA = GqaLayer(2, 1, hidden=128, weights="int8", kv_scales="token")
 RECIPES = {recipe.__name__: recipe for recipe in (*MLA.recipes(), MLA.selected_attention, *GQA.recipes())}
 KV_WRITES = ("k_cache", "v_cache", "k_scale_out", "v_scale_out")

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import cute_kernels as ck
-from cute_kernels.formats import FORMATS
+from cute_kernels.formats import FORMATS, INDEX_FORMATS
 from cute_kernels.ops.mla.cache import LAYOUTS
 from cute_kernels.runtime.executor import Rehearsal, intercepting
 from cute_kernels.runtime.target import ARCHITECTURES, Target
@@ -50,6 +50,7 @@ class Calls:
     page: int = 16
     table: int = 2
     topk: int = 64
+    index_format: str = "fp8"
 
     def mla_prolog(self):
         shapes = {"dq": (self.hidden, self.rank), "uq_qr": (self.rank, self.heads * (self.nope + self.widths[1]))}
@@ -83,6 +84,16 @@ class Calls:
     def selected_attention(self):
         k, v = (self._rows(self.topk, width)[None] for width in (sum(self.widths), self.widths[0]))
         ck.selected_attention(*self._queries(), k, v, empty(1), softmax_scale=1.0)
+
+    def index_prolog(self):
+        w_k, w_w = (torch.empty(self.hidden, width, dtype=self.dtype) for width in (128, self.heads))
+        w_q, norm = self._matrix("q", (self.rank, self.heads * 128)), torch.ones(128)
+        w, cos = ck.IndexWeights.pack(w_k=w_k, w_w=w_w, gamma=norm, beta=norm, **w_q).to("meta"), self._rows(64)
+        ck.index_prolog(self._rows(self.hidden), self._rows(self.rank), w, cos, cos, empty(self.tokens), self._keys())
+
+    def select_keys(self):
+        q, weights = self._rows(self.heads, 128)[None], self._rows(self.heads)[None]
+        ck.select_keys(q, weights, self._keys(), empty(1, self.table), empty(1), topk=self.topk)
 
     def attention(self):
         for kernel in self.forced:
@@ -129,6 +140,9 @@ class Calls:
         cache = ck.MlaCache.allocate(self.pages, self.page, self.format, device="meta", layout=self.layout)
         return cache if self.rope_dtype is None else ck.MlaCache(cache.latent, cache.rope.to(self.rope_dtype))
 
+    def _keys(self):
+        return ck.IndexCache.allocate(self.pages, self.page, self.index_format, device="meta")
+
     def _pools(self, heads):
         return (empty(self.pages, self.page, heads, dim, dtype=self.stored) for dim in self.dims)
 
@@ -167,6 +181,7 @@ TRIALS = {
     "Weights, besides the activations' type": named("weights", BYTES | {"fp16": torch.float16}),
     "Weights with block scales": named("weights", BYTES, blocks=True),
     "Cache format": named("format", {name: name for name in (*FORMATS, "nvfp4")}),
+    "Index cache format": named("index_format", {name: name for name in (*INDEX_FORMATS, "auto")}),
     "Cache layout": named("layout", {name: name for name in (*LAYOUTS, "HND")}, format="fp8"),
     "Cache, besides the activations' type": named("stored", BYTES | {"fp16": torch.float16}),
     "Latent/rotary width": pairs("widths", (512, 64), (256, 64), (512, 32), (512, 0)),
@@ -194,7 +209,7 @@ TRIALS = {
         slots: [{"pages": slots // page, "page": page}] for slots, page in ((2**31 - 1, 1), (2**31, 64))
     },
     "Selected keys": sized("topk"),
-    "Heads": sized("heads", sizes=(1, 3, 20, 96, 128, 257)),
+    "Heads": sized("heads", sizes=(1, 3, 20, 64, 65, 96, 128, 257)),
     "Tokens": sized("tokens", sizes=(0, 1, 33, 70_000)),
 }
 OPERATORS = [name for name in ck.__all__ if hasattr(torch.ops.cute_kernels, name)]
@@ -203,8 +218,11 @@ OPERATORS = [name for name in ck.__all__ if hasattr(torch.ops.cute_kernels, name
 def table():
     lines = (Path(__file__).parents[2] / "docs" / "support.md").read_text().replace("`", "").splitlines()
     lines = lines[lines.index("## Types and sizes") : lines.index("## Limits")]
+    listed = set()
     for operators, what, values in [line[2:-2].split(" | ") for line in lines if line.startswith("| ")][1:]:
-        for operator in OPERATORS if operators == "All" else operators.split(", "):
+        everyone = [name for name in OPERATORS if operators == "All" or (name, what) not in listed]
+        for operator in everyone if operators.startswith("All") else operators.split(", "):
+            listed.add((operator, what))
             yield pytest.param(operator, what, values, id=f"{operator}: {what}")
 
 

@@ -15,7 +15,7 @@ from cute_kernels.bench.layers import GqaLayer, MlaLayer
 from cute_kernels.ops.arguments import tensors_of
 from cute_kernels.ops.registry import OPERATORS
 
-MLA = MlaLayer(hidden=256, rank=128, heads=2, topk=64)
+MLA = MlaLayer(hidden=256, rank=128, heads=2, topk=64, index_heads=2)
 GQA = GqaLayer(2, 1, hidden=256, weights="int8")
 RECIPES = {recipe.__name__: recipe for recipe in (*MLA.recipes(), MLA.selected_attention, *GQA.recipes())}
 BATCH = Batch(2, keys=64)

@@ -21,7 +21,10 @@ from tests.helpers.accuracy import same_bits
 from tests.kernels.cases import as_cases
 from tests.runtime.test_plans import OPERATORS, calls_of
 
-MLA, GQA = MlaLayer(128, 128, 2, topk=8, page_size=16), GqaLayer(2, 1, hidden=128, weights="int8", kv_scales="token")
+MLA, GQA = (
+    MlaLayer(128, 128, 2, topk=8, index_heads=2, page_size=16),
+    GqaLayer(2, 1, hidden=128, weights="int8", kv_scales="token"),
+)
 FP8 = dataclasses.replace(MLA, weights="fp8-blocks", cache="fp8", fp8_query=True)
 RECIPES = [*MLA.recipes(), MLA.selected_attention, *GQA.recipes()]
 VARIANTS = [*FP8.recipes(), dataclasses.replace(GQA, kv_scales="number", cache="int8", sinks=True).attention]

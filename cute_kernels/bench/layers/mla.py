@@ -10,7 +10,15 @@ import cute_kernels as ck
 from cute_kernels.bench.calls import Batch, Call, Recipe
 from cute_kernels.bench.inputs import E4M3, FP32, PAGE_SIZE, POISON, Inputs
 from cute_kernels.bench.layers.gqa import GqaLayer
-from cute_kernels.formats import DEFAULT_FORMAT, FORMATS, LATENT, ROPE
+from cute_kernels.bench.layers.indexer import Indexer
+from cute_kernels.formats import (
+    DEFAULT_FORMAT,
+    DEFAULT_INDEX_FORMAT,
+    FORMATS,
+    INDEX_PAGE_STEP,
+    LATENT,
+    ROPE,
+)
 
 SOFTMAX_SCALE = 0.1352338  # DeepSeek-V3's
 
@@ -31,10 +39,12 @@ class MlaLayer:
     nope: int = 128
     value: int = 128
     topk: int | None = None
+    index_heads: int | None = None  # if its indexer is ours too
     dtype: torch.dtype = torch.bfloat16
     weights: str | tuple[str, str, str] = "16-bit"  # or those of the down, up and output matrices
     any_scale: bool = False  # whether block scales may be other than powers of two
     cache: str = DEFAULT_FORMAT
+    index_cache: str = DEFAULT_INDEX_FORMAT
     page_size: int = PAGE_SIZE
     layout: str = "PA_BSND"
     rope_dtype: torch.dtype = FP32
@@ -43,10 +53,11 @@ class MlaLayer:
 
     def recipes(self) -> list[Recipe]:
         sparse = [self.sparse_mla, self.sparse_mla_output] if self.topk else []
+        indexer = self._indexer_recipes()
         # For a context that ranks share.
         merge = GqaLayer(self.heads, 1, LATENT, dtype=self.dtype).merge_states
         dense = [self.mla_decode, self.mla_decode_output]
-        return [self.mla_prolog, self.append_mla, *dense, *sparse, self.mla_output, merge]
+        return [self.mla_prolog, self.append_mla, *dense, *sparse, self.mla_output, merge, *indexer]
 
     def prolog_weights(self, inputs: Inputs) -> Unpacked:
         weights = inputs.prolog_weights(
@@ -146,6 +157,22 @@ class MlaLayer:
         if isinstance(self.weights, str):
             return self.weights, self.weights, self.weights
         return self.weights
+
+    def _indexer_recipes(self) -> list[Recipe]:
+        if self.index_heads is None or self.topk is None or self.page_size % INDEX_PAGE_STEP:
+            return []
+        indexer = Indexer(
+            hidden=self.hidden,
+            rank=self.rank,
+            heads=self.index_heads,
+            topk=self.topk,
+            dtype=self.dtype,
+            weights=self._formats[1],
+            cache=self.index_cache,
+            page_size=self.page_size,
+            rope_dtype=self.rope_dtype,
+        )
+        return indexer.recipes()
 
     def _packed_output(
         self, inputs: Inputs, unpacked: Unpacked | None = None

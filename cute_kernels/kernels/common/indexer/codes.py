@@ -79,7 +79,8 @@ def widened_e2m1(word: Int32, scale: Float32) -> Vector:
     # Two products, since 2^126 times the scale may be past bf16's range.
     code = "{ .reg .b32 factor; mov.b32 factor, 0x7E807E80; mul.bf16x2 {$w0}, {$r0}, factor; }"
     values = [
-        cute.arch.inline_ptx(code, write_only_types=[Int32], read_only_args=[pair]) for pair in pairs
+        cute.arch.inline_ptx(code, write_only_types=[Int32], read_only_args=[pair])
+        for pair in pairs
     ]
     return scale_pairs(vector(values), scale, BFloat16)
 

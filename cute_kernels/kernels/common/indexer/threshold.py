@@ -223,7 +223,7 @@ class Candidates:
         return [_sum_of_signs(four) for four in _vectors(differences)]
 
     def _drop_ties(self, tie: Float32, beyond: Float32, kept: Int32) -> None:
-        """Keep only the first so many of the values that equal `tie`. `beyond` is the next float."""
+        """Keep the first so many of the values that equal `tie`. `beyond` is the next float."""
         vectors = _vectors(self.values.get())
         # Comparisons would be shared with those below, and their results held in registers.
         pairs = zip(self._signs(beyond), self._signs(tie), strict=True)

@@ -171,7 +171,9 @@ class _FinishWarp:
         self.codes.store_bits_if(is_kept, (*place, byte), packed)
 
         if format.scale is FP32:
-            self.scales.store_bits_if(is_kept & (lane == 0), (*place, 0), codes.from_ue8m0(exponent))
+            self.scales.store_bits_if(
+                is_kept & (lane == 0), (*place, 0), codes.from_ue8m0(exponent)
+            )
         else:  # each 32 channels have a byte, whether or not they have a scale of their own
             quarter, lane_in_quarter = divide(lane, WARP_SIZE // 4)
             is_writer = is_kept & (lane_in_quarter == 0)

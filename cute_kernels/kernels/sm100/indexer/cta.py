@@ -43,9 +43,7 @@ class Cta(ScorerCta):
         if config.is_4_bit:
             used = EPILOGUE_GROUPS * config.pass_columns
             stages = (tmem.COLUMNS - used) // KEY_COLUMNS
-            rings["keys"] = Ring.create(
-                pool, tmem_base + used, KEY_COLUMNS, stages, group, Mma()
-            )
+            rings["keys"] = Ring.create(pool, tmem_base + used, KEY_COLUMNS, stages, group, Mma())
             readers = readers._replace(
                 raw_keys=Warps(GROUP_WARPS, shared=True),
                 scales=Warps(2 * GROUP_WARPS, shared=True),

@@ -1,4 +1,4 @@
-"""The converter warps. They bring in an item's queries, and then widen its keys if those need it."""
+"""The converter warps. They bring in an item's queries, and then widen any 4-bit keys."""
 
 from cutlass import Int32, if_generate
 
@@ -46,7 +46,9 @@ def _widen_tile(cta: Cta, item: Item) -> None:
     with cta.keys.acquire() as stage:
         for group, words in enumerate(groups):
             scale = codes.stored_scale(scales, format, group)
-            widened = [codes.widened_e2m1(each, scale).to_elements() for each in words.to_elements()]
+            widened = [
+                codes.widened_e2m1(each, scale).to_elements() for each in words.to_elements()
+            ]
             # This is the order that the queries' channels were given.
             ordered = [word for same_pair in zip(*widened, strict=True) for word in same_pair]
             column = stage.address + group * (KEY_COLUMNS // format.groups)

@@ -5,8 +5,9 @@ Keys are on M, and the tokens' heads on N:
     products[128 keys, tokens · heads] = K · Qᵀ
 
 The kernel is persistent. An *item* is up to 256 heads' worth of one request's tokens, against a
-range of its keys. A *pass* multiplies one tile by up to half of those heads, and the epilogue's four
-warpgroups take the passes in turn. common/indexer has the loader and the queries, and the selector that follows this launch.
+range of its keys. A *pass* multiplies one tile by up to half of those heads, and the epilogue's
+four warpgroups take the passes in turn. common/indexer has the loader, the queries, and the
+selector that follows this launch.
 
     warps  role       in                       takes from                 gives to
     0-15   epilogue   epilogue.py              products, weights, scales  global memory

@@ -1,4 +1,4 @@
-"""The math warps. Each widens 32 keys of a tile once, and multiplies them by every token's heads."""
+"""The math warps. Each widens 32 keys of a tile once, and multiplies them by every token."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -90,7 +90,9 @@ def _weighted_sum(
     for column in nonempty_range(token * heads, (token + 1) * heads, 2 * N):
         sums = [[[Float32(0)] * 4 for _ in keys] for _ in range(2)]
         for step in range(len(keys[0])):
-            for block, b in zip(sums, fragments.load_b(tile, column, step * STEP_BYTES), strict=True):
+            for block, b in zip(
+                sums, fragments.load_b(tile, column, step * STEP_BYTES), strict=True
+            ):
                 for half, a in enumerate(keys):
                     block[half] = fragments.multiply(block[half], a[step], b, cta.config.dtype)
         for i, (upper, lower) in enumerate(sums):
