@@ -204,10 +204,10 @@ def _select(format: str, tokens: list[int], lengths: list[int]) -> object:
 
 
 def _select_among_ties() -> object:
-    """The row is so long that the selector makes two levels of maxima. Its one page is repeated."""
+    """The row is so long that the selector makes a level of maxima. Its one page is repeated."""
     call = Indexer(heads=32, topk=40).select_keys(Inputs("cpu"), Batch(1, keys=64))
-    table = torch.zeros(1, 3100, dtype=torch.int32)
-    return call.with_arguments(block_table=table, seq_lens=torch.tensor([198_000]).int())()
+    table = torch.zeros(1, 520, dtype=torch.int32)
+    return call.with_arguments(block_table=table, seq_lens=torch.tensor([33_000]).int())()
 
 
 def _merge_states() -> object:

@@ -8,6 +8,7 @@ import torch
 from cute_kernels.bench.cases import CASES, WrongResult
 from cute_kernels.bench.cases.attention import Attention
 from cute_kernels.bench.cases.glm import GlmQkvProblem
+from cute_kernels.bench.cases.indexer import SelectKeys
 from cute_kernels.bench.cases.mla_decode import MlaDecode
 from cute_kernels.bench.cases.mla_layer import MlaDecodeStep
 from cute_kernels.bench.cases.mla_output import MlaOutput
@@ -74,6 +75,15 @@ def test_one_wrong_row_of_any_output_fails_the_check(name, factor):
         outputs[index][(-1,) * (outputs[index].ndim - 1)] *= factor
         with pytest.raises(WrongResult, match="1 rows"):
             problem.check(outputs)
+
+
+def test_a_selection_passes_its_check_unless_a_key_is_wrong():
+    problem = SelectKeys.random("cpu", batch=2, tokens=3, heads=4, keys=256, topk=20)
+    slots, counts = problem.unfused()
+    assert problem.check(problem.run()) == problem.check((slots, counts)) == 0
+    slots[1, 2] = slots[1, 1]
+    with pytest.raises(WrongResult, match="1 rows"):
+        problem.check((slots, counts))
 
 
 def test_a_prolog_that_leaves_the_cache_unwritten_fails_the_check():

@@ -148,7 +148,6 @@ def test_any_scores_give_the_exact_set_and_the_lower_position_wins_a_tie(kernels
     ("name", "keys", "topk"),
     [
         ("few values", 3100, TOPK),
-        also("normal", 200_001, 1),
         also("rising", 25_000, 256),
         also("normal", 13_000, 700),
         also("normal", 2049, 2048),
@@ -161,6 +160,14 @@ def test_rows_that_start_on_maxima_and_other_counts(kernels, name, keys, topk):
     with kernels(sms=1):
         results = ck.select_keys(**given, topk=topk)
     assert_same(results, reference.select_keys(**given, topk=topk))
+
+
+@pytest.mark.full
+def test_a_row_with_three_levels_of_maxima(kernels):
+    given = with_scores(normal(200_001))
+    with kernels(sms=1):
+        results = ck.select_keys(**given, topk=1)
+    assert_same(results, reference.select_keys(**given, topk=1))
 
 
 @pytest.mark.also_on("sm_90a")
