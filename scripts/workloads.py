@@ -188,10 +188,11 @@ def _glm(tokens: int, hidden: int, depth_innermost: bool, cached: bool = False, 
 
 
 def _index_prolog() -> object:
-    """With and without the Hadamard matrix and interleaved pairs. The last CTA has a spare warp."""
-    call = Indexer(136, 128, heads=9, page_size=16).index_prolog(Inputs("cpu"), Batch(1, 5, keys=16))
-    turned = ck.IndexCache.allocate(1, 16, "fp8", hadamard=True)
-    return call(), call.with_arguments(keys=turned)()
+    """With more heads than lanes and the Hadamard matrix, and with neither. The last CTA has a spare warp."""
+    many, few = (
+        Indexer(136, 128, heads, page_size=16).index_prolog(Inputs("cpu"), Batch(1, 5, keys=16)) for heads in (33, 2)
+    )
+    return many.with_arguments(keys=ck.IndexCache.allocate(1, 16, "fp8", hadamard=True))(), few()
 
 
 def _select(format: str, tokens: list[int], lengths: list[int]) -> object:
@@ -204,10 +205,10 @@ def _select(format: str, tokens: list[int], lengths: list[int]) -> object:
 
 
 def _select_among_ties() -> object:
-    """The row is so long that the selector makes a level of maxima. Its one page is repeated."""
-    call = Indexer(heads=32, topk=40).select_keys(Inputs("cpu"), Batch(1, keys=64))
-    table = torch.zeros(1, 520, dtype=torch.int32)
-    return call.with_arguments(block_table=table, seq_lens=torch.tensor([33_000]).int())()
+    """Each row repeats one page after its first. One is so long that the selector makes a level of maxima."""
+    call = Indexer(heads=32, topk=40).select_keys(Inputs("cpu"), Batch(3, keys=64))
+    table = torch.tensor([[0] + [1] * 519, [1] + [0] * 519, [2] + [0] * 519]).int()
+    return call.with_arguments(block_table=table, seq_lens=torch.tensor([33_000, 900, 900]).int())()
 
 
 def _merge_states() -> object:
@@ -280,7 +281,7 @@ _BLOCKS = partial(_prolog, weights="fp8-blocks")
 _FP16_BLOCKS = partial(_output, value=128, hidden=392, stored=_E4M3, dtype=torch.float16)
 
 # Tokens and lengths for more items, tiles and passes than their rings hold, and a row that is not scored.
-_INDEXED = ([7, 1, 1, 1, 1, 2], [1300, 9, 2200, 41, 130, 50])
+_INDEXED = ([7, 1, 1, 2, *[1] * 7], [1300, 9, 2200, 130, *[41] * 7])
 
 # These cost `make test` too long, and its other tests launch most of their kernels.
 _FULL_WORKLOADS: tuple[tuple[str, int, Callable[[], object]], ...] = (
@@ -295,9 +296,9 @@ _FULL_WORKLOADS: tuple[tuple[str, int, Callable[[], object]], ...] = (
     ("decode and output of one token", 2, partial(_decode_and_project, [300], 1)),
     ("select on one SM", 1, partial(_select, "fp8", *_INDEXED)),
     ("select on three SMs", 3, partial(_select, "fp8", [1, *[0] * 33, 17], [3200, *[0] * 33, 135])),
-    ("select one tile", 2, partial(_select, "fp8", [1, 1], [100, 9])),
+    ("select a tile on each SM", 5, partial(_select, "fp8", [9, 1], [129, 9])),
     ("select in 4 bits", 1, partial(_select, "mxfp4", *_INDEXED)),
-    ("select in 4 bits on three SMs", 3, partial(_select, "mxfp4", [1, *[0] * 33, 9], [200, *[0] * 33, 131])),
+    ("select in 4 bits on seven SMs", 7, partial(_select, "mxfp4", [1, *[0] * 33, 5], [200, *[0] * 33, 129])),
     ("select among ties", 1, _select_among_ties),
     ("index prolog", 1, _index_prolog),
     ("twins on one SM", 1, partial(_gqa_decode, 6, [5100, *_SHORT[1:]], [2, 1, 3, 0, 4, 4, 0], dim=64, softcap=30.0)),

@@ -4,6 +4,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 import cute_kernels as ck
 
@@ -17,7 +18,7 @@ def keys_of_many_sizes():
 
 
 def caches(format):
-    """One for the engine, and one that holds our bytes."""
+    """One for the engine to write, and one for us."""
     return [ck.IndexCache.allocate(2, PAGE, format) for _ in range(2)]
 
 
@@ -60,10 +61,17 @@ def test_sglangs_fp8_writer():
     assert ours.pool.any() and torch.equal(theirs.pool, ours.pool)
 
 
-def test_sglangs_mxfp4_writer():
+def test_sglangs_mxfp4_writer(monkeypatch):
     """It gives no sign to a value that rounds to zero, so values are compared, and not codes."""
     from sglang.kernels.ops.kvcache.dsv4_fp4_index_k_cache import store_fp4_index_k_cache
 
+    # The interpreter gives a scalar condition its operands' type, and then refuses that as a mask.
+    store = InterpreterBuilder.create_masked_store
+    monkeypatch.setattr(
+        InterpreterBuilder,
+        "create_masked_store",
+        lambda self, at, value, mask, *rest: store(self, at, value, TensorHandle(mask.data != 0, tl.int1), *rest),
+    )
     keys, (theirs, ours) = keys_of_many_sizes(), caches("mxfp4")
     keys[0, :8] = torch.tensor([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, 6]) * 2**12
     store_fp4_index_k_cache(keys.float(), theirs.pool.flatten(1), SLOTS, page_size=PAGE, rne=True)

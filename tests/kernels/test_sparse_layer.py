@@ -5,6 +5,7 @@ the attention are therefore held to it apart: the first by its scores, and the s
 """
 
 import contextlib
+import sys
 
 import pytest
 import torch
@@ -50,7 +51,7 @@ def serve(layer, x):
 
 
 def with_choice(model, x, positions):
-    """transformers' output if its indexer had chosen these. `model.selected` is its own choice."""
+    """transformers' output if its indexer had chosen these."""
     with model.attention.indexer.register_forward_hook(lambda *_: positions[None].cpu().int()):
         return model(x)
 
@@ -59,7 +60,7 @@ def with_choice(model, x, positions):
 @pytest.mark.parametrize(
     ("family", "blocks"), [("deepseek_v32", False), ("glm_moe_dsa", False), ("deepseek_v32", True)]
 )
-def test_a_prompt_and_decode_steps_past_topk(kernels, family, blocks, on_kernels):
+def test_a_prompt_and_decode_steps_past_topk(kernels, family, blocks, on_kernels, monkeypatch):
     model = model_of(family)
     tensors = model.attention.state_dict()
     if blocks:
@@ -75,14 +76,16 @@ def test_a_prompt_and_decode_steps_past_topk(kernels, family, blocks, on_kernels
             stack.enter_context(NoHostReads())
         served = list(serve(layer, x))
 
+    module, scored = sys.modules[type(model.attention).__module__], []
+    select = module.select_indexer_tokens
+    monkeypatch.setattr(module, "select_indexer_tokens", lambda *a, **k: scored.append(a[0].clone()) or select(*a, **k))
     for tokens, y, positions in served:
         assert_rows_within(y, with_choice(model, tokens, positions), BOUND[BF16])
-        differing = [
-            len(set(ours) - set(theirs))
-            for ours, theirs in zip(positions.tolist(), model.selected.tolist(), strict=True)
-        ]
-        assert (positions >= 0).sum(1).tolist() == [min(token + 1, TOPK) for token in range(len(tokens))]
-        assert max(differing) <= 1 and sum(differing) <= len(differing[TOPK:]) // 3
+        for token, (scores, chosen) in enumerate(zip(scored[-1][0], positions.cpu(), strict=True)):
+            seen = scores[: token + 1]
+            is_chosen = torch.isin(torch.arange(token + 1), chosen)
+            assert is_chosen.sum() == (chosen >= 0).sum() == min(token + 1, TOPK)
+            assert (seen[~is_chosen] - seen[is_chosen].min() <= BOUND[torch.float8_e4m3fn] * seen.abs().max()).all()
 
 
 def test_a_shared_layer_attends_to_what_the_last_indexer_chose():

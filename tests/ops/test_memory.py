@@ -13,7 +13,7 @@ import cute_kernels as ck
 import ptxcheck
 from cute_kernels.bench.calls import Batch
 from cute_kernels.bench.inputs import Inputs
-from cute_kernels.bench.layers import GqaLayer, MlaLayer
+from cute_kernels.bench.layers import GqaLayer, Indexer, MlaLayer
 from cute_kernels.runtime import memory
 from cute_kernels.runtime.keys import tensors_in
 from cute_kernels.runtime.signature import to_numbers
@@ -154,6 +154,7 @@ def test_a_tensor_whose_storage_was_freed_is_refused(path, launches):
 @pytest.mark.parametrize("name", [name for name in RECIPES if name != "append_mla"])
 def test_2_to_the_31_heads_are_refused_before_anything_is_planned(name):
     layers = (dataclasses.replace(MLA, heads=2**31), dataclasses.replace(GQA, heads=2**31, kv_heads=2**31))
+    layers += (Indexer(128, 128, heads=2**31),)
     recipe = next(getattr(layer, name) for layer in layers if hasattr(layer, name))
     with pytest.raises(ValueError, match="a size must be at most 2147483647"):
         recipe(Inputs("meta"), Batch(1, keys=16))()

@@ -22,7 +22,7 @@ from cute_kernels.kernels.common.items import Items
 from cute_kernels.pipelines.barriers import BarrierPool
 from cute_kernels.pipelines.integers import Divisor
 from cute_kernels.pipelines.memory import WORD_BYTES, TensorArgument, load_shared, swizzled
-from cute_kernels.pipelines.parties import Party, Tma, Warps
+from cute_kernels.pipelines.parties import Party, Stage, Tma, Warps
 from cute_kernels.pipelines.ring import Ring
 from cute_kernels.pipelines.roles import GROUP_WARPS
 from cute_kernels.runtime.launch import Launch, TensorMap
@@ -79,6 +79,18 @@ class Item:
 _LOOP_FIELDS = 3  # of an item
 
 
+@dataclass(frozen=True)
+class _ScaleLoader(Tma):
+    """It also stores a mask in each stage, and arrives a second time for that."""
+
+    @property
+    def arrivals(self) -> int:
+        return 2
+
+    def leave(self, stage: Stage, loc: Any) -> None:
+        Warps(1).leave(stage, loc)
+
+
 class KeyScales(NamedTuple):
     word: Int32  # the key's four bytes of scales
     exists: Boolean  # whether its page is in the pool
@@ -130,7 +142,7 @@ class ScorerCta:
             queries=ring("queries", config.query_bytes, config.query_stages, query_warps),
             weights=ring("weights", weight_bytes, config.query_stages, Warps(GROUP_WARPS)),
             raw_keys=ring("raw_keys", config.key_bytes, config.key_stages, Tma()),
-            scales=ring("scales", SCALE_STAGE_BYTES, config.scale_stages, Tma()),
+            scales=ring("scales", SCALE_STAGE_BYTES, config.scale_stages, _ScaleLoader()),
             **own_rings,
         )
         params.codes.prefetch()

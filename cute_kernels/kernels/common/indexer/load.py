@@ -23,7 +23,7 @@ from cute_kernels.kernels.common.items import of_lane
 from cute_kernels.kernels.common.paging import KeyRange, Place
 from cute_kernels.pipelines.integers import ceil_div, divide
 from cute_kernels.pipelines.loops import nonempty_range, plain_range
-from cute_kernels.pipelines.memory import Registers, store_shared
+from cute_kernels.pipelines.memory import Registers, store_shared_if
 from cute_kernels.pipelines.reduce import lanes_where, running_sums
 
 WARP_SIZE = cute.arch.WARP_SIZE
@@ -138,10 +138,7 @@ def _load_tile(cta: ScorerCta, item: Item, place: Place, key: Int32, boxes: Int3
 
     # Each pass has a reader of its own, and so its own copy of the scales.
     for _ in nonempty_range(0, config.passes(item.tokens)):
-        free_stage = cta.scales.peek_free()
-        with cute.arch.elect_one():
-            store_shared(free_stage + BOX_MASK_OFFSET, boxes)
-        cute.arch.sync_warp()  # so that the arrival in `acquire` releases the mask
         with cta.scales.acquire(TILE_KEYS * INDEX_SCALE_BYTES) as stage:
             at = cta.scale_box_address(stage.address, key >> params.box_bits)
             if_generate(has_box, partial(params.scales.load, corner[:2], at, stage.barrier))
+            store_shared_if(key == 0, stage.address + BOX_MASK_OFFSET, boxes)

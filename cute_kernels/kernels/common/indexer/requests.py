@@ -10,7 +10,7 @@ from cutlass import Int32, select_
 from cute_kernels.kernels.common.optional import OptionalTensor
 from cute_kernels.kernels.common.paging import Keys
 from cute_kernels.pipelines.integers import Divisor, ceil_div, clamp, divide
-from cute_kernels.pipelines.loops import plain_range
+from cute_kernels.pipelines.loops import nonempty_range
 from cute_kernels.pipelines.memory import Registers
 from cute_kernels.pipelines.reduce import lanes_where
 
@@ -46,7 +46,8 @@ class Requests:
         end_request = self.starts.otherwise(self.count, ceil_div(end_row, self.inner))
         earlier_falls = Registers.holding(Int32(0))
 
-        for first in plain_range(first_request, end_request, cute.arch.WARP_SIZE):
+        loop_end = cutlass.max(end_request, first_request + 1)
+        for first in nonempty_range(first_request, loop_end, cute.arch.WARP_SIZE):
             request = first + lane
             exists = request < end_request
             entries = [self.starts.load_if(exists, (request + i,)) for i in range(2)]

@@ -165,18 +165,17 @@ class _Row:
     def _climb(self, seen: Int32) -> tuple[Int32, Int32]:
         """Return the lowest level that fits the registers, and its length. Make it if need be."""
         most = self.kernel.room * FAN
-        is_past_scores = seen > most
-        length = Int32(select_(is_past_scores, ceil_div(seen, FAN), seen))
-        top = Registers.holding(Int32(is_past_scores), length)
+        top = Registers.holding(Int32(0), seen)
 
-        def add_level() -> Boolean:
+        def climb_one() -> Boolean:
             level, length_below = top.get()
             length = ceil_div(length_below, FAN)
-            self._write_maxima(level + 1, length)
+            # The scorer has written level 1.
+            if_generate(level > 0, partial(self._write_maxima, level + 1, length))
             top.set(level + 1, length)
             return length > most
 
-        if_generate(length > most, lambda: repeat_while(add_level))
+        if_generate(seen > most, lambda: repeat_while(climb_one))
         level, length = top.get()
         return level, length
 
