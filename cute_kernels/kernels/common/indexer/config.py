@@ -19,6 +19,7 @@ SCALE_BOX_BYTES = 128
 BOX_MASK_OFFSET = 2 * TILE_KEYS * WORD_BYTES  # in a stage of scales: a bit for each box that exists
 SCALE_STAGE_BYTES = BOX_MASK_OFFSET + SCALE_BOX_BYTES
 BARRIER_BYTES = 1024
+_WEIGHTS_BYTES = 1024  # room for 256 columns, which keeps the next tile on its swizzle's period
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,7 +57,12 @@ class ScorerConfig:
 
     @property
     def query_bytes(self) -> int:
+        """Of an item's tile of queries. A weight for each column follows it."""
         return self.columns * INDEX_CHANNELS * self.dtype.itemsize
+
+    @property
+    def query_stage_bytes(self) -> int:
+        return self.query_bytes + _WEIGHTS_BYTES
 
     @property
     def key_bytes(self) -> int:
@@ -66,10 +72,9 @@ class ScorerConfig:
     def shared(self) -> SharedLayout:
         return SharedLayout(
             {
-                "queries": self.query_stages * self.query_bytes,
+                "queries": self.query_stages * self.query_stage_bytes,
                 "raw_keys": self.key_stages * self.key_bytes,
                 "scales": self.scale_stages * SCALE_STAGE_BYTES,
-                "weights": self.query_stages * self.columns * WORD_BYTES,
                 "items": Items.BYTES,
                 "barriers": BARRIER_BYTES,
                 "tmem_base": WORD_BYTES,

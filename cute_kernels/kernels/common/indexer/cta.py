@@ -24,7 +24,6 @@ from cute_kernels.pipelines.integers import Divisor
 from cute_kernels.pipelines.memory import WORD_BYTES, TensorArgument, load_shared, swizzled
 from cute_kernels.pipelines.parties import Party, Stage, Tma, Warps
 from cute_kernels.pipelines.ring import Ring
-from cute_kernels.pipelines.roles import GROUP_WARPS
 from cute_kernels.runtime.launch import Launch, TensorMap
 
 _NO_SWIZZLE = 0
@@ -99,8 +98,6 @@ class KeyScales(NamedTuple):
 class Readers(NamedTuple):
     """The consumer of each ring that both back ends have."""
 
-    queries: Party
-    weights: Party
     raw_keys: Party
     scales: Party
     item_warps: int
@@ -113,8 +110,6 @@ class ScorerCta:
     config: ScorerConfig
     params: Params
     items: Items
-    queries: Ring
-    weights: Ring
     raw_keys: Ring
     scales: Ring
 
@@ -133,14 +128,10 @@ class ScorerCta:
         def ring(name: str, stride: int, stages: int, producer: Party) -> Ring:
             return Ring.create(pool, shared[name], stride, stages, producer, getattr(readers, name))
 
-        query_warps = Warps(GROUP_WARPS, shared=not isinstance(readers.queries, Warps))
-        weight_bytes = config.columns * WORD_BYTES
         cta = cls(
             config=config,
             params=params,
             items=Items.create(pool, shared["items"], Item, readers.item_warps, _LOOP_FIELDS),
-            queries=ring("queries", config.query_bytes, config.query_stages, query_warps),
-            weights=ring("weights", weight_bytes, config.query_stages, Warps(GROUP_WARPS)),
             raw_keys=ring("raw_keys", config.key_bytes, config.key_stages, Tma()),
             scales=ring("scales", SCALE_STAGE_BYTES, config.scale_stages, _ScaleLoader()),
             **own_rings,
@@ -154,7 +145,7 @@ class ScorerCta:
         self.items.for_each(partial(work, self))
 
     def query_address(self, stage: Int32, column: Int32, byte: Int32) -> Int32:
-        """Return where a byte of one head's query lies in a stage of `queries`."""
+        """Return where a byte of one head's query lies in a stage of queries."""
         half = byte >> (SWIZZLE.bit_length() - 1)
         tile = stage + half * (self.config.columns * SWIZZLE)
         return swizzled(tile, column, byte & (SWIZZLE - 1), SWIZZLE)

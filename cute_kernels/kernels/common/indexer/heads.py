@@ -35,7 +35,7 @@ class HeadSum:
         return cls(Registers.holding(*[Float32(0)] * (QUAD * _LANE_HEADS)))
 
     def add(self, products: Sequence[Float32], weights: Int32, column: Int32) -> None:
-        """Add the block of heads from `column` on. `weights` is a stage of that ring."""
+        """Add the block of heads from `column` on. `weights` is the address of the item's."""
         own_column = column + _LANE_HEADS * (cute.arch.lane_idx() & (QUAD - 1))
         pair = load_shared(weights + own_column * WORD_BYTES, Float32, _LANE_HEADS).to_elements()
         positive = [_relu(product) for product in products]

@@ -29,42 +29,43 @@ _STORE_WORDS = 4
 Words = Sequence[Int32]
 
 
-def stage_queries(cta: ScorerCta, item: Item, from_e4m3: Callable[[Words], Words] = list) -> None:
-    """`from_e4m3` turns words of codes into what the back end's MMAs take."""
+def stage_queries(
+    cta: ScorerCta, item: Item, stage: Int32, from_e4m3: Callable[[Words], Words] = list
+) -> None:
+    """Fill a stage. `from_e4m3` turns words of codes into what the back end's MMAs take."""
     params = cta.params
     head_in_step, part = divide(thread_in_group(), _HEAD_THREADS)
     channel = part * _THREAD_CHANNELS
 
-    with cta.queries.acquire() as queries, cta.weights.acquire() as weights:
-        for column in nonempty_range(head_in_step, item.tokens * cta.config.heads, HEAD_STEP):
-            token, padded_head = divide(column, cta.config.heads)
-            # A head of padding repeats the last, with a weight of zero.
-            head = cutlass.min(padded_head, params.heads - 1)
-            index = (*divide(item.row + token, params.requests.inner), head)
-            loads = [
-                params.q.load((*index, channel + first), _LOAD_CHANNELS)
-                for first in range(0, _THREAD_CHANNELS, _LOAD_CHANNELS)
-            ]
-            weight = params.weights.load(index).to(Float32)
-            values = [value for load in loads for value in load.to(Float32).to_elements()]
+    for column in nonempty_range(head_in_step, item.tokens * cta.config.heads, HEAD_STEP):
+        token, padded_head = divide(column, cta.config.heads)
+        # A head of padding repeats the last, with a weight of zero.
+        head = cutlass.min(padded_head, params.heads - 1)
+        index = (*divide(item.row + token, params.requests.inner), head)
+        loads = [
+            params.q.load((*index, channel + first), _LOAD_CHANNELS)
+            for first in range(0, _THREAD_CHANNELS, _LOAD_CHANNELS)
+        ]
+        weight = params.weights.load(index).to(Float32)
+        values = [value for load in loads for value in load.to(Float32).to_elements()]
 
-            format = cta.config.format
-            exponent = codes.scale_exponent(values, format.group // _THREAD_CHANNELS, format)
-            scaled = codes.unscaled(values, exponent)
-            scale = codes.from_ue8m0(exponent)
-            if cta.config.is_4_bit:
-                words = _as_widened_keys([codes.rounded_to_e2m1(each) * scale for each in scaled])
-            else:
-                rounded = to_bytes(scaled, format.element.dtype)
-                words = from_e4m3(rounded.bitcast(Int32).to_elements())
-                weight = weight * scale
+        format = cta.config.format
+        exponent = codes.scale_exponent(values, format.group // _THREAD_CHANNELS, format)
+        scaled = codes.unscaled(values, exponent)
+        scale = codes.from_ue8m0(exponent)
+        if cta.config.is_4_bit:
+            words = _as_widened_keys([codes.rounded_to_e2m1(each) * scale for each in scaled])
+        else:
+            rounded = to_bytes(scaled, format.element.dtype)
+            words = from_e4m3(rounded.bitcast(Int32).to_elements())
+            weight = weight * scale
 
-            for first in range(0, len(words), _STORE_WORDS):
-                byte = (part * len(words) + first) * WORD_BYTES
-                at = cta.query_address(queries.address, column, byte)
-                store_shared(at, vector(words[first : first + _STORE_WORDS]))
-            weight = Float32(select_(head == padded_head, weight, 0.0))
-            store_shared_if(part == 0, weights.address + column * WORD_BYTES, weight)
+        for first in range(0, len(words), _STORE_WORDS):
+            byte = (part * len(words) + first) * WORD_BYTES
+            at = cta.query_address(stage, column, byte)
+            store_shared(at, vector(words[first : first + _STORE_WORDS]))
+        weight = Float32(select_(head == padded_head, weight, 0.0))
+        store_shared_if(part == 0, stage + cta.config.query_bytes + column * WORD_BYTES, weight)
 
 
 def _as_widened_keys(values: Sequence[Float32]) -> Words:

@@ -1,6 +1,6 @@
 """Sets up the rings that join the scorer's roles. kernel.py has the table of them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from cutlass import Int32
 
@@ -24,6 +24,8 @@ _EPILOGUE_WARPS = EPILOGUE_GROUPS * GROUP_WARPS
 
 @dataclass(frozen=True)
 class Cta(ScorerCta):
+    queries: Ring
+    weights: Ring  # the same ring, as the epilogue reads it
     products: Ring
     keys: Ring | None = None  # of a 4-bit cache
 
@@ -32,10 +34,20 @@ class Cta(ScorerCta):
         pool = BarrierPool(config.shared.addresses()["barriers"], BARRIER_BYTES)
         group = TmemWarps(GROUP_WARPS)
         products = Ring.create(pool, tmem_base, config.pass_columns, EPILOGUE_GROUPS, Mma(), group)
-        rings = {"products": products}
+        queries = Ring.create(
+            pool,
+            config.shared.addresses()["queries"],
+            config.query_stage_bytes,
+            config.query_stages,
+            producer=Warps(GROUP_WARPS, shared=True),
+            consumer=Warps(_EPILOGUE_WARPS + 1),  # one of these arrivals is the MMA warp's commit
+        )
+        rings = {
+            "queries": replace(queries, consumer=Mma()),
+            "weights": replace(queries, base=queries.base + config.query_bytes),
+            "products": products,
+        }
         readers = Readers(
-            queries=Mma(),
-            weights=Warps(_EPILOGUE_WARPS),
             raw_keys=Mma(),
             scales=Warps(GROUP_WARPS, shared=True),
             item_warps=_EPILOGUE_WARPS + GROUP_WARPS + 1,

@@ -20,7 +20,8 @@ def convert(cta: Cta) -> None:
 
 
 def _convert_item(cta: Cta, item: Item) -> None:
-    stage_queries(cta, item)
+    with cta.queries.acquire() as stage:
+        stage_queries(cta, item, stage.address)
     if cta.config.is_4_bit:
         for _ in nonempty_range(item.start, item.end, TILE_KEYS):
             _widen_tile(cta, item)

@@ -18,7 +18,7 @@ selector that follows this launch.
     ring      one stage                                             lives in
     items     what to work on next; every role reads it             shared memory
     queries   an item's heads, rounded as the keys are              shared memory
-    weights   an fp32 for each of those                             shared memory
+    weights   an fp32 for each of those, in that stage              shared memory
     raw_keys  128 keys, as the cache stores them                    shared memory
     scales    for a pass: their scales, and which exist             shared memory
     keys      128 keys of a 4-bit cache, scaled and in bf16         TMEM

@@ -7,8 +7,8 @@ loader. But `mma.sync` takes its operands from registers, so one warpgroup does 
     0-3    math    mma.py                  raw_keys, scales  global memory
     4      loader  common/indexer/load.py  global memory     items, raw_keys, scales
 
-The math warps start an item by passing its queries and weights to each other, through rings of one
-stage. Products have 16 bits on every GPU: fp16 for an 8-bit cache, and bf16 for a 4-bit one.
+The math warps start an item by bringing its queries and weights into shared memory, between two
+barriers. Products have 16 bits on every GPU: fp16 for an 8-bit cache, and bf16 for a 4-bit one.
 """
 
 from collections.abc import Mapping
@@ -38,8 +38,6 @@ from cute_kernels.runtime.launch import Launch
 from cute_kernels.runtime.target import Target
 
 _READERS = Readers(
-    queries=Warps(GROUP_WARPS),
-    weights=Warps(GROUP_WARPS),
     raw_keys=Warps(GROUP_WARPS, shared=True),
     scales=Warps(GROUP_WARPS, shared=True),
     item_warps=GROUP_WARPS,

@@ -13,29 +13,36 @@ from cute_kernels.kernels.common.indexer.cta import Item, ScorerCta
 from cute_kernels.kernels.common.indexer.heads import QUAD, HeadSum, own_key
 from cute_kernels.kernels.common.indexer.query import stage_queries
 from cute_kernels.pipelines import fragments
+from cute_kernels.pipelines.barriers import NamedBarrier
 from cute_kernels.pipelines.convert import widen
 from cute_kernels.pipelines.fragments import STEP_BYTES, M, N, Words
 from cute_kernels.pipelines.loops import nonempty_range
 from cute_kernels.pipelines.memory import swizzled, vector
-from cute_kernels.pipelines.roles import warp_in_group
+from cute_kernels.pipelines.roles import GROUP_THREADS, warp_in_group
 
 WARP_KEYS = cute.arch.WARP_SIZE
 _STEP_WORDS = 4  # of e4m3 codes, in a step of 16 channels
+_MATH_BARRIER = NamedBarrier(1, GROUP_THREADS)
 
 KeyFragments = list[list[Words]]  # for each 16 keys, the a of each step
 
 
 def score(cta: ScorerCta, item: Item) -> None:
-    stage_queries(cta, item, from_e4m3=_widen_queries)
+    queries = cta.config.shared.addresses()["queries"]
+    weights = queries + cta.config.query_bytes
+    _MATH_BARRIER.sync()  # every warp has finished with the last item's queries
+    stage_queries(cta, item, queries, from_e4m3=_widen_queries)
+    _MATH_BARRIER.sync()
+
     key = own_key()
-    with cta.queries.wait() as queries, cta.weights.wait() as weights:
-        for start in nonempty_range(item.start, item.end, TILE_KEYS):
-            with cta.scales.wait() as stage:
-                scales = cta.key_scales(stage.address, key)
-            keys = _widen_keys(cta, scales.word)
-            for token in nonempty_range(0, item.tokens):
-                total = _weighted_sum(cta, keys, queries.address, weights.address, token)
-                cta.store_score(item, token, start + key, total, scales)
+    for start in nonempty_range(item.start, item.end, TILE_KEYS):
+        raw = _read_keys(cta)
+        with cta.scales.wait() as stage:
+            scales = cta.key_scales(stage.address, key)
+        keys = _widen_keys(cta, raw, scales.word)
+        for token in nonempty_range(0, item.tokens):
+            total = _weighted_sum(cta, keys, queries, weights, token)
+            cta.store_score(item, token, start + key, total, scales)
 
 
 def _widen_queries(words: Words) -> Words:
@@ -46,22 +53,22 @@ def _widen_queries(words: Words) -> Words:
     return widened
 
 
-def _widen_keys(cta: ScorerCta, own_scales: Int32) -> KeyFragments:
-    """Take the warp's keys from the next stage. `own_scales` are those of `own_key`."""
-    format = cta.config.format
+def _read_keys(cta: ScorerCta) -> KeyFragments:
+    """Take the warp's keys from the next stage, as they are stored."""
+    width = cta.config.format.code_bytes
     with cta.raw_keys.wait() as stage:
-        tile = partial(swizzled, stage.address, width=format.code_bytes)
-        raw = {
-            first: [
-                fragments.load_a(tile, warp_in_group() * WARP_KEYS + first, byte)
-                for byte in range(0, format.code_bytes, STEP_BYTES)
-            ]
-            for first in range(0, WARP_KEYS, M)
-        }
+        tile = partial(swizzled, stage.address, width=width)
+        rows = [warp_in_group() * WARP_KEYS + first for first in range(0, WARP_KEYS, M)]
+        steps = range(0, width, STEP_BYTES)
+        return [[fragments.load_a(tile, row, byte) for byte in steps] for row in rows]
+
+
+def _widen_keys(cta: ScorerCta, raw: KeyFragments, own_scales: Int32) -> KeyFragments:
+    """`own_scales` are those of `own_key`."""
     if cta.config.is_4_bit:
-        return [_from_4_bits(cta, loads, own_scales, first) for first, loads in raw.items()]
+        return [_from_4_bits(cta, loads, own_scales, i * M) for i, loads in enumerate(raw)]
     widened = partial(fragments.widened, stored=E4M3.dtype)
-    return [[step for load in loads for step in widened(load)] for loads in raw.values()]
+    return [[step for load in loads for step in widened(load)] for loads in raw]
 
 
 def _from_4_bits(
