@@ -253,10 +253,11 @@ def test_the_engines_serve_mla_with_what_was_built(cache, arch):
     ("changes", "converted", "quantisation"),
     [
         ({}, (), None),
+        ({"model_type": "glm_moe_dsa", "index_n_heads": 8}, (), None),
         ({"q_lora_rank": None}, ("q_proj", "kv_a_proj_with_mqa", "o_proj"), FP8),
         ({}, ("q_a_proj", "q_b_proj"), FP8 | {"modules_to_not_convert": ["kv_a_proj_with_mqa", "o_proj"]}),
     ],
-    ids=["plain", "no query rank", "some matrices"],
+    ids=["plain", "its own indexer", "no query rank", "some matrices"],
 )
 def test_the_mla_module_serves_with_what_was_built(tmp_path, changes, converted, quantisation):
     model = Model(**changes)

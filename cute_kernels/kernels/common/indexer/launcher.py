@@ -4,6 +4,7 @@ Lengths are on the device, so a row's scratch has room for all the keys that the
 name. A chunk is as many rows as fit in `SCRATCH_BYTES`.
 """
 
+from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Protocol
@@ -15,7 +16,6 @@ from cute_kernels.kernels.common.indexer.config import (
     HEAD_STEP,
     MAX_HEADS,
     TILE_KEYS,
-    ScorerConfig,
 )
 from cute_kernels.kernels.common.indexer.requests import Requests
 from cute_kernels.kernels.common.indexer.scores import Scores
@@ -35,9 +35,7 @@ SCRATCH_BYTES = 512 << 20
 
 class Scorer(Kernel, Protocol):
     @property
-    def config(self) -> ScorerConfig: ...
-
-    @property
+    @abstractmethod
     def blocks_per_sm(self) -> int: ...
 
 
