@@ -3,8 +3,8 @@
 If `topk` maxima reach some threshold, then so do `topk` of the values under them, and nothing under
 another maximum is among the best. So the CTA descends the levels of scores.py with a list:
 
-1. It starts at the lowest level that fits its registers, which up to 24,576 keys is the scores.
-2. It finds a threshold that between `topk` and 1.5 · `topk` values reach, and lists those.
+1. It starts at the lowest level that fits its registers: 24,576 values, for a `topk` of 2048.
+2. It finds a threshold that at least `topk` values reach, but no more than the list holds.
 3. It loads the eight values under each listed one, and repeats that on the level below.
 4. Of the scores it lists exactly `topk`, and looks up their pages.
 

@@ -22,7 +22,7 @@ selector that follows this launch.
     raw_keys  128 keys, as the cache stores them                    shared memory
     scales    for a pass: their scales, and which exist             shared memory
     keys      128 keys of a 4-bit cache, scaled and in bf16         TMEM
-    products  128 keys × a pass's heads , in fp32                   TMEM
+    products  128 keys × a pass's heads, in fp32                    TMEM
 
 An 8-bit tile goes from TMA straight to the MMA. A 4-bit one is widened first, and its items have
 half the heads, since its queries have 16 bits.
