@@ -54,7 +54,10 @@ def _flash_mla_calls() -> dict[str, partial]:
         "tile_scheduler_metadata": flashmla.get_mla_metadata()[0],
         "softmax_scale": 0.1,
     }
-    sparse = decode | {"k_cache": _zeros(PAGES, PAGE, 1, 656, dtype=torch.uint8), "indices": _zeros(BATCH, 1, TOPK)}
+    sparse: dict[str, Any] = decode | {
+        "k_cache": _zeros(PAGES, PAGE, 1, 656, dtype=torch.uint8),
+        "indices": _zeros(BATCH, 1, TOPK),
+    }
     prefill: dict[str, Any] = {
         "q": _zeros(BATCH, HEADS, 576, dtype=BF16),
         "kv": _zeros(PAGES * PAGE, 1, 576, dtype=BF16),
