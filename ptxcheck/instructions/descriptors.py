@@ -1,7 +1,7 @@
 """The MMA's instruction descriptor (ISA §9.7.16.4.2) and shared-memory descriptor (§9.7.16.3, §9.7.16.4.1)."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from ptxcheck.numerics import BF16, E4M3, E5M2, F16, F32, S32, U8
 from ptxcheck.ordering.shadow import Footprint, footprint
 
 DEPTH_BYTES = 32  # of K, in every kind
+SCALED_KIND = "kind::mxf8f6f4"
 _SWIZZLES = {0: 0, 2: 128, 4: 64, 6: 32}
 # kind → (the accumulator's code and type, the operands' types by code)
 KINDS = {
@@ -38,10 +39,13 @@ class Shape:
     types: tuple[np.dtype, np.dtype]  # of A and B
     transposed: tuple[bool, bool]
     negated: bool
+    scale_bytes: tuple[int, int] | None = None  # with block scales: which byte of a TMEM word is A's, and which B's
 
 
 @functools.cache
 def decode_shape(descriptor: int, kind: str, group: int) -> Shape:
+    if kind == SCALED_KIND:
+        return _decode_scaled_shape(descriptor, group)
     code, accumulator, types = KINDS[kind]
     m, n = _field(descriptor, 24, 5) << 4, _field(descriptor, 17, 6) << 3
     a, b = _field(descriptor, 7, 3), _field(descriptor, 10, 3)
@@ -64,6 +68,18 @@ def decode_shape(descriptor: int, kind: str, group: int) -> Shape:
     if kind == "kind::tf32" and any(transposed):
         raise unsupported("a transposed tf32 operand")
     return Shape(m, n, accumulator, (types[a], types[b]), transposed, (descriptor >> 13 ^ descriptor >> 14) & 1 == 1)
+
+
+def _decode_scaled_shape(descriptor: int, group: int) -> Shape:
+    """Table 43 differs from that of `kind::f8f6f4` in the scales' fields, and in having no M of 64."""
+    reserved = 0b1011 | 1 << 6 | 7 << 24 | 1 << 31
+    _require(not descriptor & reserved, f"instruction descriptor {descriptor:#x} sets reserved bits")
+    _require(bool(descriptor >> 23 & 1), f"the scales of {SCALED_KIND} must be ue8m0")
+    unscaled = descriptor & ~(3 << 4 | 1 << 23 | 3 << 29) | 1 << 4
+    shape = decode_shape(unscaled, "kind::f8f6f4", group)
+    if shape.m != 128 * group:
+        raise unsupported("block scales on a pair with M = 128")
+    return replace(shape, scale_bytes=(_field(descriptor, 29, 2), _field(descriptor, 4, 2)))
 
 
 @dataclass(frozen=True, eq=False)

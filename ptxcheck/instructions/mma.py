@@ -11,7 +11,7 @@ import numpy as np
 
 from ptxcheck.faults import Fault, unsupported
 from ptxcheck.instructions.decoding import Decoding, address_reader, elements, handles, reader
-from ptxcheck.instructions.descriptors import DEPTH_BYTES, KINDS, Shape, decode_operand, decode_shape
+from ptxcheck.instructions.descriptors import DEPTH_BYTES, KINDS, SCALED_KIND, Shape, decode_operand, decode_shape
 from ptxcheck.instructions.spaces import shared_address_reader
 from ptxcheck.instructions.tmem import cta_group
 from ptxcheck.machine.cta import OFFSET_MASK, RANK_SHIFT, Cta
@@ -24,6 +24,9 @@ from ptxcheck.ordering.shadow import Access
 from ptxcheck.ptx.syntax import Address, Group
 
 Fetch = Callable[[], np.ndarray]
+
+_QUARTER = 32  # lanes of TMEM
+_UE8M0 = np.append(np.exp2(np.arange(255.0) - 127), np.nan)  # by code, in fp64
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,33 @@ class _Issue:
         where = self.lanes(cta, address, DEPTH_BYTES // 4, False)
         return lambda: np.ascontiguousarray(cta.tmem.cells[where]).view(self.shape.types[0]), "TMEM"
 
+    def scales(self, cta: Cta, address: int, which: int) -> Fetch:
+        """One for each row of this CTA's A, or of the whole B (§9.7.16.10.7).
+
+        The ISA has the layout only as figures. It is that of CUTLASS's `tmem_sf_frg`, in mma_traits_sm100.hpp.
+        """
+        assert self.shape.scale_bytes is not None
+        rows, byte = (self.shape.m // self.group, self.shape.n)[which], self.shape.scale_bytes[which]
+        lane, column = divmod(address, 1 << 16)
+        if lane:
+            raise Fault("descriptor", f"an MMA's scales cannot start at TMEM lane {lane}")
+        cta.tmem.touch(ALL_BANDS, column, -(-rows // _QUARTER), self.access(False), self.view, self.warp)
+        (lanes, columns), site = scale_cells(rows), self.warp.site()
+
+        def fetch() -> np.ndarray:
+            quarters = cta.tmem.cells.reshape(-1, _QUARTER, cta.tmem.cells.shape[1])
+            copies = quarters[:, lanes, column + columns] >> 8 * byte & 0xFF
+            if (copies != copies[0]).any():
+                raise Fault("tmem", f"the scales of the MMA at {site} are not the same in each quarter of the lanes")
+            return _UE8M0[copies[0]]
+
+        return fetch
+
+
+def scale_cells(rows: int) -> tuple[np.ndarray, np.ndarray]:
+    """The lane, within a quarter, and the column of each row's scale."""
+    return np.arange(rows) % _QUARTER, np.arange(rows) // _QUARTER
+
 
 @functools.cache
 def _half_lanes(first: int) -> np.ndarray:
@@ -100,11 +130,23 @@ def _product(a: np.ndarray, b: np.ndarray, shape: Shape, folded: bool) -> np.nda
     return (-result if shape.negated else result).astype(shape.accumulator, copy=False)
 
 
+def _scaled(product: np.ndarray, of_a: np.ndarray, of_b: np.ndarray) -> np.ndarray:
+    """An instruction has one scale for each row of either operand, so they can follow its sums."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        return (product * np.outer(of_a, of_b)).astype(F32)
+
+
 @handles("tcgen05.mma")
 def multiply(op: Decoding) -> Step:
-    group, kind = cta_group(op), op.need(*KINDS)
+    group, kind = cta_group(op), op.need(*KINDS, SCALED_KIND)
     op.flag("collector::a::discard")  # the default
-    d, a, b, descriptor, *rest = (operand for operand in op.operands(5, 6) if operand is not None)
+    read_scales = []
+    if kind == SCALED_KIND:
+        op.need("block_scale"), op.choose(("scale_vec::1X", "block32"))  # two names for this kind's only size
+        d, a, b, descriptor, a_scales, b_scales, *rest = op.operands(7)
+        read_scales = [address_reader(a_scales), address_reader(b_scales)]
+    else:
+        d, a, b, descriptor, *rest = (operand for operand in op.operands(5, 6) if operand is not None)
     if len(rest) == 2 and not isinstance(rest[0], Group):
         raise unsupported("scale-input-d")
     disabled = [reader(word, U32) for word in elements(rest[0], 4 * group)] if len(rest) == 2 else []
@@ -112,7 +154,9 @@ def multiply(op: Decoding) -> Step:
     read_a = address_reader(a) if a_in_tmem else reader(a, U64)
     readers = (address_reader(d), read_a, reader(b, U64), reader(descriptor, U32), reader(rest[-1], PRED), *disabled)
 
-    def issue(warp: Warp, d: int, a: int, b: int, descriptor: int, accumulate: bool, *disabled: int) -> None:
+    def issue(
+        warp: Warp, scales_at: list[int], d: int, a: int, b: int, descriptor: int, accumulate: bool, *disabled: int
+    ) -> None:
         if any(disabled):
             raise unsupported("disable-output-lane")
         shape, launch = decode_shape(descriptor, kind, group), warp.cta.launch
@@ -121,6 +165,7 @@ def multiply(op: Decoding) -> Step:
         this = _Issue(warp, shape, group, warp.clock.mma_view(warp.mask), warp.clock.mmas.stamp())
         a_parts = [this.from_tmem(cta, a) if a_in_tmem else this.from_shared(cta, a, 0) for cta in ctas]
         b_parts = [this.from_shared(cta, b, 1) for cta in ctas]
+        scales = [[this.scales(cta, address, which) for which, address in enumerate(scales_at)] for cta in ctas]
         columns = shape.n // 2 if folded else shape.n
         results = [this.lanes(cta, d, columns, True) for cta in ctas]
         this.check_pipelined(d, columns)
@@ -129,8 +174,10 @@ def multiply(op: Decoding) -> Step:
 
         def land() -> bool:
             b_tile = b_parts[0][0]() if group == 1 else np.concatenate([fetch() for fetch, _ in b_parts])
-            for cta, (fetch_a, _), where in zip(ctas, a_parts, results, strict=True):
+            for cta, (fetch_a, _), where, fetch_scales in zip(ctas, a_parts, results, scales, strict=True):
                 cells, product = cta.tmem.cells.view(shape.accumulator), _product(fetch_a(), b_tile, shape, folded)
+                if fetch_scales:
+                    product = _scaled(product, *(fetch() for fetch in fetch_scales))
                 cells[where] = cells[where] + product if accumulate else product
             return True
 
@@ -139,7 +186,8 @@ def multiply(op: Decoding) -> Step:
     def run(warp: Warp) -> None:
         for lane in warp.active_lanes():
             _check_one_issuer(warp, lane)
-            issue(warp, *[read(warp).item(lane) for read in readers])
+            scales_at = [read(warp).item(lane) for read in read_scales]
+            issue(warp, scales_at, *[read(warp).item(lane) for read in readers])
 
     return run
 

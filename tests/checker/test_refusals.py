@@ -29,6 +29,20 @@ def one_mma(*arguments):
     return init(1, 1) + allocate() + mma(*arguments) + wait(8, 0) + "tcgen05.fence::after_thread_sync;" + free()
 
 
+SCALED_128x8 = 1 << 17 | 1 << 23 | 1 << 27
+WARPGROUP = {"block": (128, 1, 1)}
+
+
+def one_scaled_mma(descriptor=SCALED_128x8, scale="%r2"):
+    """Each thread stores `scale` in four columns, which serve both operands. %r2 is its lane in the warp."""
+    return f"""{init(1, 1)} {allocate()} and.b32 %r2, %t, 31; add.u32 %r3, %tmem, 16; mad.lo.u32 %r4, %warp, 0x200000, %r3;
+        tcgen05.st.sync.aligned.32x32b.x4.b32 [%r4], {{{scale}, {scale}, {scale}, {scale}}};
+        tcgen05.wait::st.sync.aligned; tcgen05.fence::before_thread_sync; bar.sync 0; tcgen05.fence::after_thread_sync;
+        @%first tcgen05.mma.cta_group::1.kind::mxf8f6f4.block_scale [%tmem], %desc, %desc, {descriptor}, [%r3], [%r3], 0;
+        @%first tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [%bar+8];
+        {wait(8, 0)} tcgen05.fence::after_thread_sync; {free()}"""
+
+
 CASES = {
     "shared load past the block": ("ld.shared.b32 %r0, [%smem+20480];", {}, "out of bounds"),
     "shared load before the block": ("ld.shared.b32 %r0, [%smem-4];", {}, "out of bounds"),
@@ -71,6 +85,9 @@ CASES = {
     "MMA with N = 0": (one_mma(MMA_128x8_F16 - (1 << 17)), {}, "descriptor: N = 0"),
     "MMA with a reserved bit": (one_mma(MMA_128x8_F16 | 1 << 23), {}, "descriptor: .*reserved"),
     "MMA with fp16 and bf16": (one_mma(MMA_128x8_F16 | 1 << 7), {}, "descriptor: .*bf16"),
+    "block scales that are not ue8m0": (one_scaled_mma(SCALED_128x8 ^ 1 << 23), WARPGROUP, "descriptor: .*ue8m0"),
+    "block scales with M = 64": (one_scaled_mma(SCALED_128x8 ^ 3 << 26), WARPGROUP, "descriptor: .*reserved"),
+    "block scales that differ by quarter": (one_scaled_mma(scale="%t"), WARPGROUP, "tmem: .*each quarter"),
     "matrix descriptor without its version": (one_mma(MMA_128x8_F16, "0x4000004000010040"), {}, "descriptor: .*fixed"),
     "matrix descriptor with swizzle 3": (one_mma(MMA_128x8_F16, "0x6000404000010040"), {}, "descriptor: swizzle"),
     "MMA tile off its swizzle pattern": (one_mma(MMA_128x8_F16, "0x4000404000010048"), {}, "descriptor: .*pattern"),
@@ -94,6 +111,7 @@ def test_is_refused(body, options, message):
     "body, options",
     [
         (one_mma(), {}),
+        (one_scaled_mma(), WARPGROUP),
         (init(1) + tma_load(tile="%smem+128") + wait(0, 0), {"tensor_map": default_map(swizzle=0)}),
         (budgets(192, 64), WARPGROUPS),
         ("", {"shared_bytes": 227 * 1024}),

@@ -140,6 +140,32 @@ def mirrors_tmem(of_result, decode, statement):
     return _patched(decode(statement), mma._Issue, "lanes", place)
 
 
+def misplaces_scales(altered, place, decode, statement):
+    """`place` takes the lanes and columns of the rows' scales, and returns others."""
+
+    def fetch(original, issue, cta, address, which):
+        plain = lambda _: original(issue, cta, address, which)  # noqa: E731
+        wrong = _patched(plain, mma, "scale_cells", lambda cells, rows: place(*cells(rows)))
+        return (wrong if which == altered else plain)(None)
+
+    return _patched(decode(statement), mma._Issue, "scales", fetch)
+
+
+def takes_another_scale_byte(altered, decode, statement):
+    def shape(original, *arguments):
+        found = original(*arguments)
+        return replace(found, scale_bytes=tuple(byte ^ (i == altered) for i, byte in enumerate(found.scale_bytes)))
+
+    return _patched(decode(statement), mma, "decode_shape", shape)
+
+
+def takes_the_leaders_scales(decode, statement):
+    def fetch(original, issue, cta, address, which):
+        return original(issue, issue.warp.cta, address, which)
+
+    return _patched(decode(statement), mma._Issue, "scales", fetch)
+
+
 def exchanges_lanes_of_operand(where, decode, statement):
     """Of an `mma.sync`. Its sums are often read and written in the same registers, so those are changed together."""
     step = decode(statement)
@@ -198,6 +224,7 @@ def misswizzles_everything(decode, statement):
 
 
 _FRAGMENT = r"tcgen05\.(ld|st)\.|(ld|st)matrix|st\.async"
+_SCALED = r"tcgen05\.mma.*block_scale"
 _SWIZZLED = r"cp\.async\.bulk\.tensor|tcgen05\.mma"
 
 # (the forms, what is misread, how)
@@ -243,6 +270,16 @@ _MISREADINGS = [
     (r"tcgen05\.mma.*A \w+ \w+-major", "layout of A", partial(misswizzles_operand, (0,))),
     (r"tcgen05\.mma", "layout of B", partial(misswizzles_operand, (1,))),
     (r"tcgen05\.mma", "layout of D", partial(mirrors_tmem, True)),
+    *(
+        (_SCALED, f"{what} of {name}'s scales", how)
+        for which, name in enumerate("AB")
+        for what, how in [
+            ("order of lanes", partial(misplaces_scales, which, lambda lanes, columns: (lanes ^ 1, columns))),
+            ("order of columns", partial(misplaces_scales, which, lambda lanes, columns: (lanes, columns[::-1]))),
+            ("byte", partial(takes_another_scale_byte, which)),
+        ]
+    ),
+    (r"tcgen05\.mma\.cta_group::2.*block_scale", "CTA of the scales", takes_the_leaders_scales),
     (r"mma", "order of A's lanes", partial(exchanges_lanes_of_operand, _A)),
     (r"mma", "order of B's lanes", partial(exchanges_lanes_of_operand, _B)),
     (r"mma", "order of the sums' lanes", partial(exchanges_lanes_of_operand, _SUMS)),

@@ -5,6 +5,7 @@ from tests.witnesses import (
     gluon_copies,
     gluon_fragments,
     gluon_mma,
+    gluon_scaled_mma,
     gluon_threads,
     gluon_warp_mma,
     triton_matmul,
@@ -20,6 +21,7 @@ WITNESSES = {
         gluon_fragments,
         gluon_warp_mma,
         gluon_mma,
+        gluon_scaled_mma,
         triton_matmul,
         flashinfer_mla,
     )

@@ -32,7 +32,7 @@ _DEFAULTS = {
     "mbarrier.test_wait": {"acquire", "cta"},
     "mbarrier.try_wait": {"acquire", "cta"},
     "st.async": {"weak"},
-    "tcgen05.mma": {"collector::a::discard"},
+    "tcgen05.mma": {"collector::a::discard", "scale_vec::1X", "block32"},
 }
 
 

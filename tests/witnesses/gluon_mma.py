@@ -56,7 +56,7 @@ def _core_matrices(stored):
     return gl.SharedLinearLayout([*along[:in_block], *down[:3], *along[in_block:], *down[3:]])
 
 
-def _stored(matrix, dtype, place, pair):
+def stored_operand(matrix, dtype, place, pair):
     """The operand as it lies in memory, and how the kernel brings it there. A pair splits M, and N of B."""
     major, swizzle = place.rstrip("0123456789"), int(place.lstrip("TEKMN") or 0)
     stored = (matrix.T if major == "MN" else matrix).contiguous().to(dtype)
@@ -76,7 +76,10 @@ def product(dtype, ctas, m, a_place, b_place):
     n = min(256, ctas * max(32, 2 * int(b_place[2:]) // dtype.itemsize if b_place.startswith("MN") else 0))
     a, b = integers(m, k, below=5), integers(n, k, below=5, seed=1)
     c = torch.empty(m, n, dtype=torch.int32 if dtype is torch.int8 else torch.float32)
-    (a_stored, a_plan), (b_stored, b_plan) = _stored(a, dtype, a_place, pair), _stored(b, dtype, b_place, pair)
+    (a_stored, a_plan), (b_stored, b_plan) = (
+        stored_operand(a, dtype, a_place, pair),
+        stored_operand(b, dtype, b_place, pair),
+    )
     constants = {
         "A": a_plan,
         "B": b_plan,
