@@ -254,7 +254,10 @@ _PREFILLS: dict[str, tuple[int, dict[str, Any]]] = {
 
 _E4M3 = torch.float8_e4m3fn
 _BLOCKS = partial(_prolog, weights="fp8-blocks")
+_FP16_PROMPT = partial(_BLOCKS, tokens=257, hidden=528, rank=320, heads=3, dtype=torch.float16)
 _FP16_BLOCKS = partial(_output, value=128, hidden=392, stored=_E4M3, dtype=torch.float16)
+_FP16_INT8 = partial(_output, stored=torch.int8, dtype=torch.float16)  # in bf16, the weights would be dequantised
+_INT8 = partial(_output, value=128, stored=torch.int8)
 
 # These cost `make test` too long, and its other tests launch most of their kernels.
 _FULL_WORKLOADS: tuple[tuple[str, int, Callable[[], object]], ...] = (
@@ -264,7 +267,13 @@ _FULL_WORKLOADS: tuple[tuple[str, int, Callable[[], object]], ...] = (
     ("prolog in blocks", 1, partial(_BLOCKS, tokens=18, hidden=2192, rank=448, heads=3)),
     ("long query in blocks", 1, partial(_BLOCKS, tokens=2, hidden=128, rank=2304, heads=3)),
     ("prolog in blocks on a cluster", 4, partial(_BLOCKS, tokens=18, hidden=128, rank=3584, heads=5)),
-    ("prolog in blocks on a pair", 2, partial(_BLOCKS, tokens=257, hidden=528, rank=320, heads=3, dtype=torch.float16)),
+    ("prolog in blocks on a pair", 2, partial(_FP16_PROMPT, any_scale=True)),
+    ("prolog with block-scaled MMAs", 2, partial(_FP16_PROMPT, hidden=1168)),
+    ("output with block-scaled MMAs", 2, partial(_FP16_BLOCKS, 258, heads=9, hidden=528)),
+    ("dequantised int8 output", 1, partial(_INT8, 40, heads=5, hidden=392)),
+    ("dequantised int8 output of two tokens", 1, partial(_INT8, 2, heads=1, hidden=392)),
+    ("dequantised int8 prolog of a long tile", 1, partial(_prolog, 130, 656, 448, 3, weights="int8")),
+    ("prolog of a head split over two whole SMs", 8, partial(_prolog, tokens=100, hidden=64, rank=2048, heads=1)),
     ("decode and output", 27, partial(_decode_and_project, [7000, 3, 300], 1)),
     ("decode and output of one token", 2, partial(_decode_and_project, [300], 1)),
     ("twins on one SM", 1, partial(_gqa_decode, 6, [5100, *_SHORT[1:]], [2, 1, 3, 0, 4, 4, 0], dim=64, softcap=30.0)),
@@ -287,12 +296,12 @@ WORKLOADS = (
     Workload("append to MLA caches", 1, _append_mla),
     Workload("append to an int8 cache", 1, partial(_append, torch.int8, 192)),
     Workload("output on one SM", 1, partial(_output, tokens=18, heads=3, value=128, hidden=520)),
-    Workload("int8 output on one SM", 1, partial(_output, 18, heads=3, value=256, hidden=768, stored=torch.int8)),
-    Workload("int8 output of two tokens", 1, partial(_output, 2, heads=129, value=16, hidden=256, stored=torch.int8)),
-    Workload("int8 output of many tokens", 1, partial(_output, 34, heads=33, value=128, hidden=264, stored=torch.int8)),
-    Workload("int8 output in many tiles", 1, partial(_output, 34, heads=1, value=128, hidden=1032, stored=torch.int8)),
-    Workload("int8 output of one slab", 1, partial(_output, 10, heads=1, value=128, hidden=392, stored=torch.int8)),
-    Workload("one slab and two tokens", 1, partial(_output, 2, heads=1, value=128, hidden=392, stored=torch.int8)),
+    Workload("int8 output on one SM", 1, partial(_FP16_INT8, 18, heads=3, value=256, hidden=768)),
+    Workload("int8 output of two tokens", 1, partial(_FP16_INT8, 2, heads=129, value=16, hidden=256)),
+    Workload("int8 output of many tokens", 1, partial(_FP16_INT8, 34, heads=33, value=128, hidden=264)),
+    Workload("int8 output in many tiles", 1, partial(_FP16_INT8, 34, heads=1, value=128, hidden=1032)),
+    Workload("int8 output of one slab", 1, partial(_FP16_INT8, 10, heads=1, value=128, hidden=392)),
+    Workload("one slab and two tokens", 1, partial(_FP16_INT8, 2, heads=1, value=128, hidden=392)),
     Workload("output in blocks", 1, partial(_output, 18, heads=3, value=128, hidden=392, stored=torch.float8_e4m3fn)),
     Workload("output in blocks, two tokens", 1, partial(_output, 2, 4, 128, hidden=392, stored=torch.float8_e4m3fn)),
     Workload("prolog on one SM", 1, partial(_prolog, tokens=18, hidden=328, rank=168, heads=5)),

@@ -13,7 +13,7 @@ import cute_kernels as ck
 from cute_kernels.formats import LARGEST, LATENT, ROPE
 from cute_kernels.reference.cache import OptionalScale, quantise, scale_for
 from cute_kernels.reference.glm import HEAD_DIM
-from cute_kernels.reference.linear import BLOCK
+from cute_kernels.reference.linear import BLOCK, UE8M0
 
 Device = torch.device | str
 
@@ -110,7 +110,10 @@ class Inputs:
         mean_exponent = math.log2(depth**-0.5 / _CODE_STD)
         exponents = self.normal(*blocks, std=0.5, mean=mean_exponent, dtype=FP32)
         # DeepSeek-V3.2 has powers of two. R1, Kimi K2 and GLM do not.
-        return codes, (exponents if any_scale else exponents.round()).exp2()
+        scale = (exponents if any_scale else exponents.round()).exp2()
+        if not any_scale and not self._has_values:
+            scale = scale.to(UE8M0)  # so that `pack` can tell
+        return codes, scale
 
     def prolog_weights(
         self,

@@ -1,6 +1,7 @@
 """`cute-kernels build`: runs a layer's calls on meta tensors, and compiles what they rehearse."""
 
 import argparse
+import dataclasses
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ import torch
 
 from cute_kernels.bench.calls import Batch, Recipe
 from cute_kernels.bench.inputs import KV_SCALES, WEIGHTS, Inputs
-from cute_kernels.bench.layers import KV_CACHES, Layer, engine_recipes
+from cute_kernels.bench.layers import KV_CACHES, Layer, MlaLayer, engine_recipes
 from cute_kernels.bench.machine import SM_COUNTS
 from cute_kernels.cli.models import PRESETS, layers_of
 from cute_kernels.cli.options import Refused, positive
@@ -105,10 +106,19 @@ def jobs_of_model(layers: Mapping[str, Layer], targets: Sequence[Target]) -> dic
     jobs: dict[str, Job] = {}
     for name, layer in layers.items():
         try:
-            jobs |= jobs_of([*layer.recipes(), *engine_recipes(layer)], targets)
+            recipes = [*layer.recipes(), *engine_recipes(layer), *_on_other_scales(layer)]
+            jobs |= jobs_of(recipes, targets)
         except (ValueError, TypeError) as error:
             raise ValueError(f"{name} cannot be built: {error}") from error
     return jobs
+
+
+def _on_other_scales(layer: Layer) -> list[Recipe]:
+    """Only a checkpoint's values tell whether its block scales are powers of two."""
+    if not isinstance(layer, MlaLayer):
+        return []
+    other = dataclasses.replace(layer, any_scale=not layer.any_scale)
+    return [other.mla_prolog, other.mla_output]
 
 
 def build(layers: Mapping[str, Layer], targets: Sequence[Target]) -> None:

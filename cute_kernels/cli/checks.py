@@ -73,8 +73,12 @@ CHECKS = {
     "mla_output-fp16": Check(_MLA_FP16.mla_output, _FEW, BOUND[FP16]),
     "mla_output-many": Check(_MLA.mla_output, _MANY),
     "mla_output-int8": Check(replace(_MLA, weights="int8").mla_output, _FEW, BOUND[torch.int8]),
+    # In fp16 the tokens are always quantised, so these two try the 8-bit MMAs.
     "mla_output-int8-many": Check(
-        replace(_MLA, weights="int8").mla_output, _MANY, BOUND[torch.int8]
+        replace(_MLA_FP16, weights="int8").mla_output, _MANY, BOUND[torch.int8]
+    ),
+    "mla_output-block-scaled": Check(
+        replace(_MLA_FP16, weights="fp8-blocks").mla_output, _MANY, BOUND[E4M3], backend="sm100"
     ),
     "mla_prolog": Check(_MLA.mla_prolog, _FEW),
     "mla_prolog-fp16": Check(_MLA_FP16.mla_prolog, _FEW, BOUND[FP16]),

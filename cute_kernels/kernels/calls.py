@@ -220,6 +220,7 @@ class PrologWeights:
     eps_cq: float
     eps_ckv: float
     scale_rows: int = SCALE_ROWS
+    has_ue8m0_scales: bool = False  # whether `down` has block scales that are all powers of two
 
     @property
     def dtype(self) -> torch.dtype:
@@ -280,6 +281,7 @@ class OutputWeights:
     output_scale: torch.Tensor | None  # of an 8-bit matrix: [out], or [out / scale_rows, in / 128]
     smooth: torch.Tensor | None  # [heads · value]
     scale_rows: int = SCALE_ROWS
+    has_ue8m0_scales: bool = False  # whether it has block scales that are all powers of two
 
     @property
     def dtype(self) -> torch.dtype:

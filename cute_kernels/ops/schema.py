@@ -142,6 +142,9 @@ class _WeightsArgument(PlainArgument):
         if "scale_rows" in self.fields:  # only wrapped weights have another value
             optional = SchemaParameter(f"{name}_scale_rows", "SymInt", SCALE_ROWS, comes_last=True)
             self.fields["scale_rows"].parameters = [optional]
+        if "has_ue8m0_scales" in self.fields:  # without it, any scales are still read rightly
+            optional = SchemaParameter(f"{name}_has_ue8m0_scales", "bool", False, comes_last=True)
+            self.fields["has_ue8m0_scales"].parameters = [optional]
         self.parameters = [each for field in self.fields.values() for each in field.parameters]
 
     def split(self, value: Any) -> list[Any]:

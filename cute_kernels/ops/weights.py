@@ -10,12 +10,11 @@ from cute_kernels.ops import arguments, checks
 from cute_kernels.ops.checks import FLOATS, check_tensor
 from cute_kernels.ops.nvtx import nvtx_range
 from cute_kernels.reference import linear
-from cute_kernels.reference.linear import BLOCK, SCALE_ROWS
+from cute_kernels.reference.linear import BLOCK, SCALE_ROWS, UE8M0
 from cute_kernels.runtime import memory
 
 BYTES = (torch.int8, torch.float8_e4m3fn)  # the types of a quantised weight
 
-_UE8M0 = torch.float8_e8m0fnu
 _PACKED_SCALES = 4  # ue8m0 bytes in an int32
 
 
@@ -148,6 +147,19 @@ def wrapped_scale(
     return wrapped(f"dequant_scale_{name}", scale) if scale.ndim == 1 else scale.detach()
 
 
+def is_ue8m0(scale: torch.Tensor | None) -> bool:
+    """Whether a scale's type makes it one of blocks, and a power of two."""
+    return scale is not None and scale.dtype in (UE8M0, torch.int32)
+
+
+def holds_ue8m0(weight: torch.Tensor, scale: torch.Tensor | None) -> bool:
+    """The same, or that its values are such. Only `pack` may ask, since a view's can change."""
+    if scale is None or is_ue8m0(scale):
+        return is_ue8m0(scale)
+    has_values = not scale.is_meta and not memory.has_own_dispatch(type(scale))
+    return has_values and linear.has_blocks(weight, scale) and linear.are_powers_of_two(scale)
+
+
 def _checked_scale(
     name: str, weight: torch.Tensor, scale: torch.Tensor | None
 ) -> torch.Tensor | None:
@@ -164,7 +176,7 @@ def _checked_scale(
         raise ValueError(
             f"{scale_name} was given, but {name} is {weight.dtype}; only an 8-bit weight has scales"
         )
-    types = (torch.float32,) if weight.dtype is torch.int8 else (torch.float32, _UE8M0, torch.int32)
+    types = (torch.float32,) if weight.dtype is torch.int8 else (torch.float32, UE8M0, torch.int32)
     check_tensor(scale_name, scale, types, (...,))
     checks.common_device(**{name: weight, scale_name: scale})
     if scale.dtype is torch.int32:
@@ -201,7 +213,7 @@ def _as_fp32(blocks: torch.Tensor) -> torch.Tensor:
         blocks = (
             blocks.clone(memory_format=torch.contiguous_format)
             .view(-1)
-            .view(_UE8M0)
+            .view(UE8M0)
             .view(len(blocks), -1)
         )
     return blocks.float()

@@ -99,12 +99,13 @@ class Prolog:
                 weights[index], scales[f"dequant_scale_{name}"], scales["smooth_scales_cq"] = parts
         return self.replace(weights=weights, scales=scales)
 
-    def run(self):
-        w = (
-            wrapped_prolog(self.weights, self.scales)
-            if self.wraps
-            else ck.MlaPrologWeights.pack(*self.weights, **self.scales)
-        )
+    def packed(self):
+        if self.wraps:
+            return wrapped_prolog(self.weights, self.scales)
+        return ck.MlaPrologWeights.pack(*self.weights, **self.scales)
+
+    def run(self, w=None):
+        w = w or self.packed()
         return ck.mla_prolog(self.x, w, self.cos, self.sin, self.slots, self.cache, **self.options)
 
     def check(self, *results):
@@ -156,8 +157,11 @@ class Output:
         w_o, scale, smooth = quantised_weight(self.w_o, mode, smooth and mode != "blocks")
         return Output(self.attention, self.w_uv, w_o, {"dequant_scale_w_o": scale, "smooth_scales": smooth})
 
-    def run(self):
-        return ck.mla_output(self.attention, ck.MlaOutputWeights.pack(self.w_uv, self.w_o, **self.scales))
+    def packed(self):
+        return ck.MlaOutputWeights.pack(self.w_uv, self.w_o, **self.scales)
+
+    def run(self, w=None):
+        return ck.mla_output(self.attention, w or self.packed())
 
     def expected(self):
         return reference.mla_output(self.attention, self.w_uv, self.w_o, **self.scales, precision=torch.float64)

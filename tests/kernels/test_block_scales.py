@@ -1,4 +1,4 @@
-"""e4m3 weights in blocks, on each route: dequantised, or against quantised activations on one CTA or a pair."""
+"""8-bit weights on each route: dequantised, against quantised activations, or in block-scaled MMAs."""
 
 import math
 
@@ -8,8 +8,8 @@ import torch
 import cute_kernels as ck
 import ptxcheck
 from cute_kernels import reference
-from cute_kernels.reference.linear import dequantised
-from tests.helpers.accuracy import BOUND, assert_rows_within, row_errors, same_bits
+from cute_kernels.reference.linear import UE8M0, dequantised, routes
+from tests.helpers.accuracy import BOUND, Random, assert_rows_within, row_errors, same_bits
 from tests.kernels.cases import BF16, DEVICE, FP16, Output, Prolog, also, as_linear
 from tests.kernels.launches import ONLY_IN_PTXCHECK
 
@@ -18,6 +18,8 @@ DEQUANTISES = pytest.mark.needs_tcgen05("only that back end dequantises weights"
 
 def unquantised(case):
     w_o = dequantised(case.w_o, case.scales["dequant_scale_w_o"])
+    if case.scales["smooth_scales"] is not None:
+        w_o *= case.scales["smooth_scales"][:, None]
     return reference.mla_output(case.attention, case.w_uv, w_o, precision=torch.float64)
 
 
@@ -27,29 +29,44 @@ OUTPUTS = {
     "a split, with short tiles": ((2, 19), 12, {"heads": 5, "value": 208, "hidden": 200}),
     "a pair": ((101,), 2, {"heads": 3, "value": 176, "hidden": 328}),
     "pairs that share the depth": also((2, 60), 8, {"heads": 32, "hidden": 256}),
+    "a pair with one accumulator": also((250,), 2, {"heads": 2, "value": 64, "hidden": 520}),
 }
 
 
 @DEQUANTISES
+@pytest.mark.parametrize("mode", ["blocks", also("int8"), also("e4m3")])
 @pytest.mark.parametrize("leading, sms, sizes", OUTPUTS.values(), ids=OUTPUTS)
-def test_a_decode_step_is_as_exact_as_with_bf16_weights(launching, leading, sms, sizes):
-    case = Output.random(leading, **sizes).quantised("blocks")
+def test_a_decode_step_is_as_exact_as_with_bf16_weights(launching, leading, sms, sizes, mode):
+    case = Output.random(leading, **sizes).quantised(mode, smooth=True)
+    w = case.packed()
     with launching("linear", "linear", sms=sms):
-        result = case.run()
+        result = case.run(w)
     assert_rows_within(result, unquantised(case), BOUND[BF16])
     assert (row_errors(result, unquantised(case)) < row_errors(case.expected(), unquantised(case))).all()
 
 
 @DEQUANTISES
-@pytest.mark.parametrize("tokens, sms", [(37, 2), also(1, 2), also(128, 4), also(30, 148)])
-def test_a_prolog_of_a_decode_step_too(launching, tokens, sms):
-    case = Prolog.random((tokens,), hidden=336, rank=192, heads=3).quantised("blocks", "blocks")
+@pytest.mark.parametrize(
+    "tokens, sms, mode",
+    [
+        (37, 2, "blocks"),
+        (101, 2, "int8"),
+        *(also(tokens, sms, "blocks") for tokens, sms in [(1, 2), (128, 4), (30, 148)]),
+        also(30, 148, "int8"),
+        also(5, 1, "e4m3"),
+    ],
+)
+def test_a_prolog_of_a_decode_step_too(launching, tokens, sms, mode):
+    case = Prolog.random((tokens,), hidden=336, rank=192, heads=3).quantised(mode, mode, smooth=True)
+    w = case.packed()
     with launching("mla_prolog_down", "mla_prolog_up", sms=sms):
-        results = case.run()
+        results = case.run(w)
     case.check(*results)
     weights = list(case.weights)
     for index, name in ((0, "w_dq"), (1, "w_uq_qr"), (3, "w_dkv_kr")):
         weights[index] = dequantised(weights[index], case.scales[f"dequant_scale_{name}"])
+    if mode != "blocks":
+        weights[1] *= case.scales["smooth_scales_cq"][:, None]
     expected = reference.mla_prolog(case.x, *weights, case.cos, case.sin, precision=torch.float64)
     for result, wanted in zip(results, expected[:3], strict=True):
         assert_rows_within(result, wanted, BOUND[BF16])
@@ -89,6 +106,76 @@ def test_no_launch_quantises_in_a_decode_step_of_deepseek(tokens):
     assert [launch.kernel for launch in plan.launches] == ["mla_prolog_down", "mla_prolog_up", "linear", "linear"]
 
 
+def powers_of_two(scale, seed=0):
+    """Each block gets its own, so that any other block's would show."""
+    steps = Random(seed, torch.float32, DEVICE).normal(*scale.shape).round()
+    return (scale.abs().log2().round() + steps).exp2()
+
+
+def is_block_scaled(launch):
+    return any("block_scale" in form for form in launch.forms)
+
+
+def prompt_on_powers_of_two(leading, heads, hidden, dtype):
+    """The values are the attention's own first channels, whose size differs by token and by head."""
+    case = Output.random(leading, heads=heads, value=144, hidden=hidden, dtype=dtype)
+    case.w_uv = torch.eye(512, 144, dtype=dtype, device=DEVICE).repeat(heads, 1, 1)
+    case.attention *= Random(1, dtype, DEVICE).normal(*leading, heads, 1).exp2()
+    case = case.quantised("blocks")
+    case.scales["dequant_scale_w_o"] = powers_of_two(case.scales["dequant_scale_w_o"])
+    return case
+
+
+PROMPTS = {
+    "two groups of slabs, and a short last tile": ((2, 150), 2, 4, 400, FP16),
+    "one accumulator for several items": also((1030,), 2, 1, 512, BF16),
+    "pairs that share a group of slabs": also((200,), 8, 33, 144, FP16),
+}
+
+
+@DEQUANTISES
+@pytest.mark.parametrize("leading, sms, heads, hidden, dtype", PROMPTS.values(), ids=PROMPTS)
+def test_tensor_cores_apply_scales_that_are_powers_of_two(kernels, leading, sms, heads, hidden, dtype):
+    case = prompt_on_powers_of_two(leading, heads, hidden, dtype)
+    tokens = case.attention.view(-1, heads, 512)
+    tokens[0], tokens[1, 0, 3], tokens[2, 0, 5] = 0, math.nan, math.inf
+    with kernels(sms=sms) as report:
+        result = case.run()
+    assert not report or is_block_scaled(report.launches[-1])
+
+    case.scales["dequant_scale_w_o"] = case.scales["dequant_scale_w_o"].to(UE8M0)
+    result, expected, exact = (each.flatten(0, -2) for each in (result, case.expected(), unquantised(case)))
+    assert (result[0] == 0).all() and not result[1:3].isfinite().any()
+    assert_rows_within(result[3:], expected[3:], BOUND[dtype])
+    assert_rows_within(result[3:], exact[3:], BOUND[case.w_o.dtype])
+
+
+@DEQUANTISES
+@pytest.mark.full
+@pytest.mark.parametrize("tokens, dtype", [(1030, BF16), (300, FP16)])
+def test_a_prompts_down_projection_too(kernels, tokens, dtype):
+    case = Prolog.random((tokens,), hidden=656, rank=192, heads=1, dtype=dtype).quantised("blocks")
+    for seed, name in enumerate(("dequant_scale_w_dq", "dequant_scale_w_dkv_kr")):
+        case.scales[name] = powers_of_two(case.scales[name], seed)
+    with kernels(sms=2) as report:
+        results = case.run()
+    assert not report or is_block_scaled(report.launches[1])
+    case.check(*results)
+
+
+@pytest.mark.parametrize(
+    "value, is_ue8m0", [(0.5, True), (0.75, False), (-0.5, False), (0.0, False), (math.inf, False)]
+)
+def test_pack_finds_powers_of_two_and_wrap_goes_by_their_type(value, is_ue8m0):
+    case, forms = in_ue8m0((3,))
+    scale, weights = case.scales["dequant_scale_w_o"], [as_linear(case.w_uv), as_linear(case.w_o)]
+    scale[-1, -1] = value
+    assert ck.MlaOutputWeights.pack(*weights, dequant_scale_w_o=scale).has_ue8m0_scales == is_ue8m0
+    assert len(routes({"w_o": case.w_o}, case.scales)) == 2 + is_ue8m0
+    assert not ck.MlaOutputWeights.wrap(*weights, dequant_scale_w_o=scale).has_ue8m0_scales
+    assert all(ck.MlaOutputWeights.wrap(*weights, dequant_scale_w_o=each).has_ue8m0_scales for each in forms.values())
+
+
 def as_deepgemm_packs(scale, columns):
     """From [in / 128, out / 128]: four exponents to an int32, for every column, with the columns innermost."""
     exponents = (scale.view(torch.int32) >> 23).to(torch.uint8).repeat_interleave(128, 1)[:, :columns].T
@@ -97,13 +184,13 @@ def as_deepgemm_packs(scale, columns):
 
 
 def in_ue8m0(leading):
-    case = Output.random(leading, heads=5, hidden=264).quantised("blocks")
-    scale = case.scales["dequant_scale_w_o"].abs().log2().round().exp2().contiguous()
+    case = Output.random(leading, heads=5, hidden=272).quantised("blocks")
+    scale = powers_of_two(case.scales["dequant_scale_w_o"]).contiguous()
     case.scales["dequant_scale_w_o"] = scale
-    return case, {"bytes": scale.to(torch.float8_e8m0fnu), "packed": as_deepgemm_packs(scale, 264)}
+    return case, {"bytes": scale.to(torch.float8_e8m0fnu), "packed": as_deepgemm_packs(scale, 272)}
 
 
-@pytest.mark.parametrize("form, tokens", [("packed", 3), also("bytes", 3), also("packed", 1030), also("bytes", 70)])
+@pytest.mark.parametrize("form, tokens", [("packed", 3), also("bytes", 3), also("packed", 1030), also("bytes", 1030)])
 def test_ue8m0_scales_are_read_in_place(kernels, form, tokens):
     case, forms = in_ue8m0((tokens,))
     w = ck.MlaOutputWeights.wrap(as_linear(case.w_uv), as_linear(case.w_o), dequant_scale_w_o=forms[form])

@@ -4,17 +4,17 @@ import torch
 import cute_kernels as ck
 import ptxcheck
 from tests.helpers.accuracy import Random, same_bits
-from tests.kernels.cases import BF16, DEVICE, Output, also, as_linear, poisoned
+from tests.kernels.cases import BF16, DEVICE, FP16, Output, also, as_linear, poisoned
 from tests.kernels.launches import ONLY_IN_PTXCHECK, assert_weights_stream_across_launches, weight_bytes_loaded
 
 CASES = {
     "several items a CTA": ((40,), 1, None, {"heads": 3, "hidden": 392}),
     "pairs, with an odd tile": ((2, 135), 2, None, {"heads": 2, "value": 208, "hidden": 16}),
     "pairs, with the least hidden size": also((2, 135), 2, None, {"heads": 2, "value": 216, "hidden": 8}),
-    "int8 pairs, with a short last item": ((261,), 2, "int8", {"heads": 2, "value": 64, "hidden": 272}),
+    "int8 pairs, with a short last item": ((261,), 2, "int8", {"heads": 2, "value": 64, "hidden": 272, "dtype": FP16}),
     "a split": ((2, 9), 12, None, {"heads": 6, "value": 256, "hidden": 136}),
-    "int8 on a cluster": ((11,), 4, "int8", {"heads": 9, "value": 240, "hidden": 136}),
-    "int8 for many tokens": ((70,), 1, "int8", {"heads": 3, "value": 80}),
+    "int8 on a cluster": ((11,), 4, "int8", {"heads": 9, "value": 240, "hidden": 136, "dtype": FP16}),
+    "int8 for many tokens": ((70,), 1, "int8", {"heads": 3, "value": 80, "dtype": FP16}),
 }
 
 
@@ -60,30 +60,42 @@ def test_small_integers_are_exact(kernels):
     assert torch.equal(result, case.expected())
 
 
-def integer_case(tokens, peak):
+def integer_case(tokens, peak, dtype):
     """y is the attention's first 128 channels. Each token's peak meets zero weights, and sets its scale."""
-    random = Random(0, BF16, DEVICE)
+    random = Random(0, dtype, DEVICE)
     attention, w_o = integers(random, tokens, 3, 512, std=40), integers(random, 384, 136, std=60).to(torch.int8)
     attention[:, 2, 127], w_o[383], w_o[5] = peak, 0, -128
-    scale = torch.tensor([-0.25, 1.0], device=DEVICE).repeat(68)
+    scale = torch.tensor([-0.25, 1.0], device=DEVICE).repeat(68) / 64
     scales = {"dequant_scale_w_o": scale, "smooth_scales": torch.ones(384, device=DEVICE)}
-    return Output(attention, torch.eye(512, 128, dtype=BF16, device=DEVICE).repeat(3, 1, 1), w_o, scales)
+    return Output(attention, torch.eye(512, 128, dtype=dtype, device=DEVICE).repeat(3, 1, 1), w_o, scales)
+
+
+def unquantised(case):
+    exact = case.attention[:, :, :128].flatten(1).double() @ case.w_o.double() * case.scales["dequant_scale_w_o"]
+    return exact.to(case.attention.dtype)
 
 
 @pytest.mark.parametrize("tokens, arch", [(11, "sm_100a"), (33, "sm_100a"), (11, "sm_103a")])
 @pytest.mark.parametrize("peak", [127, -127 * 8], ids=["no rounding", "coarse steps, with ties"])
 def test_int8_products_are_exact(kernels, tokens, peak):
-    case = integer_case(tokens, peak)
+    case = integer_case(tokens, peak, FP16)
     with kernels(sms=1):
         result = case.run()
     assert torch.equal(result, case.expected())
-    unquantised = case.attention[:, :, :128].flatten(1).double() @ case.w_o.double() * case.scales["dequant_scale_w_o"]
-    assert torch.equal(result, unquantised.to(BF16)) == (peak == 127)
+    assert torch.equal(result, unquantised(case)) == (peak == 127)
 
 
-@pytest.mark.parametrize("tokens", [5, 33])
-def test_a_nan_spoils_only_its_own_token(kernels, tokens):
-    case = Output.random((tokens,)).quantised("int8", smooth=True)
+@pytest.mark.parametrize("arch", ["sm_100a", also("sm_103a")])
+def test_int8_weights_meet_bf16_tokens_without_rounding_them(kernels):
+    case = integer_case(11, -127 * 8, BF16)
+    with kernels(sms=1):
+        result = case.run()
+    assert torch.equal(result, unquantised(case)) and not torch.equal(result, case.expected())
+
+
+@pytest.mark.parametrize("tokens, dtype", [(5, FP16), (33, FP16), (5, BF16)])
+def test_a_nan_spoils_only_its_own_token(kernels, tokens, dtype):
+    case = Output.random((tokens,), dtype=dtype).quantised("int8", smooth=True)
     with kernels(sms=1):
         clean = case.run()
         case.attention[0, 1, 7] = torch.nan
@@ -92,10 +104,10 @@ def test_a_nan_spoils_only_its_own_token(kernels, tokens):
 
 
 @ONLY_IN_PTXCHECK
-@pytest.mark.parametrize("tokens, launches", [(32, 2), (33, 3)])
-def test_only_many_tokens_take_a_launch_to_quantise(tokens, launches):
+@pytest.mark.parametrize("tokens, dtype, launches", [(32, FP16, 2), (33, FP16, 3), (33, BF16, 2)])
+def test_only_many_tokens_take_a_launch_to_quantise(tokens, dtype, launches):
     with ptxcheck.checking(sms=1) as report:
-        Output.random((tokens,)).quantised("int8", smooth=True).run()
+        Output.random((tokens,), dtype=dtype).quantised("int8", smooth=True).run()
     assert len(report.launches) == launches
 
 

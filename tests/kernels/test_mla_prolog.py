@@ -21,6 +21,8 @@ CASES = {
     "one CTA to a tile of 128": also((2, 35), 2, {}, {"rank": 136, "hidden": 72}),
     "pairs that share the depth": also((130,), 148, {}, {"hidden": 7168, "heads": 1}),
     "the same for a short item": also((70,), 148, {}, {"hidden": 7168, "heads": 1}),
+    "a head split over two whole SMs": also((70,), 8, {}, {"rank": 2048, "hidden": 72, "heads": 1}),
+    "the same for GLM-5's in blocks": also((90,), 8, {"up": "blocks"}, {"rank": 3072, "heads": 1, "nope": 192}),
     "a long query": ((5,), 1, {}, {"rank": 2120, "heads": 1, "hidden": 72, "rule": "amax"}),
     "blocks on clusters": ((9,), 14, {"down": "blocks", "up": "blocks"}, {"hidden": 1040, "rank": 1088, "nope": 192}),
 }
@@ -47,17 +49,17 @@ def test_any_token_count(kernels, leading):
 @pytest.mark.parametrize("peak", [127, -127 * 8], ids=["no rounding", "coarse steps, with ties"])
 def test_int8_products_are_exact(kernels, peak):
     """Without a rotation, the cache's rotary part is the product itself. The peak meets zero weights."""
-    case, random = Prolog.random((5,), heads=1, format="auto").quantised(**INT8), Random(2, BF16, DEVICE)
+    case, random = Prolog.random((5,), heads=1, format="auto", dtype=FP16).quantised(**INT8), Random(2, FP16, DEVICE)
     x = random.normal(5, 256, std=30).round().clamp(-126, 126)
     x[:, 200], case.weights[3][200], case.weights[3][7] = peak, 0, -128
-    case.scales["dequant_scale_w_dkv_kr"].fill_(-0.5)
+    case.scales["dequant_scale_w_dkv_kr"].fill_(-1 / 64)
     case = case.replace(x=x, cos=case.cos * 0 + 1, sin=case.sin * 0, options={"rope_order": "pairs"})
     with kernels(sms=1):
         results = case.run()
     case.check(*results)
     step = abs(peak) / 127
-    exact = (x.double() / step).round() * step @ case.weights[3][:, 512:].double() * -0.5
-    assert torch.equal(case.cache.read(case.slots)[1], exact.to(BF16).float())
+    exact = (x.double() / step).round() * step @ case.weights[3][:, 512:].double() / -64
+    assert torch.equal(case.cache.read(case.slots)[1], exact.to(FP16).float())
 
 
 @pytest.mark.parametrize(
@@ -73,7 +75,7 @@ def test_int8_products_are_exact(kernels, peak):
 )
 def test_cq_gets_the_definitions_own_codes(kernels, leading, modes):
     """So the queries meet the bound for 16 bits. Codes of cq before its norm is rounded would miss it."""
-    case = Prolog.random(leading, hidden=400, rank=144).quantised(**modes)
+    case = Prolog.random(leading, hidden=400, rank=144, dtype=FP16).quantised(**modes)
     case.x[(0,) * len(leading)] = 0
     with kernels(sms=1):
         results = case.run()
@@ -85,7 +87,7 @@ def test_cq_gets_the_definitions_own_codes(kernels, leading, modes):
 
 @pytest.mark.parametrize("rank", [1552, also(4112)])
 def test_a_cluster_finds_the_peak_of_a_smoothed_row_in_any_part_of_it(kernels, arch, rank):
-    case = Prolog.random((9,), hidden=64, rank=rank, heads=1).quantised(**INT8)
+    case = Prolog.random((9,), hidden=64, rank=rank, heads=1, dtype=FP16).quantised(**INT8)
     for channel in (0, rank // 2 + 24, rank - 1):
         smooth = case.scales["smooth_scales_cq"].clone()
         smooth[channel] = 20
@@ -154,9 +156,9 @@ def test_e4m3_queries_are_the_16_bit_ones_rounded(kernels, scale, tokens):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("mode, tokens, dtype", [("int8", 11, torch.bfloat16), ("blocks", 33, torch.float16)])
+@pytest.mark.parametrize("mode, tokens, dtype", [("int8", 11, torch.float16), ("blocks", 33, torch.float16)])
 def test_x_that_arrives_quantised_gives_the_same_bits(kernels, mode, tokens, dtype):
-    """In bf16, weights in blocks meet an unquantised x."""
+    """In bf16, 8-bit weights meet an unquantised x."""
     case = Prolog.random((tokens,), hidden=272, heads=1, dtype=dtype).quantised(down=mode)
     codes, scale = quantise_rows(case.x.float(), case.weights[0].dtype, 128 if mode == "blocks" else 272)
     with kernels(sms=1):
@@ -182,7 +184,7 @@ def test_groups_that_differ_fourfold_get_the_rules_own_scales(kernels, rule):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("modes, tokens, launches", [({}, 32, 2), (INT8, 32, 2), (INT8, 33, 4)])
+@pytest.mark.parametrize("modes, tokens, launches", [({}, 32, 2), (INT8, 32, 2), (INT8, 128, 2), (INT8, 1025, 4)])
 def test_launches_and_reads_at_deepseeks_sizes(modes, tokens, launches):
     """Counted on a sample of the grid."""
     case = Prolog.random((tokens,), hidden=7168, rank=1536, heads=16).quantised(**modes)

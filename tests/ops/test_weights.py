@@ -106,7 +106,7 @@ def test_weights_that_the_first_release_saved_still_load():
     """Pickle makes a bare object, and hands it the fields that were saved."""
     case = prolog(None)
     packed = ck.MlaPrologWeights.pack(*case.weights)
-    saved = {name: value for name, value in vars(packed).items() if name != "scale_rows"}
+    saved = {name: value for name, value in vars(packed).items() if name not in ("scale_rows", "has_ue8m0_scales")}
     column_scale = torch.nn.functional.pad(packed.gamma_cq / 4, (0, 576), value=1.0)
     loaded = object.__new__(ck.MlaPrologWeights)
     loaded.__setstate__(saved | {"gamma_cq": None, "column_scale": column_scale, "gain": 4.0})

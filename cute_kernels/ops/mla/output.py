@@ -47,6 +47,7 @@ class MlaOutputWeights(OutputWeights, PackedWeights):
             output_scale=scale,
             smooth=smooth,
             scale_rows=SCALE_ROWS,
+            has_ue8m0_scales=weights.holds_ue8m0(w_o, dequant_scale_w_o),
         )
 
     @classmethod
@@ -71,6 +72,7 @@ class MlaOutputWeights(OutputWeights, PackedWeights):
             output_scale=scale,
             smooth=smooth,
             scale_rows=BLOCK,
+            has_ue8m0_scales=weights.is_ue8m0(scale),
         )
 
 

@@ -30,6 +30,7 @@ class MlaPrologWeights(PrologWeights, PackedWeights):
             if state["gamma_cq"] is None:
                 state["gamma_cq"] = gamma
         state.setdefault("scale_rows", SCALE_ROWS)
+        state.setdefault("has_ue8m0_scales", False)
         vars(self).update(state)
 
     @classmethod
@@ -85,6 +86,8 @@ class MlaPrologWeights(PrologWeights, PackedWeights):
             smooth=weights.packed_smooth("smooth_scales_cq", smooth_scales_cq, w_uq_qr, up_scale),
             gamma_cq=packed(gamma_cq, torch.float32),
             gamma_ckv=packed(gamma_ckv, torch.float32),
+            has_ue8m0_scales=weights.holds_ue8m0(w_dq, dequant_scale_w_dq)
+            and weights.holds_ue8m0(w_dkv_kr, dequant_scale_w_dkv_kr),
             eps_cq=float(eps_cq),
             eps_ckv=float(eps_ckv),
         )
@@ -145,6 +148,7 @@ class MlaPrologWeights(PrologWeights, PackedWeights):
             gamma_cq=wrapped("gamma_cq", gamma_cq),
             gamma_ckv=wrapped("gamma_ckv", gamma_ckv),
             scale_rows=BLOCK,
+            has_ue8m0_scales=weights.is_ue8m0(down_scale),
             eps_cq=float(eps_cq),
             eps_ckv=float(eps_ckv),
         )

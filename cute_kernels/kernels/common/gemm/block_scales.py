@@ -47,6 +47,12 @@ class ScaleRow:
             fetched = cutlass.max(fetched << _EXPONENT_SHIFT, _SMALLEST_UE8M0)
         return fetched.bitcast(Float32)
 
+    def exponent(self, fetched: Int32) -> Int32:
+        """The ue8m0 byte of a scale that is known to have one."""
+        if self.stored.dtype is Float32:
+            return (fetched >> _EXPONENT_SHIFT) & 0xFF
+        return fetched
+
     def prefetch(self, slab: Int32) -> None:
         self._at(slab).prefetch((0,))
 

@@ -6,19 +6,24 @@ A NaN or an infinity reaches its token's scale, so that token's result is not fi
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import cutlass
 import cutlass.cute as cute
 import torch
-from cutlass import Float32, Int32, Vector, select_
+from cutlass import Float32, Int32, Uint8, Vector, select_
 
 from cute_kernels.formats import LARGEST
 from cute_kernels.pipelines import floats
 from cute_kernels.pipelines.memory import vector
-from cute_kernels.pipelines.quantise import largest_magnitude, refined, to_bytes
+from cute_kernels.pipelines.quantise import largest_magnitude, magnitude, refined, to_bytes
 
 LANES = 16  # half a warp takes a slab of one token
 LOAD_CHANNELS = 8  # channels of it to a lane, which are one 16-byte load
 
 _SMALLEST_SCALE = 1e-37  # a smaller one may have no finite inverse, and gives codes of zero
+
+_MANTISSA_BITS = 23
+_BIAS = 127
+_INFINITY = 0xFF << _MANTISSA_BITS
 
 # Adding this leaves the nearest integer in the low byte, far sooner than a conversion would.
 _ROUNDER = 1.5 * 2**23
@@ -55,6 +60,26 @@ class ActivationScale:
 
     def _divide(self, pair: Sequence[Float32]) -> list[Float32]:
         return refined(floats.multiply(pair, self.inverse), pair, self.value, self.inverse)
+
+
+@dataclass(frozen=True)
+class PowerOfTwoScale:
+    """A block's scale, rounded up to what a block-scaled MMA takes. Its inverse is exact."""
+
+    exponent: Int32  # as a ue8m0 byte, in which 255 is NaN
+
+    @classmethod
+    def of(cls, value: Float32) -> "PowerOfTwoScale":
+        bits = cutlass.min(magnitude(value).bitcast(Int32), _INFINITY)
+        return cls((bits + (1 << _MANTISSA_BITS) - 1) >> _MANTISSA_BITS)
+
+    @property
+    def value(self) -> Uint8:
+        return Uint8(self.exponent)
+
+    def codes(self, values: Sequence[Float32], stored: torch.dtype) -> Vector:
+        inverse = ((2 * _BIAS - self.exponent) << _MANTISSA_BITS).bitcast(Float32)
+        return to_bytes(floats.multiply(values, inverse), stored).bitcast(Int32)
 
 
 def rounded_to_int8(pairs: Sequence[Sequence[Float32]]) -> Vector:

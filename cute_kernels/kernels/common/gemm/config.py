@@ -77,7 +77,8 @@ class GemmConfig(ABC):
     split: int = 1  # split-K: the CTAs or pairs of a cluster, which each take a part of the depth
     input: Input = Input.LOADED
     block_scales: bool = False  # whether the weights' scales change with every slab
-    # Whether such weights become `dtype`, scales and all. Otherwise activations take their type.
+    scales_in_mma: bool = False  # whether those are powers of two, and the tensor cores apply them
+    # Whether 8-bit weights become `dtype`, block scales and all. Or activations take their type.
     dequantised: bool = False
     transposed: bool = False  # whether the 8-bit weights are [head, depth, feature]
     constant_weights: bool = True  # whether they may be loaded while the previous kernel runs
@@ -93,7 +94,8 @@ class GemmConfig(ABC):
         assert self.tokens in (32, 64, 128)
         assert self.cluster in (1, 2, 4, 8)
         assert self.input is not Input.QUANTISED or self.tokens == FEW_TOKENS
-        assert not self.dequantised or (self.block_scales and self.input is Input.LOADED)
+        assert not self.dequantised or (self.weights.itemsize == 1 and self.input is Input.LOADED)
+        assert not self.scales_in_mma or (self.block_scales and self.tokens_on_m)
         assert self.chain_depth % CHAIN_SLAB == 0
         assert not self.transposed_chain or self.weights is self.dtype
         assert self.scratch_bytes % 16 == 0
@@ -154,13 +156,27 @@ class GemmConfig(ABC):
         return self.pair and not self.dequantised
 
     @property
+    def has_short_items(self) -> bool:
+        """Whether a pair's MMAs have half the M when they can. Block-scaled ones cannot."""
+        return self.tokens_on_m and not self.scales_in_mma
+
+    @property
+    def column_groups(self) -> int:
+        """The epilogue warpgroups of a lone CTA, which take turns at a result's columns."""
+        return 1
+
+    @property
+    def epilogue_groups(self) -> int:
+        return self.sides * self.column_groups
+
+    @property
     def cluster(self) -> int:
         return self.split * self.sides
 
     @property
     def threads(self) -> int:
         """The epilogue warpgroups, one of input warps, and one of single warps."""
-        return (self.sides + 2) * GROUP_THREADS
+        return (self.epilogue_groups + 2) * GROUP_THREADS
 
     @property
     def finished_columns(self) -> int:
@@ -198,13 +214,13 @@ class GemmConfig(ABC):
 
     @property
     def scales_each_slab(self) -> bool:
-        """Whether each slab's sums must be scaled before they are added up."""
-        return self.block_scales and not self.dequantised
+        """Whether threads must scale each slab's sums before they are added up."""
+        return self.block_scales and not self.dequantised and not self.scales_in_mma
 
     @property
     def has_token_factors(self) -> bool:
         """Whether the input warps pass the activations' scales on to the epilogue."""
-        # A thread that has one token loads that token's block scales for itself.
+        # With the tokens on M, block scales go straight to the thread or the MMA that applies them.
         return self.multiplies_codes and not (self.block_scales and self.tokens_on_m)
 
     @property

@@ -115,8 +115,13 @@ class GemmCta:
 
     @property
     def epilogue_group(self) -> int | Int32:
-        """Which epilogue warpgroup this is. It finishes that side's half of an accumulator."""
+        """Which epilogue warpgroup of a pair this is. It finishes that side's half of a result."""
         return group_in_cta() if self.config.pair else 0
+
+    @property
+    def column_group(self) -> int | Int32:
+        """Which epilogue warpgroup of a lone CTA this is."""
+        return group_in_cta() if self.config.column_groups > 1 else 0
 
     def all_work(self, side: int | Int32) -> Iterator[CtaWork]:
         """A run-time loop over the CTA's items, unrolled over the products of each.

@@ -21,13 +21,14 @@ from cute_kernels.kernels.common.gemm.config import (
     ROWS,
     SLAB,
     WIDEST_SPLIT,
+    Input,
 )
 from cute_kernels.kernels.common.gemm.cta import CtaWork, GemmCta, WeightTile
 from cute_kernels.kernels.common.gemm.parts import FeatureRow, Product
 from cute_kernels.pipelines import pdl
 from cute_kernels.pipelines.barriers import NamedBarrier
 from cute_kernels.pipelines.integers import divide
-from cute_kernels.pipelines.loops import nonempty_range
+from cute_kernels.pipelines.loops import nonempty_range, plain_range
 from cute_kernels.pipelines.memory import (
     SECTOR_BYTES,
     GlobalTensor,
@@ -57,9 +58,11 @@ def start_epilogue(cta: GemmCta) -> None:
             for tile in work.tiles_of_pass(index):
                 _prefetch_scales(cta, work, tile)
 
-    # A result arrives only after another role's PDL wait, so only loads ahead of it need one here.
+    # A merged input's stage waits before it signals, so only loads ahead of its result need a wait
+    # here. The activation loader signals first, and with one slab its own wait would serve nobody.
     products = [product for work in item_work for product in work.products]
-    if any(each.prepare is not None or each.scales is not None for each in products):
+    loads_ahead = any(each.prepare is not None or each.scales is not None for each in products)
+    if loads_ahead or cta.config.input is not Input.MERGED:
         pdl.wait_for_inputs()
 
 
@@ -150,7 +153,9 @@ def finish_feature(
         one_token_each = partial(finish_columns, Int32(0), split)
         if_generate(work.item.tokens > split, whole_tile, one_token_each)
     else:
-        for first in nonempty_range(0, work.item.tokens, width):
+        groups = config.column_groups
+        loop = nonempty_range if groups == 1 else plain_range
+        for first in loop(cta.column_group * width, work.item.tokens, groups * width):
             finish_columns(first, width)
 
 

@@ -49,7 +49,8 @@ class Activations:
     """A kernel argument. It holds torch tensors on the host, and their device forms in a kernel."""
 
     values: TensorArgument  # [outer, inner, head, depth], and a tensor map on the device
-    scales: TensorArgument = None  # if they have 8 bits: [outer, inner, 1 or slab]
+    # If they have 8 bits: [outer, inner, 1 or slab]. For an MMA, ue8m0 words: [slab / 4, token].
+    scales: TensorArgument = None
     norm: Norm | None = None  # still to be applied: after a 16-bit product, or before quantising
 
     # The rest is for a QUANTISED input. These two are [1, depth], and tensor maps on the device.

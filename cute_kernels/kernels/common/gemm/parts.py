@@ -168,7 +168,7 @@ class Product:
     scales: GlobalTensor | BlockScales | None = None  # of 8-bit weights. A tensor has one a row
     first_scale: int | Int32 = 0  # the row that belongs to the head's feature 0
 
-    activation_scales: GlobalTensor | None = None  # of 8-bit activations: [outer, inner, 1 or slab]
+    activation_scales: GlobalTensor | None = None  # of 8-bit activations, as `Activations` has them
 
     # Takes a feature and whether it exists, and loads what `finish` will need for it.
     prepare: Callable[[Int32, Boolean], Any] | None = None

@@ -13,7 +13,12 @@ from cute_kernels.kernels.common.gemm.config import FEW_TOKENS, ROWS, SLAB, Gemm
 from cute_kernels.kernels.common.gemm.inputs import Activations
 from cute_kernels.kernels.common.gemm.kernel import GemmKernel, Projection
 from cute_kernels.kernels.common.gemm.norm import Norm
-from cute_kernels.kernels.common.gemm.quantise import Quantise, QuantiseBlocks, Unquantised
+from cute_kernels.kernels.common.gemm.quantise import (
+    WORD_SCALES,
+    Quantise,
+    QuantiseBlocks,
+    Unquantised,
+)
 from cute_kernels.kernels.common.gemm.schedule import Schedule
 from cute_kernels.pipelines.cluster import COLUMNS
 from cute_kernels.pipelines.roles import GROUP_WARPS
@@ -66,9 +71,17 @@ class GemmBackend(Protocol):
         """The back end's config, from the fields of `GemmConfig`."""
 
     def plan(
-        self, target: Target, grid: Sequence[int], few: GemmConfig, shape: Sequence[int]
+        self,
+        target: Target,
+        grid: Sequence[int],
+        few: GemmConfig,
+        shape: Sequence[int],
+        ue8m0_scales: bool,
     ) -> GemmPlan:
-        """Plan for weights of this shape, given the config for few tokens and no split."""
+        """Plan for weights of this shape, given the config for few tokens and no split.
+
+        With `ue8m0_scales`, the block scales of both operands can be powers of two.
+        """
 
     def kernel(self, projection: Projection) -> GemmKernel: ...
 
@@ -85,12 +98,13 @@ def plan(
     normalises: bool = False,
     chain_depth: int = 0,
     transposed_chain: bool = False,
+    ue8m0_scales: bool = False,
 ) -> GemmPlan:
     """Plan the product of an [outer, inner] grid of tokens with weights [head, feature, depth].
 
     If it `takes_codes`, the activations are quantised already. If it `normalises`, few tokens go
     through the input warps even ahead of 16-bit weights. With a `chain_depth` a unit is a head, and
-    otherwise a tile of rows.
+    otherwise a tile of rows. `ue8m0_scales` promises block scales that are powers of two.
     """
     quantises = scales is not None and not takes_codes
     few = gemm.config(
@@ -103,7 +117,7 @@ def plan(
         chain_depth=chain_depth,
         transposed_chain=transposed_chain,
     )
-    return gemm.plan(target, grid, few, weights.shape)
+    return gemm.plan(target, grid, few, weights.shape, ue8m0_scales and quantises)
 
 
 @dataclass(frozen=True)
@@ -190,10 +204,13 @@ def activations_for(
     smooth: torch.Tensor | None,
     peaks: torch.Tensor | None,
     norm: Norm | None = None,
+    normalised: torch.Tensor | None = None,
 ) -> tuple[Activations, list[Start]]:
     """Make a product's input of 16-bit values [outer, inner, depth].
 
-    Also returns the launch that must come first, if there is one. peaks.py says what `peaks` holds.
+    Also returns the launch that must come first, if there is one. That launch, and nothing else,
+    writes the values after their `norm` to `normalised`. peaks.py says what `peaks` holds.
+    Ahead of dequantised weights no warp touches the values, so they must be smoothed already.
     """
     config = plan.config
     rows = Unquantised(values=values, norm=norm, smooth=smooth, depth=values.shape[2])
@@ -205,9 +222,18 @@ def activations_for(
     outer, inner, depth = values.shape
     scales_per_token = math.ceil(depth / SLAB) if config.block_scales else 1
     codes = executor.empty(values.shape, torch.uint8)
-    scales = executor.empty((outer, inner, scales_per_token), torch.float32)
-    kernel = (QuantiseBlocks if config.block_scales else Quantise)(config.weights)
-    quantise = executor.prepare(kernel, source=rows, out=codes, scales=scales)
+    if config.scales_in_mma:
+        words = math.ceil(scales_per_token / WORD_SCALES)
+        scales = executor.empty((words, outer * inner), torch.int32)
+        written = scales[..., None].view(torch.uint8)
+    else:
+        scales = written = executor.empty((outer, inner, scales_per_token), torch.float32)
+    kernel: Quantise | QuantiseBlocks = Quantise(config.weights)
+    if config.block_scales:
+        kernel = QuantiseBlocks(config.weights, in_ue8m0=config.scales_in_mma)
+    quantise = executor.prepare(
+        kernel, source=rows, out=codes, scales=written, normalised=normalised
+    )
     return Activations(codes[:, :, None], scales), [quantise]
 
 

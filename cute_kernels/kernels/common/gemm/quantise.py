@@ -2,17 +2,19 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
 import torch
-from cutlass import Float32, Int32
+from cutlass import Boolean, Float32, Int32, Vector, if_generate
 
 from cute_kernels.kernels.common.gemm.codes import (
     LANES,
     LOAD_CHANNELS,
     ActivationScale,
+    PowerOfTwoScale,
     scale_for,
     smoothed,
 )
@@ -28,6 +30,8 @@ from cute_kernels.pipelines.reduce import GroupReducer
 from cute_kernels.pipelines.roles import GROUP_THREADS, GROUP_WARPS, thread_in_group, warp_in_group
 from cute_kernels.runtime.launch import Launch
 
+WORD_SCALES = 4  # ue8m0 bytes
+
 _BATCH = 4  # loads that a thread has in flight
 _BLOCK_LANES = 4  # that share a block. Fewer lanes repeat its scale's arithmetic less often
 _WARP_CHANNELS = cute.arch.WARP_SIZE // _BLOCK_LANES * SLAB
@@ -39,6 +43,7 @@ class RowSpan(NamedTuple):
 
     channel: Int32  # the first. Past the row, the values repeat its last, which changes no peak
     values: list[Float32]
+    unsmoothed: Vector  # in 16 bits
 
 
 @dataclass(frozen=True)
@@ -87,7 +92,7 @@ class Unquantised:
         if self.norm is not None:
             values = self.norm.apply(values, source, inverse_rms)
         smooth = None if self.smooth is None else self.smooth.load((source,), LOAD_CHANNELS)
-        return RowSpan(channel, smoothed(values, smooth))
+        return RowSpan(channel, smoothed(values, smooth), values)
 
 
 def _start(source: Unquantised) -> Unquantised:
@@ -95,6 +100,14 @@ def _start(source: Unquantised) -> Unquantised:
     pdl.let_next_kernel_start()  # the product can stream its weights meanwhile
     pdl.wait_for_inputs()
     return source
+
+
+def _keep(
+    normalised: GlobalTensor | None, place: tuple[Int32, Int32], span: RowSpan, is_wanted: Boolean
+) -> None:
+    """Store a span as it was after its norm, if the launch was given a tensor for that."""
+    if normalised is not None:
+        if_generate(is_wanted, partial(normalised.store, (*place, span.channel), span.unsmoothed))
 
 
 @dataclass(frozen=True)
@@ -126,9 +139,11 @@ class Quantise:
 
         out = params["out"].part(place)
         for spans in source.batches(place, inverse_rms, GROUP_THREADS, _BATCH):
-            for channel, values in spans:
-                codes = scale.codes(values, self.stored)
-                out.store_bits_if(channel < source.depth, (channel,), codes)
+            for span in spans:
+                is_wanted = span.channel < source.depth
+                out.store_bits_if(is_wanted, (span.channel,), scale.codes(span.values, self.stored))
+            for span in spans:
+                _keep(params["normalised"], place, span, span.channel < source.depth)
 
 
 @dataclass(frozen=True)
@@ -140,6 +155,7 @@ class QuantiseBlocks:
     """
 
     stored: torch.dtype
+    in_ue8m0: bool = False  # whether the scales are powers of two, as bytes [block / 4, token, 4]
     name: str = "quantise"
 
     def describe(self, arguments: Mapping[str, Any]) -> Launch:
@@ -163,10 +179,20 @@ class QuantiseBlocks:
         offsets = range(0, SLAB, _BLOCK_LANES * LOAD_CHANNELS)
         channels = [block * SLAB + offset + lane * LOAD_CHANNELS for offset in offsets]
         spans = [source.load(row, channel, inverse_rms) for channel in channels]
-        peak = largest_magnitude([value for span in spans for value in span.values], _BLOCK_LANES)
-        scale = ActivationScale.of(scale_for(peak, self.stored))
-
         exists = [(wanted_token == token) & (channel < source.depth) for channel in channels]
-        params["scales"].store_bits_if(exists[0] & (lane == 0), (*place, block), scale.value)
+        for span, is_wanted in zip(spans, exists, strict=True):
+            _keep(params["normalised"], place, span, is_wanted)
+
+        peak = largest_magnitude([value for span in spans for value in span.values], _BLOCK_LANES)
+        scale: ActivationScale | PowerOfTwoScale
+        if self.in_ue8m0:
+            scale = PowerOfTwoScale.of(scale_for(peak, self.stored))
+            word, byte = divide(block, WORD_SCALES)
+            scale_at = (word, token, byte)
+        else:
+            scale = ActivationScale.of(scale_for(peak, self.stored))
+            scale_at = (*place, block)
+
+        params["scales"].store_bits_if(exists[0] & (lane == 0), scale_at, scale.value)
         for span, is_wanted in zip(spans, exists, strict=True):
             out.store_bits_if(is_wanted, (span.channel,), scale.codes(span.values, self.stored))

@@ -73,7 +73,7 @@ class GemmRingBuilder:
             return None
         stride = self.config.tokens * FACTOR_BYTES
         input_warps = Warps(GROUP_WARPS)
-        epilogue = Warps(GROUP_WARPS * self.config.sides)
+        epilogue = Warps(GROUP_WARPS * self.config.epilogue_groups)
         return Ring.create(self.pool, self.smem["factors"], stride, stages, input_warps, epilogue)
 
     def reducer(self) -> ClusterReducer | None:

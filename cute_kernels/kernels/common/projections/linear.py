@@ -51,6 +51,8 @@ class _LinearOperator(Operator):
     tile_rows: Int32
     features: Int32
     depth: Int32
+    # [head · features], if the next product wants `out` smoothed and has no stage that could do it.
+    smooth: GlobalTensor | None = None
 
     def products(self, unit: Int32) -> list[Product]:
         head, first_row = self._locate(unit)
@@ -63,7 +65,7 @@ class _LinearOperator(Operator):
             first_row=first_row,
             features=self.features,
             scales=self.scales,
-            prepare=None if self.amax is None else partial(self._load_amax_factor, head),
+            prepare=partial(self._load_factor, head) if self._has_factors else None,
             finish=partial(self._store_feature, unit, head),
             finish_row=partial(self._store_token, head),
             **self._input_fields(head),
@@ -71,11 +73,20 @@ class _LinearOperator(Operator):
         return [product]
 
     def prefetch(self, item: Item) -> None:
-        if self.amax is not None:
-            head, first_row = self._locate(item.unit)
-            head_start = head * self.features
-            feature = cutlass.min(first_row + thread_in_group(), self.features - 1)
-            self.amax.prefetch(head_start + feature)
+        factors = self.smooth if self.amax is None else self.amax
+        if factors is None:
+            return
+        head, first_row = self._locate(item.unit)
+        feature = cutlass.min(first_row + thread_in_group(), self.features - 1)
+        channel = head * self.features + feature
+        if isinstance(factors, PartialAmax):
+            factors.prefetch(channel)
+        else:
+            factors.prefetch((channel,))
+
+    @property
+    def _has_factors(self) -> bool:
+        return self.amax is not None or self.smooth is not None
 
     def _input_fields(self, head: Int32) -> dict[str, Any]:
         if isinstance(self.activations, UnmergedRows):
@@ -88,18 +99,30 @@ class _LinearOperator(Operator):
         head, tile = divide(unit, tiles_per_head)
         return head, tile * self.tile_rows
 
-    def _load_amax_factor(self, head: Int32, feature: Int32, live: Boolean) -> Float32:
+    def _load_factor(self, head: Int32, feature: Int32, live: Boolean) -> Float32:
+        channel = head * self.features + feature
+        if self.smooth is not None:
+            return self.smooth.load_if(live, (channel,))
         assert self.amax is not None
-        return self.amax.load_factor(head * self.features + feature, live)
+        return self.amax.load_factor(channel, live)
 
     def _store_feature(self, unit: Int32, head: Int32, piece: FeatureRow) -> None:
-        rounded = vector(piece.values).to(self.out.dtype).to_elements()
+        values = vector(piece.values)
+        if self.smooth is not None:
+            values = values * piece.prepared
+        rounded = values.to(self.out.dtype).to_elements()
         piece.store(self.out, (head, piece.feature), rounded)
         if self.amax is not None:
             self.amax.store(piece, unit, piece.live, rounded, piece.prepared)
 
     def _store_token(self, head: Int32, row: TokenRow) -> None:
         """This leaves no maxima: with tokens enough for a pair, a separate launch quantises."""
+        width = COLUMNS // self.config.split  # each CTA of a split gets its part of a strip
         for strip in row.strips(COLUMNS):
-            rounded = strip.values().to(self.out.dtype)
+            smooth = None
+            if self.smooth is not None:
+                feature = cutlass.min(strip.feature, self.features - width)
+                smooth = self.smooth.load((head * self.features + feature,), width)
+            values = strip.values()
+            rounded = (values if smooth is None else values * smooth).to(self.out.dtype)
             row.store(self.out, (head, strip.feature), rounded, strip.feature < self.features)

@@ -108,6 +108,7 @@ def _prepare(
         out: torch.Tensor,
         scales: torch.Tensor | None = None,
         amax: PartialAmax | None = None,
+        smooth: torch.Tensor | None = None,
     ) -> Start:
         heads, features, depth = weights.shape
         return executor.prepare(
@@ -121,6 +122,7 @@ def _prepare(
             scales=weight_scales(scales, w.scale_rows),
             activations=activations,
             amax=amax,
+            smooth=smooth,
         )
 
     w_uv = w.values
@@ -132,7 +134,15 @@ def _prepare(
         assert merging is not None
         schedule = replace(merging.schedule, overlaps_next=int(not weights_are_in_l2))
         uv_plan = replace(merging, schedule=schedule)
-    o_plan = plan(gemm, executor.target, planned_grid, w.dtype, w_o, w.output_scale)
+    o_plan = plan(
+        gemm,
+        executor.target,
+        planned_grid,
+        w.dtype,
+        w_o,
+        w.output_scale,
+        ue8m0_scales=w.has_ue8m0_scales,
+    )
 
     grid = call.attended.shape[:2]
     heads, value_dim, _ = w_uv.shape
@@ -145,6 +155,7 @@ def _prepare(
     o_input, quantise = activations_for(executor, o_plan, values, w.smooth, maxima)
 
     attended = unmerged or Activations(call.attended)
-    multiply_uv = prepare_linear(uv_plan, w_uv, attended, values, amax=amax)
+    smooth = w.smooth if o_plan.config.dequantised else None
+    multiply_uv = prepare_linear(uv_plan, w_uv, attended, values, amax=amax, smooth=smooth)
     multiply_o = prepare_linear(o_plan, w_o, o_input, call.result, scales=w.output_scale)
     return [multiply_uv, *quantise, multiply_o]

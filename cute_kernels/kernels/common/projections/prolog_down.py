@@ -6,16 +6,18 @@ The query's RMSNorm needs a whole row, which this kernel spreads over many CTAs.
 partial sums of squares, and a later launch finishes the norm. How depends on the type of w_uq_qr:
 
 - bf16, or dequantised to it: this kernel multiplies by gamma, and the up projection applies 1/rms
-  after its product, which is linear. Its activations then need nothing but TMA.
+  after its product, which is linear. Its activations then need nothing but TMA. If they are to be
+  smoothed, they get a copy of their own, since `cq` is not.
 - fp16: the whole norm comes before the product, in the up projection's input stage or, for many
   tokens, in `QueryNorm`. A row may lie anywhere in fp16's range before its norm, so no factor is
   safe on it until its rms is known.
-- 8 bits: the whole norm comes just before the quantisation, since its rounding changes the codes.
+- 8-bit products: the whole norm comes just before the quantisation, since its rounding changes
+  the codes.
 """
 
 import operator
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -35,7 +37,7 @@ from cute_kernels.kernels.common.projections.amax import PartialAmax
 from cute_kernels.pipelines import pdl
 from cute_kernels.pipelines.cluster import COLUMNS
 from cute_kernels.pipelines.integers import clamp, divide
-from cute_kernels.pipelines.memory import GlobalTensor, Registers, choose, vector
+from cute_kernels.pipelines.memory import GlobalTensor, Registers, TensorArgument, choose, vector
 from cute_kernels.pipelines.reduce import sum_of_squares
 from cute_kernels.pipelines.roles import GROUP_WARPS, thread_in_group
 from cute_kernels.pipelines.tma import TmaMap
@@ -57,8 +59,17 @@ class PrologDown(Projection):
         return _DownOperator(self.config, **params)
 
 
+@dataclass(frozen=True)
+class SmoothedQuery:
+    """A kernel argument: the query of `compressed` again, times a factor for each channel."""
+
+    factors: TensorArgument  # [rank]
+    out: TensorArgument  # [token, rank]
+
+
 class _FeatureFactors(NamedTuple):
     gamma: Numeric | None
+    smooth: Float32 | None
     for_amax: Float32 | None
 
 
@@ -76,6 +87,7 @@ class _DownOperator(Operator):
     compressed: GlobalTensor  # [token, rank + 576]: the query, the latent and the rotary key
     squares: GlobalTensor  # [token, 4 · unit]: partial sums over the query's features
     amax: PartialAmax | None
+    smoothed: SmoothedQuery | None
     rope_factors: GlobalTensor  # [token, pair, PAIR_FACTORS]
     last_position: Int32
     tile_rows: Int32
@@ -103,12 +115,17 @@ class _DownOperator(Operator):
             self.gamma.prefetch((feature,))
         if self.amax is not None:
             self.amax.prefetch(feature)
+        if self.smoothed is not None:
+            self.smoothed.factors.prefetch((feature,))
 
     def _load_factors(self, feature: Int32, live: Boolean) -> _FeatureFactors:
         in_query = live & (feature < self.rank)
         for_amax = None if self.amax is None else self.amax.load_factor(feature, in_query)
         gamma = None if self.gamma is None else self.gamma.load_if(in_query, (feature,))
-        return _FeatureFactors(gamma, for_amax)
+        smooth = None
+        if self.smoothed is not None:
+            smooth = self.smoothed.factors.load_if(in_query, (feature,))
+        return _FeatureFactors(gamma, smooth, for_amax)
 
     def _store_feature(self, unit: Int32, piece: FeatureRow) -> None:
         factors: _FeatureFactors = piece.prepared
@@ -119,6 +136,9 @@ class _DownOperator(Operator):
             scaled = [value * gamma for value in piece.values]
         rounded = vector(scaled).to(self.compressed.dtype).to_elements()
         piece.store(self.compressed, (piece.feature,), rounded)
+        if self.smoothed is not None:
+            smoothed = (vector(scaled) * factors.smooth).to(self.compressed.dtype).to_elements()
+            replace(piece, live=in_query).store(self.smoothed.out, (piece.feature,), smoothed)
 
         squares = [
             Float32(select_(in_query, self._sum_of_squares(vector([value])), 0.0))
@@ -133,16 +153,19 @@ class _DownOperator(Operator):
         width = COLUMNS // self.config.split  # each CTA of a split gets its part of a strip
         last_strip = self.rank + LATENT + ROPE - width
         for strip in row.strips(COLUMNS):
-            gamma = None
-            if self.gamma is not None:
-                # Past the query the load is clamped rather than skipped, which needs no branch.
-                gamma = self.gamma.load((cutlass.min(strip.feature, self.rank - width),), width)
+            # Past the query the loads are clamped rather than skipped, which needs no branch.
+            channel = (cutlass.min(strip.feature, self.rank - width),)
+            gamma = None if self.gamma is None else self.gamma.load(channel, width)
+            smooth = None if self.smoothed is None else self.smoothed.factors.load(channel, width)
             values = strip.values()
             rounded = values.to(self.compressed.dtype)
             if gamma is not None:
                 in_query = strip.feature < self.rank
-                scaled = (values * gamma.to(Float32)).to(rounded.dtype)
-                rounded = choose(in_query, scaled, rounded)
+                scaled = values * gamma.to(Float32)
+                rounded = choose(in_query, scaled.to(rounded.dtype), rounded)
+                if self.smoothed is not None:
+                    smoothed = (scaled * smooth).to(rounded.dtype)
+                    row.store(self.smoothed.out, (strip.feature,), smoothed, in_query)
             row.store(self.compressed, (strip.feature,), rounded, strip.feature <= last_strip)
 
             (so_far,) = squares.get()

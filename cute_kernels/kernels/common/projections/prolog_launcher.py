@@ -26,7 +26,11 @@ from cute_kernels.kernels.common.mla_rows import MlaParts
 from cute_kernels.kernels.common.next_keys import NextKeys
 from cute_kernels.kernels.common.optional import OptionalTensor
 from cute_kernels.kernels.common.projections.amax import PartialAmax
-from cute_kernels.kernels.common.projections.prolog_down import PAIR_FACTORS, PrologDown
+from cute_kernels.kernels.common.projections.prolog_down import (
+    PAIR_FACTORS,
+    PrologDown,
+    SmoothedQuery,
+)
 from cute_kernels.kernels.common.projections.prolog_norm import QueryNorm
 from cute_kernels.kernels.common.projections.prolog_up import PrologUp
 from cute_kernels.runtime.executor import Executor, Start
@@ -42,6 +46,7 @@ class _Intermediates:
     compressed: torch.Tensor  # [outer, inner, rank + 576]
     norm: Norm  # of the query: the partial sums of squares, and gamma if it is still to be applied
     maxima: torch.Tensor | None  # [outer, inner, partial]
+    smoothed: torch.Tensor | None  # [outer, inner, rank]
     rope_factors: torch.Tensor  # [token, pair, PAIR_FACTORS]
 
 
@@ -67,6 +72,7 @@ def _prepare(
         w.down[None],
         w.down_scale,
         takes_codes=call.x_scale is not None,
+        ue8m0_scales=w.has_ue8m0_scales,
     )
     up = plan(
         gemm,
@@ -104,6 +110,10 @@ def _allocate(executor: Executor, call: PrologCall, down: GemmPlan, up: GemmPlan
     if up.config.finds_peaks and w.smooth is None:
         maxima = executor.empty((*grid, down.partials), torch.float32)
 
+    smoothed = None
+    if up.config.dequantised and w.smooth is not None:
+        smoothed = scratch(executor, (*grid, rank), w.dtype)
+
     # The loads should coalesce. Neighbouring threads have neighbouring tokens in a pair of CTAs,
     # and otherwise neighbouring channels.
     pairs = call.q_rope.shape[2] // 2
@@ -112,7 +122,11 @@ def _allocate(executor: Executor, call: PrologCall, down: GemmPlan, up: GemmPlan
     else:
         rope_factors = executor.empty((tokens, pairs, PAIR_FACTORS), torch.float32)
     return _Intermediates(
-        compressed=compressed, norm=norm, maxima=maxima, rope_factors=rope_factors
+        compressed=compressed,
+        norm=norm,
+        maxima=maxima,
+        smoothed=smoothed,
+        rope_factors=rope_factors,
     )
 
 
@@ -130,6 +144,9 @@ def _prepare_down(
     amax = None
     if between.maxima is not None:
         amax = PartialAmax(between.maxima.flatten(0, 1), factors=w.gamma_cq)
+    smoothed = None
+    if between.smoothed is not None:
+        smoothed = SmoothedQuery(w.smooth, between.smoothed.flatten(0, 1))
     project = executor.prepare(
         gemm.kernel(PrologDown("mla_prolog_down", down.config)),
         schedule=down.schedule,
@@ -141,6 +158,7 @@ def _prepare_down(
         sin=call.sin,
         positions=OptionalTensor.of(executor, call.positions, 2, call.slots.dtype),
         amax=amax,
+        smoothed=smoothed,
         squares=between.norm.squares,
         last_position=call.cos.shape[1] - 1,
         tile_rows=down.rows,
@@ -160,16 +178,16 @@ def _prepare_up(
     nope_dim = w.absorb.shape[2]
     compressed = between.compressed.flatten(0, 1)
 
-    has_norm_launch = w.up.dtype is torch.float16 and up.config.input is Input.LOADED
-    if has_norm_launch:
-        grid = call.x.shape[:2]
-        query = Activations(call.cq.view(*grid, 1, rank))
+    cq = call.cq.view(*call.x.shape[:2], rank)
+    if w.up.dtype is torch.float16 and up.config.input is Input.LOADED:
+        query = Activations(cq[:, :, None])
         launches = [
             executor.prepare(QueryNorm(), norm=between.norm, compressed=compressed, cq=call.cq)
         ]
     else:
+        values = between.compressed[:, :, :rank] if between.smoothed is None else between.smoothed
         query, launches = activations_for(
-            executor, up, between.compressed[:, :, :rank], w.smooth, between.maxima, between.norm
+            executor, up, values, w.smooth, between.maxima, between.norm, normalised=cq
         )
 
     q_scale = call.q_scale[None] if isinstance(call.q_scale, torch.Tensor) else None
@@ -191,7 +209,7 @@ def _prepare_up(
         q_scale=OptionalTensor.of(executor, q_scale, 1, torch.float32),
         q_scale_number=call.q_scale if isinstance(call.q_scale, float) else 1.0,
         keeps_pairs=int(call.keeps_pairs),
-        norm=None if has_norm_launch else between.norm,
+        norm=None if launches else between.norm,  # either launch writes `cq`
         next_keys=NextKeys.of(executor, call.next_attention if leaves_hbm_idle else None),
         eps_ckv=w.eps_ckv,
         compressed=compressed,

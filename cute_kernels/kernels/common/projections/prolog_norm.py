@@ -1,7 +1,8 @@
 """Finishes the query's norm and writes `cq`.
 
 The up projection's input warps do this after their last stage. With many fp16 tokens `cq` is that
-product's input, and so it gets a launch of its own beforehand.
+product's input, and so it gets a launch of its own beforehand. A launch that quantises the query
+writes it too.
 """
 
 from collections.abc import Mapping

@@ -75,7 +75,7 @@ class _UpOperator(Operator):
     w_rope: TmaMap  # [head, 64, rank]
     w_uk: TmaMap  # [head, 512, nope], or as `transposed_chain_map` takes it
     scales: GlobalTensor | BlockScales | None  # of an 8-bit w_uq_qr: nope + 64 rows a head
-    query: Activations  # the front of `compressed`, its codes, or `cq`
+    query: Activations  # the front of `compressed`, its codes or smoothed copy, or `cq`
     compressed: GlobalTensor  # [token, rank + 576], from the down projection
     norm: Norm | None  # None if an earlier launch has written `cq`
     rope_factors: GlobalTensor  # [token, pair, PAIR_FACTORS], from the down projection
@@ -141,8 +141,9 @@ class _UpOperator(Operator):
 
     def prefetch(self, item: Item) -> None:
         self.gamma_ckv.prefetch((thread_in_group() * (LATENT // GROUP_THREADS),))
-        last_token = self._tokens - 1
-        token = cutlass.min(self._first_token_of_warp, last_token)
+        # Each lane takes one of the tokens that a warp will write.
+        own_token = self._first_token_of_warp + cute.arch.lane_idx() * self._all_writing_warps
+        token = cutlass.min(own_token, self._tokens - 1)
         self.slots.prefetch(divide(token, self.schedule.inner))
         self.q_scale.values.prefetch((0,))
 
@@ -223,6 +224,10 @@ class _UpOperator(Operator):
         return 1 if self.config.dequantised else GROUP_WARPS
 
     @property
+    def _all_writing_warps(self) -> Int32:
+        return self._writing_warps * self.schedule.clusters * self.config.cluster
+
+    @property
     def _first_token_of_warp(self) -> Int32:
         """Neighbouring tokens go to different CTAs, so that a small batch spreads over the SMs."""
         warp = warp_in_group() & (self._writing_warps - 1)
@@ -246,7 +251,7 @@ class _UpOperator(Operator):
     def _finish_norms(self) -> None:
         """Write the cache and `cq`."""
         tokens = self._tokens
-        warps = self._writing_warps * self.schedule.clusters * self.config.cluster
+        warps = self._all_writing_warps
         for token in cutlass.range(self._first_token_of_warp, tokens, warps, unroll=1):
             self._write_cache(token)
         # A second loop, since in one the two would spill registers.

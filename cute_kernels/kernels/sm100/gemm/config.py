@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 
+import torch
+
 from cute_kernels.kernels.common.gemm.config import (
     FEW_TOKENS,
     MAX_STAGES,
     MERGED_SLABS,
-    PAIR,
     ROWS,
     GemmConfig,
     GemmRegisters,
@@ -15,11 +16,12 @@ from cute_kernels.kernels.common.gemm.config import (
 )
 from cute_kernels.pipelines.architectures import SM_100A
 from cute_kernels.pipelines.cluster import COLUMNS
-from cute_kernels.pipelines.sm100 import mma, tmem
+from cute_kernels.pipelines.sm100 import mma, scaled_mma, tmem
 
 WIDENED_HALVES = 2  # a slab of 8 bits becomes two of 16 bits
 WIDENED_COLUMNS = WIDENED_HALVES * mma.TMEM_COLUMNS
 PARKED_SLABS = MERGED_SLABS - 1  # which half of TMEM holds beside one accumulator
+SCALE_STAGES = 2
 
 _HALF_SM_TOKENS = 64  # up to this tile, a CTA takes half of an SM's registers, TMEM and memory
 _MIN_STAGES = 2  # of each ring in TMEM
@@ -28,14 +30,25 @@ _MAX_STAGES = 4
 
 @dataclass(frozen=True)
 class TmemConfig(GemmConfig):
-    widened: bool = False  # whether int8 must become `dtype` first, as on sm_103a
+    has_int8_mma: bool = True  # sm_103a has none
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        assert not (self.block_scales and self.widened)
+        assert not (self.scales_in_mma and self.chain_depth)
         if self.pair:
-            assert self.tokens == self.pair_tokens and self.input is Input.LOADED and self.can_pair
+            assert self.tokens == ROWS and self.input is Input.LOADED and self.can_pair
         assert self.accumulator_stages >= _MIN_STAGES or self.parks_weights
+
+    @property
+    def widened(self) -> bool:
+        """Whether both operands are int8, and must become `dtype` on their way to the MMA."""
+        return self.weights is torch.int8 and not self.has_int8_mma and not self.dequantised
+
+    @property
+    def column_groups(self) -> int:
+        """A head's six results leave TMEM one after another, when its weights have all come."""
+        is_plain = self.cluster == 1 and not self.widened and not self.scales_each_slab
+        return 2 if self.chain_depth and self.blocks_per_sm == 1 and is_plain else 1
 
     @property
     def blocks_per_sm(self) -> int:
@@ -49,6 +62,12 @@ class TmemConfig(GemmConfig):
             return GemmRegisters(epilogue=192, inputs=80, single_warps=48)
         if self.pair:
             return GemmRegisters(epilogue=144, inputs=160, single_warps=64)
+        if self.column_groups > 1 and self.dequantised:
+            return GemmRegisters(epilogue=152, inputs=128, single_warps=80)
+        if self.column_groups > 1:
+            return GemmRegisters(epilogue=168, inputs=96, single_warps=80)
+        if self.blocks_per_sm == 1 and self.dequantised:  # whose spare warp may write the cache
+            return GemmRegisters(epilogue=232, inputs=168, single_warps=104)
         if self.blocks_per_sm == 1:
             return GemmRegisters(epilogue=232, inputs=200, single_warps=72)
         if self.input is Input.MERGED:
@@ -70,7 +89,7 @@ class TmemConfig(GemmConfig):
     def loaded_stages(self) -> int:
         """As many as the weights have, if there is room. Otherwise the weights come first."""
         if self.dequantised:  # whose stages are twice as large
-            return 2 if self.blocks_per_sm == 2 and self.tokens > FEW_TOKENS else 3 + 2 * self.pair
+            return 2 if self.blocks_per_sm == 2 and self.tokens > FEW_TOKENS else 3
         has_room = self.blocks_per_sm == 1 and not self.chain_depth and not self.widened
         return MAX_STAGES if has_room else 3
 
@@ -88,8 +107,10 @@ class TmemConfig(GemmConfig):
         """Twice as many save round trips, where registers and the inbox have room for them."""
         if self.split == 1:
             has_room = self.tokens_on_m or (self.blocks_per_sm == 1 and not self.multiplies_codes)
+        elif self.chain_depth:
+            has_room = self.blocks_per_sm == 1
         else:
-            has_room = self.dequantised and not self.chain_depth
+            has_room = self.dequantised
         return 2 * COLUMNS if has_room else super().finished_columns
 
     @property
@@ -101,11 +122,6 @@ class TmemConfig(GemmConfig):
         """
         cannot_chain = self.split > 1 or self.dequantised
         return not self.widened and not (self.chain_depth and cannot_chain)
-
-    @property
-    def pair_tokens(self) -> int:
-        """In each of a pair's two tiles. Dequantised weights take TMEM from the accumulators."""
-        return ROWS // PAIR if self.dequantised else ROWS
 
     @property
     def has_weights_in_tmem(self) -> bool:
@@ -135,18 +151,39 @@ class TmemConfig(GemmConfig):
         return self.tokens * self.sides
 
     @property
+    def fits_accumulators(self) -> bool:
+        """Whether TMEM has room for only one accumulator of the largest tile.
+
+        Their size is then set at run time, and a tile that is small enough still gets two. With
+        one, the loaders go on filling their rings during an epilogue.
+        """
+        is_crowded = self.pair or self.blocks_per_sm == 2
+        return self.scales_in_mma or (self.dequantised and is_crowded and not self.chain_depth)
+
+    @property
+    def accumulator_space(self) -> int:
+        """The columns that all the accumulators have."""
+        if self.scales_in_mma:
+            return self.tmem_columns - SCALE_STAGES * scaled_mma.COLUMNS
+        stages = 1 if self.fits_accumulators else self.accumulator_stages
+        return stages * self.accumulator_columns
+
+    @property
     def widened_stages(self) -> int:
         """With two, a converter waits for the MMAs on the slab that it handed over before last."""
         if self.parks_weights:
             return 1
         if not self.dequantised:
             return _MIN_STAGES if self.widened else 0
-        free_columns = self.tmem_columns - _MIN_STAGES * self.accumulator_columns
+        accumulators = 1 if self.fits_accumulators else _MIN_STAGES
+        free_columns = self.tmem_columns - accumulators * self.accumulator_columns
         return min(_MAX_STAGES, free_columns // WIDENED_COLUMNS)
 
     @property
     def accumulator_stages(self) -> int:
         """They come first in TMEM. Running sums for block scales, or widened weights, follow."""
+        if self.fits_accumulators:
+            return _MIN_STAGES  # at most
         running_sums = self.tokens if self.scales_each_slab and not self.pair else 0
         free_columns = self.tmem_columns - running_sums - self.widened_stages * self.widened_columns
         return min(_MAX_STAGES, free_columns // self.accumulator_columns)

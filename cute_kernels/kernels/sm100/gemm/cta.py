@@ -1,27 +1,28 @@
 """The rings that the template has on tcgen05."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from cutlass import Int32, Numeric
+from cutlass import Int32, Numeric, select_
 
 from cute_kernels.kernels.common.gemm.config import SLAB
 from cute_kernels.kernels.common.gemm.cta import ClusterPlace, CtaWork, GemmCta
 from cute_kernels.kernels.common.gemm.parts import Operator
 from cute_kernels.kernels.common.gemm.rings import FENCED_WARPGROUP, GemmRingBuilder
 from cute_kernels.kernels.sm100.gemm.config import (
+    SCALE_STAGES,
     WIDENED_COLUMNS,
     WIDENED_HALVES,
     TmemConfig,
 )
 from cute_kernels.pipelines.barriers import BarrierPool
-from cute_kernels.pipelines.integers import divide
+from cute_kernels.pipelines.integers import ceil_div, divide
 from cute_kernels.pipelines.parties import Stage, Tma, Warps
 from cute_kernels.pipelines.ring import Ring
 from cute_kernels.pipelines.roles import GROUP_WARPS
-from cute_kernels.pipelines.sm100 import tmem
+from cute_kernels.pipelines.sm100 import scaled_mma, tmem
 from cute_kernels.pipelines.sm100.parties import Mma, TmemWarps
 
 
@@ -30,7 +31,9 @@ class Cta(GemmCta):
     config: TmemConfig
     accumulators: Ring
     chains: list[Ring]  # of one stage each
-    widened: Any  # a Ring, or None where the config has no use for it
+    # These are rings, or None where the config has no use for them.
+    widened: Any
+    scale_factors: Any
     spare_columns: Int32  # the TMEM that follows the accumulators
 
     @classmethod
@@ -38,13 +41,14 @@ class Cta(GemmCta):
         cls, config: TmemConfig, operator: Operator, smem: Mapping[str, Int32], tmem_base: Int32
     ) -> "Cta":
         pool = BarrierPool(smem["barriers"])
-        spare_columns = tmem_base + config.accumulator_stages * config.accumulator_columns
+        spare_columns = tmem_base + config.accumulator_space
 
         # In a pair, both CTAs signal the leader's barriers, since only its warp issues MMAs.
         leader = ClusterPlace.of(config).split_rank * config.sides
         issuer = Mma(pair=config.pair, leader=leader)
-        epilogue = TmemWarps(GROUP_WARPS * config.sides, pair=config.pair, leader=leader)
-        chainer = Warps(GROUP_WARPS, shared=True, pair=config.pair, leader=leader)
+        epilogue = TmemWarps(GROUP_WARPS * config.epilogue_groups, pair=config.pair, leader=leader)
+        chain_warps = GROUP_WARPS * config.column_groups
+        chainer = Warps(chain_warps, shared=True, pair=config.pair, leader=leader)
         widener = TmemWarps(GROUP_WARPS, shared=config.widened, pair=config.pair, leader=leader)
         # With the tokens on M, an MMA reads 128 rows of activations, however few there are.
         tile_stride = config.tile_bytes if config.tokens_on_m else operator.schedule.n * SLAB
@@ -60,8 +64,15 @@ class Cta(GemmCta):
         chained_tiles = [smem["chain"] + i * config.chain_bytes for i in range(config.chains)]
 
         def accumulator_ring() -> Ring:
-            stride = config.accumulator_columns
-            return Ring.create(pool, tmem_base, stride, config.accumulator_stages, issuer, epilogue)
+            stages = config.accumulator_stages
+            ring = Ring.create(
+                pool, tmem_base, config.accumulator_columns, stages, issuer, epilogue
+            )
+            if not config.fits_accumulators:
+                return ring
+            stride = _fitted_columns(config, operator)
+            has_room = stages * stride <= config.accumulator_space
+            return replace(ring, stride=stride, stages=Int32(select_(has_room, stages, 1)))
 
         def chain_ring(tile: Int32) -> Ring:
             return Ring.create(pool, tile, stride=0, stages=1, producer=chainer, consumer=issuer)
@@ -69,6 +80,10 @@ class Cta(GemmCta):
         def widened_ring() -> Ring:
             stages = config.widened_stages
             return Ring.create(pool, spare_columns, config.widened_columns, stages, widener, issuer)
+
+        def scale_ring() -> Ring:
+            stride = scaled_mma.COLUMNS
+            return Ring.create(pool, spare_columns, stride, SCALE_STAGES, widener, issuer)
 
         cta = cls(
             config=config,
@@ -82,6 +97,7 @@ class Cta(GemmCta):
             raw=rings.raw(),
             factors=rings.factors(),
             widened=widened_ring() if config.has_weights_in_tmem else None,
+            scale_factors=scale_ring() if config.scales_in_mma else None,
             reducer=rings.reducer(),
             mailboxes=rings.mailboxes(),
         )
@@ -95,7 +111,16 @@ class Cta(GemmCta):
     def load_sums(self, work: CtaWork, column: Int32, count: int) -> list[Numeric]:
         """Read this thread's lane of a result from TMEM: int32 for int8 weights, or else fp32."""
         (sums,) = tmem.load([column], count)
-        if work.weight_type is torch.int8:
+        if work.weight_type is torch.int8 and not self.config.dequantised:
             # Widened operands give whole numbers too, but in fp32.
             sums = sums.to(Int32) if self.config.widened else sums.bitcast(Int32)
         return list(sums.to_elements())
+
+
+def _fitted_columns(config: TmemConfig, operator: Operator) -> Int32:
+    """Those of an accumulator that the MMAs write or the epilogue reads."""
+    if config.tokens_on_m:
+        (product,) = operator.products(Int32(0))
+        return Int32(config.sides * product.rows)
+    width = config.finished_columns
+    return config.sides * ceil_div(operator.schedule.n, width) * width

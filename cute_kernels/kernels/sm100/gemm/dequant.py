@@ -1,20 +1,23 @@
-"""The role that turns e4m3 weights with block scales into bf16, in place of the input warps' own.
+"""The role that turns 8-bit weights into bf16, in place of the input warps' own.
 
 The activations then stay as they are. Nothing has to quantise them, in this launch or ahead of it,
-and the sums stay in TMEM for the whole depth. A scale that is a power of two is applied exactly.
-Another is rounded to bf16, and so is each product, which errs about a tenth as much as rounding the
-activations to e4m3 would. fp16 lacks the range for this.
+and the sums stay in TMEM for the whole depth. A scale for each row is left to the epilogue.
+
+A block's scale is applied here: exactly, if it is a power of two. Another is rounded to bf16, and
+so is each product, which errs about a tenth as much as rounding the activations to e4m3 would. fp16
+lacks the range for that, and for activations that are smoothed or not yet normalised.
 
 Thread t takes row t to TMEM lane t, from which the MMA reads its A operand.
 """
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import BFloat16, Boolean, Float32, Int32, if_generate, select_
+from cutlass import BFloat16, Boolean, Float32, Int32, Vector, if_generate, select_
 
 from cute_kernels.kernels.common.converter import SwizzledTile
 from cute_kernels.kernels.common.gemm.block_scales import ScaleRow
@@ -22,7 +25,7 @@ from cute_kernels.kernels.common.gemm.config import SLAB
 from cute_kernels.kernels.common.gemm.cta import CtaWork, WeightTile
 from cute_kernels.kernels.sm100.gemm.cta import Cta
 from cute_kernels.pipelines.convert import scale_pairs, widen
-from cute_kernels.pipelines.loops import nonempty_range
+from cute_kernels.pipelines.loops import lane_after, nonempty_range
 from cute_kernels.pipelines.memory import Registers, vector
 from cute_kernels.pipelines.roles import thread_in_group, warp_in_group
 from cute_kernels.pipelines.sm100 import tmem
@@ -35,22 +38,24 @@ def dequantise_weights(cta: Cta) -> None:
     """It reads only constants, so it fills its ring while the previous kernel still runs."""
     for work in cta.all_work(cta.side):
         for tiles in work.passes():
-            if work.product.chained:
-                # These have 16 bits, and come this way so that their ring keeps one consumer.
+            if cta.config.block_scales and not work.product.chained:
+                _dequantise_pass(cta, work, tiles)
+            else:
+                # Chained weights have 16 bits, and come this way so their ring keeps one consumer.
                 ahead = Registers.holding(*_read_next_slab(cta))
                 for slab in work.slabs():
-                    _move_slab(cta, work, ahead, None, *_ends_of(work, slab))
-            else:
-                _dequantise_pass(cta, work, tiles)
+                    _move_slabs(cta, work, ahead, slab, [None] * len(tiles))
             _hand_over(cta)
     cta.widened.drain()  # the MMA issuer's last commit must land before the CTA exits
 
 
 def _dequantise_pass(cta: Cta, work: CtaWork, tiles: Sequence[WeightTile]) -> None:
-    tables = [_WarpScales.of(tile) for tile in tiles]
+    # Or what follows from it would be hoisted out of the loops over items and passes, and spill.
+    lane = lane_after(work.item.token + tiles[0].first_row)
+    tables = [_WarpScales.of(tile, lane) for tile in tiles]
 
     def load_batch(first: Int32) -> list[Int32]:
-        slab = cutlass.min(first + (cute.arch.lane_idx() & (_BATCH - 1)), work.end_slab - 1)
+        slab = cutlass.min(first + (lane & (_BATCH - 1)), work.end_slab - 1)
         return [table.loaded_row.fetch(slab) for table in tables]
 
     # A scale may have to queue behind the weights for HBM, so it is asked for a batch ahead.
@@ -61,16 +66,19 @@ def _dequantise_pass(cta: Cta, work: CtaWork, tiles: Sequence[WeightTile]) -> No
         batches = [table.loaded_row.value(each) for table, each in fetched]
         next_batch.set(*load_batch(first + _BATCH))
         for i in nonempty_range(0, cutlass.min(_BATCH, work.end_slab - first)):
-            is_first, is_last = _ends_of(work, first + i)
-            for table, batch in zip(tables, batches, strict=True):
-                scale = cute.arch.shuffle_sync(batch, table.first_lane + i)
-                starts = is_first & (table is tables[0])
-                _move_slab(cta, work, ahead, scale, starts, is_last & (table is tables[-1]))
+            pairs = zip(tables, batches, strict=True)
+            scales = [cute.arch.shuffle_sync(each, table.first_lane + i) for table, each in pairs]
+            _move_slabs(cta, work, ahead, first + i, scales)
 
 
-def _ends_of(work: CtaWork, slab: Int32) -> tuple[Boolean, Boolean]:
-    """Whether it is the first slab of its pass, and whether it is the last."""
-    return slab == work.first_slab, slab + 1 == work.end_slab
+def _move_slabs(
+    cta: Cta, work: CtaWork, ahead: Registers, slab: Int32, scales: Sequence[Float32 | None]
+) -> None:
+    """Convert one slab of each joined product."""
+    for index, scale in enumerate(scales):
+        is_first = slab == work.first_slab if index == 0 else False
+        is_last = slab + 1 == work.end_slab if index == len(scales) - 1 else False
+        _move_slab(cta, work, ahead, scale, is_first, is_last)
 
 
 class _WarpScales(NamedTuple):
@@ -80,7 +88,7 @@ class _WarpScales(NamedTuple):
     first_lane: Int32  # of the half that loads the scales of this lane's own row
 
     @classmethod
-    def of(cls, tile: WeightTile) -> "_WarpScales":
+    def of(cls, tile: WeightTile, lane: Int32) -> "_WarpScales":
         product = tile.product
 
         def feature_of(lane: int | Int32) -> Int32:
@@ -88,7 +96,6 @@ class _WarpScales(NamedTuple):
             row = warp_in_group() * cute.arch.WARP_SIZE + lane
             return tile.first_row + cutlass.min(row, product.rows - 1)
 
-        lane = cute.arch.lane_idx()
         loaded = feature_of(Int32(select_(lane < _BATCH, 0, cute.arch.WARP_SIZE - 1)))
         is_in_first = product.block_of(feature_of(lane)) == product.block_of(feature_of(0))
         return cls(product.scales_of(loaded), Int32(select_(is_in_first, 0, _BATCH)))
@@ -104,26 +111,33 @@ def _move_slab(
 ) -> None:
     """Convert a slab whose first half is `ahead`. Each half is read under the one before it.
 
-    The stores to TMEM land, and are handed over, under the next slab's loads.
+    Its stores to TMEM land, and are handed over, under the next slab's loads and first step.
     """
+    # A chained item has several products to keep track of, and whole steps would spill.
+    is_tight = cta.config.chain_depth > 0
+    step = _STEP_WORDS // 2 if is_tight else _STEP_WORDS
 
-    def convert(words: Sequence[Int32], column: Int32) -> Int32:
-        for first in range(0, len(words), _STEP_WORDS):
-            wide = widen(vector(words[first : first + _STEP_WORDS]), work.weight_type, BFloat16)
-            if scale is not None:
-                wide = scale_pairs(wide, scale, BFloat16)
+    def converted(words: Sequence[Int32]) -> Iterator[Vector]:
+        for first in range(0, len(words), step):
+            wide = widen(vector(words[first : first + step]), work.weight_type, BFloat16)
+            yield wide if scale is None else scale_pairs(wide, scale, BFloat16)
+
+    def store(column: Int32, steps: Iterable[Vector]) -> Int32:
+        for wide in steps:
             tmem.store(column, wide, wait=False)
             column = column + wide.numel()
         return column
 
     second_half = _read_half(cta.weights.oldest, 1)
+    first_steps = converted(ahead.get())
+    opening = next(first_steps)
     if_generate(~Boolean(is_first), partial(_hand_over, cta))
     column = cta.widened.peek_free()
     tmem.fence_after_sync()
-    column = convert(ahead.get(), column)
+    column = store(column, itertools.chain([opening], first_steps))
     cta.weights.release()
     if_generate(~Boolean(is_last), lambda: ahead.set(*_read_next_slab(cta)))
-    convert(second_half, column)
+    store(column, converted(second_half))
 
 
 def _read_next_slab(cta: Cta) -> Sequence[Int32]:

@@ -6,8 +6,9 @@ on M: pair_epilogue.py has that case.
 
 from collections.abc import Iterator
 from contextlib import ExitStack, nullcontext
+from functools import partial
 
-from cutlass import Float32, Int32, Numeric, select_
+from cutlass import Float32, Int32, Numeric, if_generate, select_
 
 from cute_kernels.kernels.common.gemm.cta import CtaWork
 from cute_kernels.kernels.common.gemm.epilogue import (
@@ -71,7 +72,8 @@ def _finish_pass(cta: Cta, work: CtaWork, rows: list[ResultRow]) -> Iterator[Res
         return
 
     if cta.config.dequantised and work.product.stage is not None:
-        work.product.stage(stage_context(cta, work))  # the input warps are busy with the weights
+        # The input warps are busy with the weights.
+        if_generate(cta.column_group == 0, partial(work.product.stage, stage_context(cta, work)))
     if cta.config.parks_weights:
         park_weights(cta)
     if cta.config.widened:

@@ -1,11 +1,12 @@
 """Chooses how a product runs on tcgen05, by an estimate of each choice's clocks.
 
-A product has at most four kernels. Only its weights decide them, so a rehearsal finds them all.
+Most products have three to five kernels. Only the weights decide them, so a rehearsal finds all.
 
     tokens                       kernel
     up to 32 or 64               half an SM, with split-K
+    more, while SMs are idle     for a chained product on few heads: one CTA, with split-K
     up to 128, 256, 512 or 1024  one CTA or a pair, with split-K
-    the same, if that is more    a pair on 8-bit products, where the kernels above dequantise
+    each of those in turn        the same, or 8-bit products, where the kernels above dequantise
     more                         a pair, or one CTA where the weights rule a pair out
 
 The rows and the tokens of a tile are run-time values, and are chosen for each call.
@@ -38,9 +39,13 @@ _MMA_COLUMN_CLOCKS = 2  # of the tensor cores, for one slab and one column of an
 _QUANTISE_SLAB_CLOCKS = 250  # of the input warps
 _DEQUANTISE_SLAB_CLOCKS = 300
 _SCALE_COLUMN_CLOCKS = 3.4  # of a pair's epilogue, to scale one column of a slab's sums
-_QUANTISE_LAUNCH_CLOCKS = 8000  # with its hand-off
+# A launch to quantise: its hand-off, and its values a clock on each SM. `_slab_clocks` throttles as
+# in a long run, and so overstates a short product by half. These are overstated to match.
+_QUANTISE_LAUNCH_CLOCKS = 11000
+_QUANTISE_RATE = 7
 _FINISH_COLUMN_CLOCKS = 12  # of an epilogue warpgroup
 _CHAINED_RESULTS = 6  # tiles that a chained item finishes: two, and four of the chained product
+_NEAR = 1.1  # times the best time, which is not worth another kernel
 _SHORT_SAVING = 0.4  # of a whole item's time. A short one still streams all of its weights
 
 _MIDDLE_LIMITS = (128, 256, 512, 1024)  # tokens, at one of which the middle kernel gives way
@@ -50,23 +55,26 @@ REHEARSED_TOKENS: tuple[int, ...] = (1, 2 * FEW_TOKENS, *_MIDDLE_LIMITS, _MIDDLE
 
 
 def config(target: Target, **choices: Any) -> TmemConfig:
-    widened = choices["weights"] is torch.int8 and not target.has(Feature.INT8_TCGEN05)
-    return TmemConfig(**choices, widened=widened)
+    return TmemConfig(**choices, has_int8_mma=target.has(Feature.INT8_TCGEN05))
 
 
 def kernel(projection: Projection) -> TmemGemm:
     return TmemGemm(projection)
 
 
-def plan(target: Target, grid: Sequence[int], few: GemmConfig, shape: Sequence[int]) -> GemmPlan:
+def plan(
+    target: Target, grid: Sequence[int], few: GemmConfig, shape: Sequence[int], ue8m0_scales: bool
+) -> GemmPlan:
     assert isinstance(few, TmemConfig)
-    if few.block_scales and few.input is Input.QUANTISED and few.dtype is torch.bfloat16:
+    if few.multiplies_codes and few.input is Input.QUANTISED and few.dtype is torch.bfloat16:
         few = replace(few, dequantised=True, input=Input.LOADED)
     if few.input is Input.LOADED and not few.multiplies_codes:
         # With no raw ring, half an SM has room for a longer tile.
         few = replace(few, tokens=2 * FEW_TOKENS)
     heads, features, depth = shape
-    problem = _TmemProblem(sms=target.sms, heads=heads, features=features, depth=depth)
+    problem = _TmemProblem(
+        sms=target.sms, heads=heads, features=features, depth=depth, ue8m0_scales=ue8m0_scales
+    )
     tokens = math.prod(grid)
     variant = next(each for each in _variants(problem, few) if tokens <= each.max_tokens)
     return _best_tiles(problem, variant.config, tuple(grid))
@@ -74,6 +82,8 @@ def plan(target: Target, grid: Sequence[int], few: GemmConfig, shape: Sequence[i
 
 @dataclass(frozen=True)
 class _TmemProblem(GemmProblem):
+    ue8m0_scales: bool
+
     def tile_heights(self, config: GemmConfig) -> Sequence[int]:
         if config.chain_depth or not config.tokens_on_m:
             return super().tile_heights(config)
@@ -91,6 +101,13 @@ class _TmemProblem(GemmProblem):
         cluster_fits = config.cluster <= self.sms
         return each_cta_has_a_slab and cluster_fits and len(self.tile_heights(config)) > 0
 
+    def exchange_clocks(self, config: GemmConfig, columns: int) -> float:
+        clocks = super().exchange_clocks(config, columns)
+        if config.pair and config.dequantised:
+            # Its long exchanges fill the link between SMs, over which a wider split sends more.
+            return clocks * 2 * (1 - 1 / config.split)
+        return clocks
+
     def clocks(self, plan: GemmPlan) -> float:
         """Estimate a launch's time, to rank it against others."""
         config = plan.config
@@ -103,10 +120,17 @@ class _TmemProblem(GemmProblem):
         epilogue = (self.exchange_clocks(config, columns) + finishing) / config.sides
 
         waves = plan.schedule.waves
-        short_period = plan.schedule.short_period(config.sides) if config.tokens_on_m else 0
+        short_period = plan.schedule.short_period(config.sides) if config.has_short_items else 0
         short_waves = waves // short_period if short_period else 0
-        ahead = _QUANTISE_LAUNCH_CLOCKS * (config.multiplies_codes and config.input is Input.LOADED)
-        return ahead + (waves - _SHORT_SAVING * short_waves) * (mainloop + epilogue)
+        items = waves - _SHORT_SAVING * short_waves
+        return self._quantising_clocks(plan) + items * (mainloop + epilogue)
+
+    def _quantising_clocks(self, plan: GemmPlan) -> float:
+        """Of the launch that comes first, if there is one."""
+        if not plan.config.multiplies_codes or plan.config.input is not Input.LOADED:
+            return 0
+        values = plan.schedule.outer * plan.schedule.inner * self.depth
+        return _QUANTISE_LAUNCH_CLOCKS + values / (_QUANTISE_RATE * self.sms)
 
     def _slab_clocks(self, plan: GemmPlan, columns: int) -> float:
         """A slab takes as long as the slowest of the units that it goes through."""
@@ -148,35 +172,62 @@ class _Variant(NamedTuple):
 def _variants(problem: _TmemProblem, unsplit_few: TmemConfig) -> list[_Variant]:
     """The kernels of a product, from the fewest tokens to the most."""
     few = _for_few_tokens(problem, unsplit_few)
+    single = replace(few, tokens=MANY_TOKENS, split=1, input=Input.LOADED)
     # Few heads leave room for a second tile of tokens, which is quicker than giving up the split.
     variants = [_Variant(2 * few.tokens if _fits_two_tiles(problem, few) else few.tokens, few)]
+    variants += _for_few_heads(problem, single)
+    served = max(each.max_tokens for each in variants)
 
-    single = replace(few, tokens=MANY_TOKENS, split=1, input=Input.LOADED)
     unsplit = [single, *_paired(problem, single)]
     eight_bit = _paired(problem, replace(single, dequantised=False)) if few.dequantised else []
-    if not eight_bit:
-        middle = _middle(problem, unsplit, variants[0].max_tokens, _MIDDLE_LIMITS)
-        return [*variants, middle, _Variant(math.inf, unsplit[-1])]
-
-    # A decode step gets no launch to quantise. Prompts want 8-bit products, at twice the rate.
-    step = _middle(problem, unsplit, variants[0].max_tokens, _MIDDLE_LIMITS[:1])
-    later = [_middle(problem, eight_bit, step.max_tokens, _MIDDLE_LIMITS[1:])]
-    later.append(_Variant(math.inf, eight_bit[0]))
-    for limit in _MIDDLE_LIMITS[1:]:
-        rival = next(each.config for each in later if limit <= each.max_tokens)
-        if _clocks(problem, step.config, limit) > _clocks(problem, rival, limit):
-            break
-        step = _Variant(limit, step.config)
-    return [*variants, step, *later]
+    if eight_bit:
+        return [*variants, *_for_8_bit_weights(problem, unsplit, eight_bit[0], served)]
+    return [*variants, _middle(problem, unsplit, served), _Variant(math.inf, unsplit[-1])]
 
 
-def _middle(
-    problem: _TmemProblem, unsplit: list[TmemConfig], served: float, limits: Sequence[int]
-) -> _Variant:
+def _for_few_heads(problem: _TmemProblem, single: TmemConfig) -> list[_Variant]:
+    """A chained product split in two, for as long as the SMs would otherwise be idle.
+
+    Its CTAs take whole SMs. Behind a launch that does so, two would share the first SM to be free.
+    """
+    halved = replace(single, split=2)
+    if not single.chain_depth or single.multiplies_codes or not problem.allows(halved):
+        return []
+    tiles = problem.max_clusters(halved) // problem.heads
+    limits = [each for each in (2 * FEW_TOKENS, *_MIDDLE_LIMITS) if each <= tiles * FEW_TOKENS]
+    if not limits or _clocks(problem, halved, limits[-1]) >= _clocks(problem, single, limits[-1]):
+        return []
+    return [_Variant(limits[-1], halved)]
+
+
+def _for_8_bit_weights(
+    problem: _TmemProblem, dequantising: list[TmemConfig], eight_bit: TmemConfig, served: float
+) -> list[_Variant]:
+    """A kernel for each doubling of the tokens. One that is needed anyway serves if it nearly ties.
+
+    A decode step gets no launch to quantise. Prompts want 8-bit products, at twice the rate.
+    """
+    variants: list[_Variant] = []
+    for limit in (each for each in _MIDDLE_LIMITS if each > served):
+        is_decode_step = limit == _MIDDLE_LIMITS[0]
+        for_prompts = [] if is_decode_step else [eight_bit]
+        needed = for_prompts + [each.config for each in variants]
+        clocks = functools.partial(_clocks_of_doubling, problem, limit)
+        best = min(_with_splits(problem, dequantising + for_prompts), key=clocks)
+        spare = min(needed, key=clocks, default=best)
+        variants.append(_Variant(limit, spare if clocks(spare) <= _NEAR * clocks(best) else best))
+    return [*variants, _Variant(math.inf, eight_bit)]
+
+
+def _clocks_of_doubling(problem: _TmemProblem, limit: int, config: TmemConfig) -> float:
+    """The geometric mean of both ends of the range that goes up to `limit` tokens."""
+    least = limit // 2 + FEW_TOKENS
+    return math.sqrt(_clocks(problem, config, least) * _clocks(problem, config, limit))
+
+
+def _middle(problem: _TmemProblem, unsplit: list[TmemConfig], served: float) -> _Variant:
     """The kernel for more than `served` tokens, and the limit, that gain most on `unsplit[-1]`."""
-    splits = (1,) if unsplit[0].chain_depth else SPLITS
-    configs = [replace(each, split=split) for each in unsplit for split in splits]
-    sample_sizes = (int(served) + FEW_TOKENS, *limits)
+    sample_sizes = (int(served) + FEW_TOKENS, *(each for each in _MIDDLE_LIMITS if each > served))
 
     def loss(variant: _Variant) -> float:
         """Negative for a gain. Logarithms give each of the sizes that it serves the same weight."""
@@ -186,8 +237,14 @@ def _middle(
             if each <= variant.max_tokens
         )
 
-    allowed = [each for each in configs if problem.allows(each)]
-    return min((_Variant(limit, each) for limit in limits for each in allowed), key=loss)
+    allowed = _with_splits(problem, unsplit)
+    return min((_Variant(limit, each) for limit in _MIDDLE_LIMITS for each in allowed), key=loss)
+
+
+def _with_splits(problem: _TmemProblem, unsplit: list[TmemConfig]) -> list[TmemConfig]:
+    splits = (1,) if unsplit[0].chain_depth else SPLITS
+    configs = [replace(each, split=split) for each in unsplit for split in splits]
+    return [each for each in configs if problem.allows(each)]
 
 
 def _fits_two_tiles(problem: _TmemProblem, config: GemmConfig) -> bool:
@@ -200,7 +257,9 @@ def _paired(problem: _TmemProblem, single: TmemConfig) -> list[TmemConfig]:
     """The same on a pair of CTAs, if that can be."""
     if not single.can_pair:
         return []
-    pair = replace(single, pair=True, tokens=single.pair_tokens)
+    # A chained product's accumulators leave no TMEM for scales.
+    scales_in_mma = problem.ue8m0_scales and single.scales_each_slab and not single.chain_depth
+    pair = replace(single, pair=True, scales_in_mma=scales_in_mma)
     return [pair] if problem.allows(pair) else []
 
 
@@ -221,11 +280,12 @@ def _clocks(problem: _TmemProblem, config: GemmConfig, tokens: int) -> float:
 def _best_tiles(problem: _TmemProblem, config: GemmConfig, grid: tuple[int, ...]) -> GemmPlan:
     """The plan for a config whose tiles have the rows and the tokens that take the least time."""
     ranked_grid = grid
-    tile_lengths: Sequence[int] = range(config.tokens, FEW_TOKENS - 1, -COLUMNS)
+    # A tile's length changes no sum, and a shorter one has less to exchange.
+    shortest = COLUMNS if _fits_two_tiles(problem, config) else FEW_TOKENS
+    tile_lengths: Sequence[int] = range(config.tokens, shortest - 1, -COLUMNS)
     if math.prod(grid) <= FEW_TOKENS:
         ranked_grid = (1, RANKED_FEW_TOKENS)
-        # A tile's length changes no sum, and a shorter one has less to exchange.
-        tile_lengths = [COLUMNS if _fits_two_tiles(problem, config) else config.tokens]
+        tile_lengths = [COLUMNS if shortest == COLUMNS else config.tokens]
 
     def clocks(tile: tuple[int, int]) -> float:
         rows, tile_tokens = tile

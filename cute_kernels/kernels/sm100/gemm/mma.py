@@ -12,6 +12,7 @@ from cute_kernels.kernels.common.gemm.parts import Product
 from cute_kernels.kernels.sm100.gemm.config import WIDENED_HALVES
 from cute_kernels.kernels.sm100.gemm.cta import Cta
 from cute_kernels.kernels.sm100.gemm.parked import multiply_parked
+from cute_kernels.kernels.sm100.gemm.scale_factors import multiply_scaled
 from cute_kernels.pipelines.parties import Stage
 from cute_kernels.pipelines.sm100 import mma
 
@@ -31,6 +32,8 @@ def _multiply_pass(cta: Cta, work: CtaWork, chain: Stage | None) -> None:
     multiply_slab = _multiply_widened_slab if cta.config.widened else _multiply_slab
     if cta.config.parks_weights:
         multiply_parked(cta, work)
+    elif cta.config.scales_in_mma:
+        multiply_scaled(cta, work)
     elif cta.config.scales_each_slab and not work.product.chained:
         # The scales change with the slab, so each gets an accumulator, and the epilogue adds them.
         for slab in work.slabs():

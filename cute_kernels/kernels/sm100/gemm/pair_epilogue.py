@@ -59,8 +59,10 @@ class _Place(NamedTuple):
 
     @classmethod
     def of(cls, cta: Cta, work: CtaWork, product: Product) -> "_Place":
-        is_short = work.item.n <= SHORT_TOKENS
         group = cta.epilogue_group
+        if not cta.config.has_short_items:
+            return cls(thread_in_group(), group * product.rows)
+        is_short = work.item.n <= SHORT_TOKENS
         token = thread_in_group() ^ Int32(select_(is_short, group * SHORT_TOKENS, 0))
         return cls(token, Int32(select_(is_short, 0, group * product.rows)))
 

@@ -43,7 +43,10 @@ def kernel(projection: Projection) -> WarpGemm:
     return WarpGemm(projection)
 
 
-def plan(target: Target, grid: Sequence[int], few: GemmConfig, shape: Sequence[int]) -> GemmPlan:
+def plan(
+    target: Target, grid: Sequence[int], few: GemmConfig, shape: Sequence[int], ue8m0_scales: bool
+) -> GemmPlan:
+    """Threads apply block scales here, so it makes no difference whether they are ue8m0."""
     heads, features, depth = shape
     problem = _WarpProblem(
         sms=target.sms,
