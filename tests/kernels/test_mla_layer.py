@@ -11,8 +11,8 @@ from tests.helpers.accuracy import same_bits
 from tests.kernels.cases import DEVICE, FP16, also, indices
 
 
-def layer_call(batch, device=DEVICE, **layer):
-    return MlaLayer(**{"hidden": 256, "rank": 128, "heads": 2} | layer).mla_layer(Inputs(device), batch)
+def layer_call(batch, device=DEVICE, seed=0, **layer):
+    return MlaLayer(**{"hidden": 256, "rank": 128, "heads": 2} | layer).mla_layer(Inputs(device, seed=seed), batch)
 
 
 def in_two_calls(x, prolog, cos, sin, slots, cache, output, q_scale=None, **attention):
@@ -42,6 +42,51 @@ def test_it_has_the_bits_of_two_calls_and_attention_starts_after_the_prologs_wai
     if report:
         (up,) = (launch for launch in report.launches if launch.kernel == "mla_prolog_up")
         assert not up.triggers_before_its_wait
+
+
+def strided(tensor, dtype):
+    """The same values in every other element, from an odd one on."""
+    return tensor.new_full((*tensor.shape[:-1], 2 * tensor.shape[-1] + 1), -7, dtype=dtype)[..., 1::2].copy_(tensor)
+
+
+def padded_call(seed, tokens, index_dtype):
+    """As an engine fills a graph of four requests and six rows: the rows past `tokens` hold NaN, and have no slot."""
+    call = layer_call(Batch(6, keys=300, ragged=True), seed=seed)
+    given = call.arguments
+    ends = indices(tokens).cumsum(0)
+    real = sum(tokens)
+    seq_lens = given["seq_lens"][:4].where(indices(tokens) > 0, 0)
+    table = given["block_table"][:4]
+    given["x"][real:] = torch.nan
+    given["slots"].fill_(-1)
+    for request, count in enumerate(tokens):
+        positions = seq_lens[request] - count + torch.arange(count, device=DEVICE)
+        given["slots"][ends[request] - count : ends[request]] = table[request, positions // 64] * 64 + positions % 64
+    return call.with_arguments(
+        block_table=strided(table, index_dtype),
+        seq_lens=strided(seq_lens, index_dtype),
+        cu_seqlens_q=strided(torch.nn.functional.pad(ends, (1, 0)), index_dtype),
+        out=torch.full_like(given["x"], torch.nan),
+    )
+
+
+@pytest.mark.parametrize("index_dtype", [torch.int32, also(torch.int64)])
+def test_a_replayed_plan_serves_another_padded_batch_with_strided_tables(kernels, index_dtype):
+    batches = [(0, [1, 1, 1, 0]), (1, [3, 1, 0, 0])]
+    calls = [padded_call(*batch, index_dtype) for batch in batches]
+    with kernels(sms=6) as report:
+        for call in calls:
+            assert call() is call.arguments["out"]
+        assert not report or [len(plans) for plans in report.plans.values() if plans] == [1]
+
+    for call, (seed, tokens) in zip(calls, batches, strict=True):
+        apart = padded_call(seed, tokens, torch.int32).arguments
+        with kernels(sms=6):
+            expected = in_two_calls(**apart)
+        result = call.arguments["out"]
+        assert result[: sum(tokens)].isfinite().all() and result[: sum(tokens)].any(1).all()
+        assert not result[sum(tokens) :].any()
+        assert same_bits(result, expected) and same_bits(call.arguments["cache"].pool, apart["cache"].pool)
 
 
 @pytest.mark.parametrize("device", dict.fromkeys(["cpu", DEVICE]))
