@@ -5,7 +5,7 @@ from typing import Self
 
 from vllm.config import VllmConfig
 
-from cute_kernels.plugins.fused import MAX_ABSORBED_TOKENS
+from cute_kernels.plugins.fused import MAX_ABSORBED_TOKENS, MAX_FUSED_TOKENS
 
 SECTION = "cute_kernels"
 
@@ -14,9 +14,8 @@ SECTION = "cute_kernels"
 class Options:
     # A request with more new tokens is a prompt, whose keys vLLM expands.
     max_absorbed_tokens: int = MAX_ABSORBED_TOKENS
-    # Of a step. Fusing saves a few launches, and by 2,048 tokens our FP8 projections are modelled
-    # at twice the tensor cores' time, which cuBLAS and DeepGEMM come close to.
-    max_fused_tokens: int = 1024
+    # A step with more tokens takes vLLM's own layer.
+    max_fused_tokens: int = MAX_FUSED_TOKENS
 
     @classmethod
     def of(cls, config: VllmConfig) -> Self:
