@@ -176,6 +176,7 @@ UNFIT = [
     ),
     ("w has 96 non-rotary channels a head", {"qk_nope_head_dim": 96}, {}),
     ("the model scales its queries by their positions", SCALED_QUERIES, {}),
+    ("the model builds its layer from classes of its own", {}, {"model_impl": "transformers"}),
 ]
 
 

@@ -58,7 +58,7 @@ def _take_over(parent: torch.nn.Module, name: str, layer: Any) -> None:
             raise Unfit("max_fused_tokens is 0")
         check_layer(layer, config)
     except Unfit as reason:
-        _say_unfit(str(reason))
+        layer.mla_attn.impl.why_unfused = str(reason)
         return
     # The same object, so that its parameters keep the names by which they are loaded.
     layer.__class__ = FusedLayer
@@ -84,7 +84,7 @@ class FusedLayer(VllmLayer):
             self.fused = self.layer_weights.wrap()
         except Unfit as reason:
             self.fused = None
-            _say_unfit(str(reason))
+            say_unfit(str(reason))
         else:
             log.info_once("cute-kernels runs the whole MLA layer.")
 
@@ -150,7 +150,7 @@ class FusedLayer(VllmLayer):
         self.run_fused(positions, x, batch.slots, batch.requests, output)
 
 
-def _say_unfit(reason: str) -> None:
+def say_unfit(reason: str) -> None:
     log.warning_once(
         "cute-kernels runs only the attention inside vLLM's own MLA layer, because %s.", reason
     )

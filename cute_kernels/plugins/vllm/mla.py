@@ -88,6 +88,10 @@ class MlaBuilder(MLACommonMetadataBuilder, CompilingBuilder):
         self.reorder_batch_threshold = Options.of(vllm_config).max_absorbed_tokens
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         self.layer_names = layer_names
+        for name in layer_names:
+            impl = vllm_config.compilation_config.static_forward_context[name].impl
+            if impl.fused_layer is None:
+                fused_layer.say_unfit(impl.why_unfused)
 
     @classmethod
     def get_varlen_cudagraph_max_query_len(cls, vllm_config: VllmConfig, kv_cache_spec: Any) -> int:
@@ -133,6 +137,8 @@ class MlaImpl(MlaPool, MLACommonImpl):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.fused_layer: fused_layer.FusedLayer | None = None  # if one has taken over
+        # This stands unless `watch_for_layers` meets vLLM's generic layer around us.
+        self.why_unfused = "the model builds its layer from classes of its own"
         fused_layer.watch_for_layers()
 
     def forward_mqa(

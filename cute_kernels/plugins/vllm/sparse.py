@@ -77,7 +77,7 @@ class SparseMlaImpl(MlaPool, SparseMLACommonImpl):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._rows = WeakIdKeyDictionary()
-        fused_layer.watch_for_layers()  # which takes over none, and logs why
+        fused_layer.say_unfit("its attention is sparse")
 
     def rehearse(self, layer: Any, batch: MadeUpBatch) -> None:
         self.rehearse_append(layer, batch)
