@@ -10,8 +10,6 @@ import torch
 from cute_kernels.ops.mla.cache import MlaCache
 from cute_kernels.ops.mla.layer import mla_layer
 from cute_kernels.ops.mla.output import MlaOutputWeights
-from cute_kernels.ops.mla.projected import mla_decode_output
-from cute_kernels.ops.mla.prolog import mla_prolog
 from cute_kernels.ops.mla.prolog_weights import MlaPrologWeights
 
 # The most new tokens of a request for which attention should stay absorbed. For a query and a key,
@@ -71,33 +69,4 @@ class FusedMla:
             cu_seqlens_q=requests.cu_seqlens_q,
             max_seqlen_q=requests.max_seqlen_q,
             out=out,
-        )
-
-    def project(
-        self, x: torch.Tensor, positions: torch.Tensor, slots: torch.Tensor, cache: MlaCache
-    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """Write the cache. Returns q_nope, q_rope, and the low-rank query that an indexer takes."""
-        cos, sin = self.cos_sin.chunk(2, -1)
-        return mla_prolog(
-            x, self.prolog, cos, sin, slots, cache, positions=positions, rope_order=_ROPE_ORDER
-        )
-
-    def attend(
-        self,
-        q_nope: torch.Tensor,
-        q_rope: torch.Tensor,
-        cache: MlaCache,
-        requests: Requests,
-    ) -> torch.Tensor:
-        """After `project`, for an engine that runs a layer in two halves."""
-        return mla_decode_output(
-            q_nope,
-            q_rope,
-            cache,
-            requests.block_table,
-            requests.seq_lens,
-            self.output,
-            softmax_scale=self.softmax_scale,
-            cu_seqlens_q=requests.cu_seqlens_q,
-            max_seqlen_q=requests.max_seqlen_q,
         )

@@ -52,9 +52,12 @@ def fuse(layer: Any, backend: Backend, dtype: torch.dtype) -> None:
     layer.forward_core = fused.core
 
 
-class _Projected(NamedTuple):
-    q_nope: torch.Tensor
-    q_rope: torch.Tensor
+class _Arguments(NamedTuple):
+    """Of a `FusedMla`. It runs whole in the second half, where attention overlaps the prolog."""
+
+    x: torch.Tensor
+    positions: torch.Tensor
+    slots: torch.Tensor
     cache: MlaCache
     requests: Requests
 
@@ -83,13 +86,12 @@ class FusedLayer:
         cache = backend.latent_cache(self._layer.layer_id)
         step = backend.forward_metadata
         slots = step.slots_of(len(hidden_states))
-        q_nope, q_rope, _ = self._current().project(hidden_states, positions.long(), slots, cache)
-        return _Projected(q_nope, q_rope, cache, step.requests)
+        return _Arguments(hidden_states, positions.long(), slots, cache, step.requests)
 
     def core(self, state: Any) -> Any:
         """Returns this rank's part of the output. SGLang's decoder layer sums the parts."""
-        if isinstance(state, _Projected):
-            return self._fused.attend(*state)
+        if isinstance(state, _Arguments):
+            return self._current()(*state)
         return self._own_core(state)
 
     def _current(self) -> FusedMla:

@@ -97,19 +97,19 @@ def compile_decoding(server):
 
 
 def frequencies_reversed():
-    prolog = fused.mla_prolog
+    layer = fused.mla_layer
 
     def swapped(x, weights, cos, sin, *args, **kwargs):
-        return prolog(x, weights, cos.flip(-1), sin.flip(-1), *args, **kwargs)
+        return layer(x, weights, cos.flip(-1), sin.flip(-1), *args, **kwargs)
 
-    fused.mla_prolog = swapped
+    fused.mla_layer = swapped
 
 
 def halves_in_the_cache():
     """Right by itself, but not beside rows that SGLang's own layer has written."""
     expand_short_prompts()
-    prolog = fused.mla_prolog
-    fused.mla_prolog = lambda *args, **kwargs: prolog(*args, **kwargs | {"rope_order": "halves"})
+    layer = fused.mla_layer
+    fused.mla_layer = lambda *args, **kwargs: layer(*args, **kwargs | {"rope_order": "halves"})
 
 
 def scale_without_yarn(server):
@@ -119,8 +119,8 @@ def scale_without_yarn(server):
 
 
 def slots_one_late():
-    project = fused.FusedMla.project
-    fused.FusedMla.project = lambda self, x, positions, slots, cache: project(self, x, positions, slots + 1, cache)
+    call = fused.FusedMla.__call__
+    fused.FusedMla.__call__ = lambda self, x, positions, slots, *rest: call(self, x, positions, slots + 1, *rest)
 
 
 def scales_of_other_blocks(server):
