@@ -10,11 +10,11 @@ from collections.abc import Sequence
 import torch
 
 import cute_kernels as ck
-from cute_kernels.formats import INDEX_CHANNELS, LARGEST, LATENT, ROPE
+from cute_kernels.formats import INDEX_CHANNELS, LARGEST, LATENT, ROPE, UE8M0
 from cute_kernels.reference.cache import OptionalScale, quantise, scale_for
 from cute_kernels.reference.glm import HEAD_DIM
 from cute_kernels.reference.index_cache import as_stored, encoded
-from cute_kernels.reference.linear import BLOCK, UE8M0
+from cute_kernels.reference.linear import BLOCK
 
 Device = torch.device | str
 
@@ -113,7 +113,7 @@ class Inputs:
         # DeepSeek-V3.2 has powers of two. R1, Kimi K2 and GLM do not.
         scale = (exponents if any_scale else exponents.round()).exp2()
         if not any_scale and not self._has_values:
-            scale = scale.to(UE8M0)  # so that `pack` can tell
+            scale = scale.to(UE8M0.dtype)  # so that `pack` can tell
         return codes, scale
 
     def prolog_weights(

@@ -5,12 +5,12 @@ from typing import Any, ClassVar, Self
 
 import torch
 
-from cute_kernels.formats import NZ_BYTES
+from cute_kernels.formats import NZ_BYTES, UE8M0
 from cute_kernels.ops import arguments, checks
 from cute_kernels.ops.checks import FLOATS, check_tensor
 from cute_kernels.ops.nvtx import nvtx_range
 from cute_kernels.reference import linear
-from cute_kernels.reference.linear import BLOCK, SCALE_ROWS, UE8M0
+from cute_kernels.reference.linear import BLOCK, SCALE_ROWS
 from cute_kernels.runtime import memory
 
 BYTES = (torch.int8, torch.float8_e4m3fn)  # the types of a quantised weight
@@ -149,7 +149,7 @@ def wrapped_scale(
 
 def is_ue8m0(scale: torch.Tensor | None) -> bool:
     """Whether a scale's type makes it one of blocks, and a power of two."""
-    return scale is not None and scale.dtype in (UE8M0, torch.int32)
+    return scale is not None and scale.dtype in (UE8M0.dtype, torch.int32)
 
 
 def holds_ue8m0(weight: torch.Tensor, scale: torch.Tensor | None) -> bool:
@@ -176,7 +176,11 @@ def _checked_scale(
         raise ValueError(
             f"{scale_name} was given, but {name} is {weight.dtype}; only an 8-bit weight has scales"
         )
-    types = (torch.float32,) if weight.dtype is torch.int8 else (torch.float32, UE8M0, torch.int32)
+    types = (
+        (torch.float32,)
+        if weight.dtype is torch.int8
+        else (torch.float32, UE8M0.dtype, torch.int32)
+    )
     check_tensor(scale_name, scale, types, (...,))
     checks.common_device(**{name: weight, scale_name: scale})
     if scale.dtype is torch.int32:
@@ -213,7 +217,7 @@ def _as_fp32(blocks: torch.Tensor) -> torch.Tensor:
         blocks = (
             blocks.clone(memory_format=torch.contiguous_format)
             .view(-1)
-            .view(UE8M0)
+            .view(UE8M0.dtype)
             .view(len(blocks), -1)
         )
     return blocks.float()

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
+from cute_kernels.formats import UE8M0
 from cute_kernels.reference.cache import quantise, scale_for
 
 BLOCK = 128  # the side of a weight block, and the channels that share an activation scale beside it
 # Output channels that share a packed block scale: half a block, since heads of 192 channels start
 # in the middle of one.
 SCALE_ROWS = 64
-UE8M0 = torch.float8_e8m0fnu
 
 # The weights of each product, with the keyword of its smoothing.
 _PRODUCTS = {("w_dq", "w_dkv_kr"): "", ("w_uq_qr",): "smooth_scales_cq", ("w_o",): "smooth_scales"}
@@ -26,7 +26,7 @@ def has_blocks(weight: torch.Tensor, scale: torch.Tensor) -> bool:
 
 def are_powers_of_two(scale: torch.Tensor) -> bool:
     """Whether ue8m0 holds each of these fp32 values."""
-    return torch.equal(scale.to(UE8M0).float(), scale)
+    return torch.equal(scale.to(UE8M0.dtype).float(), scale)
 
 
 def quantise_rows(
@@ -58,7 +58,7 @@ def linear(
     """
     if scale is None:
         return x.to(precision) @ weight.to(precision)
-    in_ue8m0 = scale.dtype is UE8M0
+    in_ue8m0 = scale.dtype is UE8M0.dtype
     if in_ue8m0:
         scale = scale.float()
     depth, columns = weight.shape
@@ -110,7 +110,9 @@ def routes(weights: dict[str, torch.Tensor], scales: dict[str, Any]) -> list[dic
         if all(
             has_blocks(weights[n], each) and are_powers_of_two(each) for n, each in found.items()
         ):
-            others.append({f"dequant_scale_{name}": each.to(UE8M0) for name, each in found.items()})
+            others.append(
+                {f"dequant_scale_{name}": each.to(UE8M0.dtype) for name, each in found.items()}
+            )
         ways += [way | changes for way in ways for changes in others]
     return ways
 

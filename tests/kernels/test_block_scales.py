@@ -8,7 +8,8 @@ import torch
 import cute_kernels as ck
 import ptxcheck
 from cute_kernels import reference
-from cute_kernels.reference.linear import UE8M0, dequantised, routes
+from cute_kernels.formats import UE8M0
+from cute_kernels.reference.linear import dequantised, routes
 from tests.helpers.accuracy import BOUND, Random, assert_rows_within, row_errors, same_bits
 from tests.kernels.cases import BF16, DEVICE, FP16, Output, Prolog, also, as_linear
 from tests.kernels.launches import ONLY_IN_PTXCHECK
@@ -143,7 +144,7 @@ def test_tensor_cores_apply_scales_that_are_powers_of_two(kernels, leading, sms,
         result = case.run()
     assert not report or is_block_scaled(report.launches[-1])
 
-    case.scales["dequant_scale_w_o"] = case.scales["dequant_scale_w_o"].to(UE8M0)
+    case.scales["dequant_scale_w_o"] = case.scales["dequant_scale_w_o"].to(UE8M0.dtype)
     result, expected, exact = (each.flatten(0, -2) for each in (result, case.expected(), unquantised(case)))
     assert (result[0] == 0).all() and not result[1:3].isfinite().any()
     assert_rows_within(result[3:], expected[3:], BOUND[dtype])

@@ -81,7 +81,7 @@ class Merging:
         self.weighted.set(*[each + cute.arch.shuffle_sync_bfly(each, distance) for each in words])
 
     def _refer_to(self, largest: Float32) -> None:
-        kept = weight_of(*self.largest_lse.get(), largest)
+        kept = weight_of(self.largest_lse.get()[0], largest)
         self.weighted.set(*[each * kept for each in self.weighted.get()])
         self.largest_lse.set(largest)
 

@@ -95,6 +95,7 @@ class MlaPool:
 
     supports_pcp = False
     kv_cache_dtype: str
+    why_unfused: str  # if the fused layer has not taken over
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
