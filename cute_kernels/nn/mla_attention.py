@@ -25,7 +25,7 @@ from cute_kernels.ops.mla.cache import MlaCache
 from cute_kernels.ops.mla.decode import mla_decode
 from cute_kernels.ops.mla.layer import mla_layer
 from cute_kernels.ops.mla.output import mla_output
-from cute_kernels.ops.mla.projected import sparse_mla_output
+from cute_kernels.ops.mla.projected import mla_decode_output, sparse_mla_output
 from cute_kernels.ops.mla.prolog import mla_prolog
 from cute_kernels.ops.mla.sparse import sparse_mla
 
@@ -287,8 +287,8 @@ class MlaAttention(torch.nn.Module):
             options["counts"] = counts
 
         if self.context_group is None:
-            assert slots is not None
-            return sparse_mla_output(q_nope, q_rope, cache, slots, self.output, **options)
+            in_one_call: Any = mla_decode_output if slots is None else sparse_mla_output
+            return in_one_call(*arguments, self.output, **options)
         attend: Any = mla_decode if slots is None else sparse_mla
         out, lse = attend(*arguments, **options, return_lse=True)
         out, _ = merge_across(out, lse, self.context_group)

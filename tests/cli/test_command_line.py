@@ -36,7 +36,7 @@ def test_info_names_the_versions_the_cache_and_the_operators(capsys):
     assert re.findall(r"^(sm_\w+) .* (\w+) kernels", text, re.MULTILINE) == [
         (arch, "sm100" if arch.startswith("sm_10") else "warp_mma") for arch in ARCHITECTURES.values()
     ]
-    assert "mla_decode, mla_decode_output, mla_output" in text
+    assert "mla_decode, mla_decode_output, mla_layer, mla_output" in text
 
 
 def test_build_compiles_with_progress_and_says_if_it_cannot_keep_the_result(tmp_path, monkeypatch, capsys):

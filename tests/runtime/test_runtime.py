@@ -99,7 +99,7 @@ def test_a_warm_up_covers_other_batches_lengths_tables_pools_and_scales(down, up
     later = [(1, 9, 16, 500, 1), (37, 2, 256, 3, 0.3), *((n,) for n in (32, 33, 64, 65, 129, 257, 600, 1024, 5000))]
     assert set().union(*(kernels_of(partial(step, *sizes), rehearses=False) for sizes in later)) <= warm.keys()
     for name in ("mla_prolog_down", "mla_prolog_up", "glm_qkv"):
-        assert len({kernel for kernel in warm.values() if kernel.name == name}) <= 3
+        assert len({kernel for kernel in warm.values() if kernel.name == name}) <= 4
 
 
 def test_more_than_65535_requests_launch_with_bounded_scratch():

@@ -57,7 +57,7 @@ class MlaLayer:
         indexer = self._indexer_recipes()
         # For a context that ranks share.
         merge = GqaLayer(self.heads, 1, LATENT, dtype=self.dtype).merge_states
-        dense = [self.mla_decode, self.mla_decode_output]
+        dense = [self.mla_decode, self.mla_decode_output, self.mla_layer]
         return [self.mla_prolog, self.append_mla, *dense, *sparse, self.mla_output, merge, *indexer]
 
     def prolog_weights(self, inputs: Inputs) -> Unpacked:
