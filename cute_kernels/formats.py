@@ -1,6 +1,7 @@
 """What a cache holds, as data. Sizes are in bits, since a value may be narrower than a byte.
 
     Element  a type of value, such as e4m3
+    Blocks   a part's scales of one byte, each for a short run of its channels
     Part     a run of channels of one element, such as K, or MLA's rotary channels
     Row      the parts that one token has in one KV head. It is all that a kernel knows of a cache
     Format   a named way to lay out an MLA row, with its scales, in an engine's pool
@@ -50,10 +51,30 @@ BF16 = Element("bf16", 16, torch.bfloat16)
 E4M3 = Element("e4m3", 8, torch.float8_e4m3fn, largest=448.0)
 E5M2 = Element("e5m2", 8, torch.float8_e5m2, largest=57344.0)
 INT8 = Element("int8", 8, torch.int8, largest=127.0)
+E2M1 = Element("e2m1", 4, torch.uint8, largest=6.0)  # channel 2i is the low nibble of byte i
+UE8M0 = Element("ue8m0", 8, torch.float8_e8m0fnu)  # the byte e means 2^(e - 127), and 255 is NaN
 
 ELEMENTS = {each.dtype: each for each in (FP32, FP16, BF16, E4M3, E5M2, INT8)}
 LARGEST = {dtype: each.largest for dtype, each in ELEMENTS.items() if each.largest is not None}
 QUANTISED = tuple(LARGEST)
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """A code times such a scale is exact in bf16, so the kernels apply it as they widen."""
+
+    channels: int  # that share a scale: 16, 32 or 64
+    element: Element  # e4m3 or ue8m0
+    # The scales are dealt out in turn to so many runs, which lie one after the other.
+    runs: int = 1
+
+    def byte_of(self, block: Any, blocks: int) -> Any:
+        """Where a block's scale is among a token's `blocks`. It may be traced."""
+        return (block & (self.runs - 1)) * (blocks // self.runs) + (block >> log2(self.runs))
+
+
+def log2(power_of_two: int) -> int:
+    return power_of_two.bit_length() - 1
 
 
 @dataclass(frozen=True)
@@ -63,6 +84,7 @@ class Part:
     element: Element
     group: int | None = None  # channels that share a scale, if each token has scales of its own
     by_channel: bool = False  # whether each channel has a scale, the same for all tokens
+    blocks: Blocks | None = None
 
     @classmethod
     def of(
@@ -83,6 +105,8 @@ class Part:
 class Row:
     keys: tuple[Part, ...]  # side by side, they are the key
     value: Part  # in MLA it is the first of those
+    # Whether the value goes on through the key's other parts. Q then has one part, as wide as all.
+    is_all_value: bool = False
 
     @property
     def parts(self) -> tuple[Part, ...]:
@@ -98,10 +122,18 @@ class Row:
         return sum(part.channels for part in self.keys)
 
     @property
+    def value_channels(self) -> int:
+        return self.key_channels if self.is_all_value else self.value.channels
+
+    @property
+    def has_blocks(self) -> bool:
+        return any(part.blocks for part in self.parts)
+
+    @property
     def has_one_scale(self) -> bool:
         """Whether the whole row is of one quantised type, under one scalar scale or none."""
         is_uniform = all(part.element.name == self.value.element.name for part in self.parts)
-        has_own_scales = any(part.group or part.by_channel for part in self.parts)
+        has_own_scales = any(part.group or part.by_channel or part.blocks for part in self.parts)
         return is_uniform and self.value.element.is_quantised and not has_own_scales
 
 
@@ -180,9 +212,6 @@ def nearest_format(row: Row) -> str:
 INDEX_CHANNELS = 128  # of an indexer's key, and of each of its query heads
 INDEX_SCALE_BYTES = 4  # of one key, in every format
 INDEX_PAGE_STEP = 16  # the kernels load such keys in boxes, and need pages of a multiple of this
-
-E2M1 = Element("e2m1", 4, torch.uint8, largest=6.0)  # channel 2i is the low nibble of byte i
-UE8M0 = Element("ue8m0", 8, torch.float8_e8m0fnu)  # the byte e means 2^(e - 127), and 255 is NaN
 
 
 @dataclass(frozen=True)

@@ -81,13 +81,19 @@ class AttentionCall:
     max_seqlen_q: int = 1  # for ragged queries a hint, on which no result may depend
 
     row: Row
-    cache: Mapping[str, torch.Tensor]  # [pages, page, kv_heads, channels], never uint8
+    cache: Mapping[str, torch.Tensor]  # [pages, page, kv_heads, channels]. Only e2m1 is uint8
     is_nz: bool = False  # whether a page's bytes are reordered, as `PA_NZ` has them
     source: KeySource
     # [pages, page, kv_heads, groups]. A part with no `group` has at most one for each head, which
     # strides of 0 repeat.
     scales: Mapping[str, torch.Tensor] = field(default_factory=dict)
     channel_scales: Mapping[str, torch.Tensor] = field(default_factory=dict)  # [channels]
+    # Of the parts that have `blocks`: uint8 [pages, page, kv_heads, bytes], in whole aligned words.
+    # Or [pages, page / 4, 4, kv_heads, bytes], where a word has one scale of each of four tokens.
+    block_scales: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    # The same call on a second pool, with its own row, cache, slots and `cache_scale`. One softmax
+    # runs over both. Their rows are equally wide, and have blocks, one scale or none.
+    extra: "AttentionCall | None" = None
 
     # Grouped-query attention's are numbers, but for the scale of e4m3 queries.
     softmax_scale: Scalar
@@ -296,6 +302,7 @@ class OutputCall:
     attended: torch.Tensor  # [outer, inner, heads, 512]
     w: OutputWeights
     result: torch.Tensor  # [..., hidden], contiguous
+    gate: torch.Tensor | None = None  # [outer, inner, heads, value], before its sigmoid
 
 
 @dataclass(frozen=True, eq=False)
