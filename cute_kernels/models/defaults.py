@@ -141,6 +141,19 @@ MLA = {
 }
 
 _OTHERS: dict[str, dict[str, Any]] = {
+    "deepseek_v4": {
+        "q_lora_rank": 1024,
+        "o_groups": 8,
+        "o_lora_rank": 1024,
+        "sliding_window": 128,
+        "index_n_heads": 64,
+        "index_head_dim": 128,
+        "index_topk": 512,
+        "rms_norm_eps": 1e-6,
+        "rope_theta": 10_000.0,
+        "compress_rope_theta": 160_000.0,
+        "max_position_embeddings": 1048576,
+    },
     "falcon": {"multi_query": True},
     "gemma2": {"attn_logit_softcapping": 50.0},
     "gpt_bigcode": {"multi_query": True},

@@ -1,7 +1,7 @@
 """The kinds of attention layer, and which kind each layer of a model is.
 
-A kind holds what decides a layer's kernels. Windows and chunks are values at run time, so they make
-no new kind.
+A kind holds what decides a layer's kernels. A mask's windows and chunks are values at run time, so
+they make no new kind.
 """
 
 from collections.abc import Mapping
@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from cute_kernels.formats import LATENT, ROPE
-from cute_kernels.models import defaults
+from cute_kernels.models import defaults, v4
 from cute_kernels.models.fields import Fields
+from cute_kernels.models.v4 import V4Kind
 
 FULL = "full_attention"
 SLIDING = "sliding_attention"
@@ -48,7 +49,7 @@ class MlaKind:
     topk: int | None = None  # how many keys a sparse model's indexer selects
 
 
-Kind = GqaKind | MlaKind
+Kind = GqaKind | MlaKind | V4Kind
 
 
 def kinds_of_layers(config: Fields, family: str) -> tuple[Kind | None, ...]:
@@ -56,6 +57,7 @@ def kinds_of_layers(config: Fields, family: str) -> tuple[Kind | None, ...]:
 
     `family` is the model_type whose rules apply.
     """
+    v4.refuse_later_versions(config, family)
     family_defaults = defaults.of(family)
     if listed := _listed_types(config):
         family_defaults["num_hidden_layers"] = len(listed)
@@ -99,9 +101,8 @@ def _layer_types(config: Fields, family: str) -> list[str]:
         return listed[:count]  # any more are a draft model's
     if family == "mimo_v2_flash":
         return [SLIDING if number > 1 and number % 6 else FULL for number in numbers]
-    if family == "deepseek_v4":
-        ratios = config.items("compress_ratios", int) or [1] * count
-        return ["compressed_attention" if ratio else SLIDING for ratio in ratios[:count]]
+    if family == v4.FAMILY:
+        return v4.layer_types(config, count)
     if full := config.part("linear_attn_config").items("full_attn_layers", int):
         return [FULL if number in full else LINEAR for number in numbers]
     if interval := config.optional_size("full_attention_interval"):
@@ -145,6 +146,8 @@ def _overrides(config: Fields, family: str, index: int, layer_type: str) -> dict
 
 
 def _kind(config: Fields, family: str, layer_type: str) -> Kind | None:
+    if family == v4.FAMILY:
+        return V4Kind.of(config, layer_type)
     if layer_type in _NO_ATTENTION:
         return None
     is_mla = config.get("kv_lora_rank") is not None or config.get("qk_nope_head_dim") is not None

@@ -14,6 +14,7 @@ from cute_kernels.models.fields import Fields
 from cute_kernels.models.kinds import Kind, kinds_of_layers
 from cute_kernels.models.quantisation import Quantisation
 from cute_kernels.models.rotary import Rotary
+from cute_kernels.models.v4 import V4Kind
 
 # Of a multimodal model, outermost first.
 _TEXT_PARTS = ("thinker_config", "text_config", "llm_config", "language_config")
@@ -59,8 +60,10 @@ class Model:
         """Each once, in the order of their first layers."""
         return [kind for kind in dict.fromkeys(self.layers) if kind is not None]
 
-    def rotary(self) -> Rotary:
-        """Returns an MLA model's rotary embedding."""
+    def rotary(self, layer: int = 0) -> Rotary:
+        """Returns an MLA model's rotary embedding. Only DeepSeek-V4's differs between layers."""
+        if isinstance(kind := self.layers[layer], V4Kind):
+            return Rotary.parse_v4(self.text, is_compressed=kind.ratio > 0)
         return Rotary.parse(self.text, self.family)
 
     def weight_format(self, layer: int, module: str) -> str:

@@ -1,12 +1,12 @@
 """An MLA model's rotary embedding: plain or YaRN."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
 
-from cute_kernels.formats import ROPE
+from cute_kernels.formats import LATENT, ROPE
 from cute_kernels.models.fields import Fields
 
 _THETA = 10_000.0
@@ -33,6 +33,25 @@ class Rotary:
         rope = config.part(part).over(outer)
         if rope.number("partial_rotary_factor", 1) != 1:
             raise rope.wrong("partial_rotary_factor", f"1, since all {ROPE} rotary channels turn")
+        return cls._of(config, rope, interleaved)
+
+    @classmethod
+    def parse_v4(cls, config: Fields, is_compressed: bool) -> Self:
+        """DeepSeek-V4's layers with compressed keys have a base of their own, and any YaRN."""
+        given = config.part("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+        if given.get("main") and given.get("compress"):  # as transformers saves it
+            rope = given.part("compress" if is_compressed else "main")
+            if rope.number("partial_rotary_factor", ROPE / LATENT) != ROPE / LATENT:
+                raise rope.wrong("partial_rotary_factor", str(ROPE / LATENT))
+        elif is_compressed:
+            rope = given.over({"attention_factor": 1.0})
+            rope = rope.under({"rope_theta": config.number("compress_rope_theta")})
+        else:
+            rope = Fields({"rope_theta": config.get("rope_theta")}, config.path)
+        return replace(cls._of(config, rope, interleaved=True), score_gain=1.0)
+
+    @classmethod
+    def _of(cls, config: Fields, rope: Fields, interleaved: bool) -> Self:
         theta = rope.number("rope_theta")
         if theta <= 1:
             raise rope.wrong("rope_theta", "more than 1")

@@ -7,18 +7,36 @@ import json
 import pytest
 import torch
 import transformers
+from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4RotaryEmbedding
 
-from cute_kernels.models import GqaKind, MlaKind, Model, defaults, read_json
+from cute_kernels.models import GqaKind, MlaKind, Model, V4Kind, defaults, read_json
 from tests.helpers.deepseek import YARN
 
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
 LLAMA = {"model_type": "llama", "hidden_size": 4096, "num_attention_heads": 32, "num_key_value_heads": 8}
 DEEPSEEK = {"model_type": "deepseek_v3", "num_hidden_layers": 2}
+V4 = {"model_type": "deepseek_v4", "num_hidden_layers": 3, "compress_ratios": [0, 4, 128, 0]}
 
 
 def theirs(config):
     config = copy.deepcopy(config)  # transformers changes what it is given
     return transformers.AutoConfig.for_model(config.pop("model_type"), **config)
+
+
+def v4_kind(attention):
+    groups, compressor = attention.o_a_proj.n_groups, attention.compressor
+    indexer = compressor and compressor.indexer
+    return V4Kind(
+        hidden=attention.q_a_proj.in_features,
+        rank=attention.q_a_proj.out_features,
+        heads=attention.num_heads,
+        groups=groups,
+        output_rank=attention.o_a_proj.out_features // groups,
+        window=attention.sliding_window,
+        ratio=compressor.compress_rate if compressor else 0,
+        topk=indexer and indexer.index_topk,
+        index_heads=indexer and indexer.num_heads,
+    )
 
 
 def kinds_by_layer(config):
@@ -32,6 +50,8 @@ def kinds_by_layer(config):
             sizes = (attention.q_lora_rank, attention.num_heads, attention.qk_nope_head_dim, attention.v_head_dim)
             topk = attention.indexer.index_topk if hasattr(attention, "indexer") else None
             kinds.append(MlaKind(attention.o_proj.out_features, *sizes, topk))
+        elif hasattr(attention, "o_a_proj"):
+            kinds.append(v4_kind(attention))
         elif hasattr(attention, "num_key_value_groups"):
             kv_heads = attention.k_proj.out_features // attention.head_dim
             heads = kv_heads * attention.num_key_value_groups
@@ -67,6 +87,9 @@ GEMMA4 = {"model_type": "gemma4_text", "num_hidden_layers": 7, "num_global_key_v
         {"model_type": "deepseek_v2", "num_hidden_layers": 1, "first_k_dense_replace": 1},
         {"model_type": "deepseek_v32", "num_hidden_layers": 1},
         {"model_type": "glm_moe_dsa", "num_hidden_layers": 1, "index_topk": 64},
+        V4 | {"index_topk": 1024, "num_attention_heads": 128, "o_groups": 16, "qk_rope_head_dim": 64},
+        V4 | {"compress_rate_hca": 16, "sliding_window": 32},
+        {"model_type": "deepseek_v4", "num_hidden_layers": 5},
         {"model_type": "kimi_k25", "text_config": DEEPSEEK | {"model_type": "kimi_k2", "num_attention_heads": 64}},
         {
             "model_type": "kimi_linear",
@@ -139,6 +162,26 @@ def test_the_rotary_embedding_is_that_of_transformers(fields):
     assert rotary.score_gain * 192**-0.5 == pytest.approx(model.layers[0].self_attn.scaling)
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {},
+        {"rope_scaling": LEGACY_YARN | {"factor": 16, "original_max_position_embeddings": 65536}},
+        {"rope_parameters": YARN, "rope_theta": 5e3, "compress_rope_theta": 4e4},
+        {"rope_scaling": LEGACY_YARN | {"attention_factor": 1.5}},
+    ],
+)
+def test_each_v4_layers_rotary_embedding_is_that_of_transformers(fields):
+    built = theirs(V4 | fields)
+    expected = DeepseekV4RotaryEmbedding(built)
+    for config in (V4 | fields, json.loads(built.to_json_string())):
+        for layer, label in enumerate(("main", "compress", "compress")):
+            rotary = Model.parse(config).rotary(layer)
+            frequencies = getattr(expected, f"{label}_inv_freq")
+            torch.testing.assert_close(torch.tensor(rotary.frequencies), frequencies, rtol=1e-6, atol=0)
+            assert (rotary.gain, rotary.score_gain) == (getattr(expected, f"{label}_attention_scaling"), 1)
+
+
 FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 INT4 = {"targets": ["Linear"], "weights": {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32}}
 INT8 = {"targets": ["re:.*o_proj$"], "weights": {"num_bits": 8, "type": "int", "strategy": "channel"}}
@@ -200,7 +243,15 @@ def test_a_weights_format_follows_the_ignore_lists(quantisation, format):
         (LLAMA | {"layer_types": [FULL, "indexed_attention"]}, "layer 1 (indexed_attention): no kernel computes"),
         (LLAMA | {"per_layer_config": {"first": {}}}, "keyed by the numbers of layers"),
         (LLAMA | {"alibi": True}, "adds a bias to its scores"),
-        (LLAMA | {"model_type": "deepseek_v4", "num_hidden_layers": 3, "compress_ratios": [0, 0, 4]}, "layer 2 (comp"),
+        (V4 | {"compress_ratios": [0, 2, 1]}, "compress_ratios is [0, 2, 1]; it must be one of [0, 4, 128]"),
+        (V4 | {"compress_ratios": [0, 4]}, "for each of 3 layers"),
+        (V4 | {"layer_types": [FULL] * 3}, "layer 0 (full_attention): DeepSeek-V4's types of layer are"),
+        (V4 | {"head_dim": 256}, "head_dim is 256; it must be 512"),
+        (V4 | {"qk_rope_head_dim": 32}, "qk_rope_head_dim is 32; it must be 64"),
+        (V4 | {"o_groups": 7}, "o_groups is 7; it must be a divisor of the 64 heads"),
+        (V4 | {"index_head_dim": 64}, "layer 1 (compressed_sparse_attention): the config's index_head_dim is 64"),
+        ({"model_type": "deepseek_v41", "text_config": {"hidden_size": 5120}}, "DeepSeek-V4.1's"),
+        (V4 | {"kv_source_layer_ids": [2]}, "DeepSeek-V4.1's"),
         (
             DEEPSEEK | {"per_layer_config": {"01": {"kv_lora_rank": 1024}}},
             "layer 1 (full_attention): the config's kv_l",
