@@ -302,7 +302,8 @@ class OutputCall:
     attended: torch.Tensor  # [outer, inner, heads, 512]
     w: OutputWeights
     result: torch.Tensor  # [..., hidden], contiguous
-    gate: torch.Tensor | None = None  # [outer, inner, heads, value], before its sigmoid
+    # [outer, inner, heads, value], before its sigmoid. The same tokens may make another grid here.
+    gate: torch.Tensor | None = None
 
 
 @dataclass(frozen=True, eq=False)

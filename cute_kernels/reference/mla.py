@@ -88,9 +88,12 @@ def mla_output(
     *,
     dequant_scale_w_o: torch.Tensor | None = None,
     smooth_scales: torch.Tensor | None = None,
+    gate: torch.Tensor | None = None,
     precision: torch.dtype = torch.float32,
 ) -> torch.Tensor:
     dtype = w_uv.dtype
     values = torch.einsum("...hc,hcd->...hd", attention.to(precision), w_uv.to(precision))
+    if gate is not None:
+        values = values * gate.to(precision).sigmoid().reshape(values.shape)
     values = values.to(dtype).flatten(-2)
     return linear(values, w_o, dequant_scale_w_o, smooth_scales, precision=precision).to(dtype)

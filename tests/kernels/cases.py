@@ -144,6 +144,7 @@ class Output:
     w_uv: torch.Tensor
     w_o: torch.Tensor
     scales: dict = dataclasses.field(default_factory=dict)
+    gate: torch.Tensor | None = None
 
     @classmethod
     def random(cls, leading, *, heads=2, value=128, hidden=256, dtype=BF16):
@@ -155,21 +156,29 @@ class Output:
         if mode is None:
             return self
         w_o, scale, smooth = quantised_weight(self.w_o, mode, smooth and mode != "blocks")
-        return Output(self.attention, self.w_uv, w_o, {"dequant_scale_w_o": scale, "smooth_scales": smooth})
+        return dataclasses.replace(self, w_o=w_o, scales={"dequant_scale_w_o": scale, "smooth_scales": smooth})
+
+    def gated(self):
+        """The gate is a slice among NaN, whose leading dimensions do not merge."""
+        *outer, inner, heads, _ = self.attention.shape
+        value, dtype = self.w_uv.shape[2], self.attention.dtype
+        gate = poisoned(*outer, inner + 1, heads, value + 8, dtype=dtype)[..., 1:, :, 8:]
+        return dataclasses.replace(self, gate=gate.copy_(Random(1, dtype, DEVICE).normal(*gate.shape, std=3)))
 
     def packed(self):
         return ck.MlaOutputWeights.pack(self.w_uv, self.w_o, **self.scales)
 
     def run(self, w=None):
-        return ck.mla_output(self.attention, w or self.packed())
+        return ck.mla_output(self.attention, w or self.packed(), gate=self.gate)
 
     def expected(self):
-        return reference.mla_output(self.attention, self.w_uv, self.w_o, **self.scales, precision=torch.float64)
+        return self._defined(self.w_uv, self.w_o, **self.scales)
+
+    def _defined(self, w_uv, w_o, **scales):
+        return reference.mla_output(self.attention, w_uv, w_o, **scales, gate=self.gate, precision=torch.float64)
 
     def check(self, result):
         assert result.dtype == self.attention.dtype
         ways = routes({"w_uv": self.w_uv, "w_o": self.w_o}, self.scales)
-        (expected,) = nearest(
-            [result], ([reference.mla_output(self.attention, **way, precision=torch.float64)] for way in ways)
-        )
+        (expected,) = nearest([result], ([self._defined(**way)] for way in ways))
         assert_rows_within(result, expected, BOUND[self.w_o.dtype])

@@ -44,6 +44,15 @@ def test_it_has_the_bits_of_two_calls_and_attention_starts_after_the_prologs_wai
         assert not up.triggers_before_its_wait
 
 
+def test_a_gate_reaches_the_output_stage(kernels):
+    call = layer_call(Batch(3, keys=100))
+    gate = torch.full((3, 1, 256), torch.inf, dtype=torch.bfloat16, device=DEVICE)
+    gate[1] = -torch.inf
+    with kernels(sms=6):
+        plain, gated = call(), call.with_arguments(gate=gate)()
+    assert same_bits(gated[::2], plain[::2]) and plain[1].any() and not gated[1].any()
+
+
 def strided(tensor, dtype):
     """The same values in every other element, from an odd one on."""
     return tensor.new_full((*tensor.shape[:-1], 2 * tensor.shape[-1] + 1), -7, dtype=dtype)[..., 1::2].copy_(tensor)

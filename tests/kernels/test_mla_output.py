@@ -28,6 +28,45 @@ def test_matches_the_reference(kernels, seed, leading, sms, mode, options):
     case.check(result)
 
 
+GATED = {
+    "16-bit weights": ((2, 9), 1, None, {"heads": 3, "value": 72}),
+    "pairs": also((2, 135), 2, None, {"heads": 2, "value": 208, "hidden": 16}),
+    "a split": also((3,), 12, None, {"heads": 1, "value": 32}),
+    "blocks": also((2, 20), 1, "blocks", {"heads": 2}),
+    "smoothed int8": also((2, 135), 2, "int8", {"heads": 2, "value": 256, "hidden": 16}),
+    "int8 products, whose scales follow the gate": also((11,), 1, "int8", {"heads": 3, "dtype": FP16}),
+}
+
+
+@pytest.mark.also_on("sm_90a")
+@pytest.mark.parametrize("leading, sms, mode, options", GATED.values(), ids=GATED)
+def test_a_gate(kernels, leading, sms, mode, options):
+    case = Output.random(leading, **options).quantised(mode, smooth=True).gated()
+    with kernels(sms=sms):
+        result = case.run()
+    case.check(result)
+
+
+def test_gates_that_are_wide_open_or_shut_keep_or_drop_their_channels_exactly(kernels):
+    case = Output.random((5,))
+    is_open = torch.arange(256, device=DEVICE) % 3 == 0
+    sizes = torch.tensor([200, 1e30, torch.inf, 200, 200], device=DEVICE)[:, None]
+    gate = torch.where(is_open, sizes, -sizes).to(BF16)  # [tokens, heads · value]
+    without_shut_rows = Output(case.attention, case.w_uv, case.w_o * is_open[:, None])
+    with kernels(sms=1):
+        assert torch.equal(ck.mla_output(case.attention, case.packed(), gate=gate), without_shut_rows.run())
+
+
+@pytest.mark.parametrize(
+    "shape, dtype, error",
+    [((5, 2, 64), BF16, "has shape"), ((4, 256), BF16, "has shape"), ((5, 256), FP16, "has dtype")],
+)
+def test_a_gate_of_another_shape_or_type_is_refused(shape, dtype, error):
+    case = Output.random((5,))
+    with pytest.raises((ValueError, TypeError), match=f"gate {error}"):
+        ck.mla_output(case.attention, case.packed(), gate=torch.zeros(shape, dtype=dtype, device=DEVICE))
+
+
 @pytest.mark.also_on("sm_90a")
 def test_wrapped_block_scales_are_read_as_they_are_stored(kernels):
     case = Output.random((5,), hidden=392).quantised("blocks")

@@ -27,8 +27,8 @@ def on_the_cpu(call, attend=ck.mla_decode):
     cache = given["cache"]
     scale = cache.scale.cpu() if cache.format == "fp8" else None
     given["cache"] = ck.MlaCache.wrap(cache.pool.cpu(), cache.format, scale)
-    w = given.pop("w").to("cpu")
-    return ck.mla_output(attend(**given), w).to(DEVICE)
+    w, gate = given.pop("w").to("cpu"), given.pop("gate", None)
+    return ck.mla_output(attend(**given), w, gate=gate).to(DEVICE)
 
 
 def run(kernels, call, sms, after_attention=MERGED_IN_PLACE):
@@ -55,6 +55,17 @@ def test_matches_the_two_operators(kernels, lengths, tokens, sms, layer):
     call = decode(lengths, tokens, **layer)
     result = run(kernels, call, sms)
     assert_rows_within(result, on_the_cpu(call), BOUND[result.dtype])
+
+
+@pytest.mark.parametrize("is_sparse", [False, also(True)])
+def test_a_gate(kernels, is_sparse):
+    call, attend = decode([700, 3, 300], tokens=2), ck.mla_decode
+    if is_sparse:
+        call = MlaLayer(64, heads=2, topk=500).sparse_mla_output(Inputs(DEVICE), Batch(3, keys=512))
+        attend = ck.sparse_mla
+    *outer, inner, _, _ = call.arguments["q_nope"].shape
+    call = call.with_arguments(gate=Inputs(DEVICE).normal(*outer, inner + 1, 512, std=3)[..., 1:, 256:])
+    assert_rows_within(run(kernels, call, sms=6), on_the_cpu(call, attend), BOUND[BF16])
 
 
 def test_out_gets_the_result_in_a_planned_call_too(kernels):

@@ -40,6 +40,7 @@ def mla_layer(
     causal: bool = True,
     cu_seqlens_q: torch.Tensor | None = None,
     max_seqlen_q: int | None = None,
+    gate: torch.Tensor | None = None,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Returns `mla_decode_output` of `mla_prolog`'s queries, with the same bits.
@@ -80,6 +81,7 @@ def mla_layer(
             causal=causal,
             cu_seqlens_q=cu_seqlens_q,
             max_seqlen_q=max_seqlen_q,
+            gate=gate,
             out=out,
         )
 

@@ -1,7 +1,7 @@
 """Attention output in the latent space → hidden state."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import torch
 
@@ -84,24 +84,42 @@ def _check_matrices(w_uv: torch.Tensor, w_o: torch.Tensor) -> None:
     checks.common_device(w_uv=w_uv, w_o=w_o)
 
 
-def _fake(out: torch.Tensor, w: MlaOutputWeights) -> tuple[torch.Tensor, ...]:
+def _gate_by_head(gate: torch.Tensor, out: torch.Tensor, w: MlaOutputWeights) -> torch.Tensor:
+    """Check a gate of either shape, and view it as [..., heads, value]."""
+    heads, value, _ = w.values.shape
+    checks.check_instance("gate", gate, torch.Tensor)
+    is_flat = gate.ndim < out.ndim
+    row = (heads * value,) if is_flat else (heads, value)
+    check_tensor("gate", gate, (w.dtype,), (*out.shape[:-2], *row))
+    checks.check_bulk("gate", gate)
+    return gate.unflatten(-1, (heads, value)) if is_flat else gate
+
+
+def _fake(out: torch.Tensor, w: MlaOutputWeights, **_: Any) -> tuple[torch.Tensor, ...]:
     return (out.new_empty((*out.shape[:-2], w.output.shape[0])),)
 
 
 @operator(results=1, fake=_fake)
-def mla_output(out: torch.Tensor, w: MlaOutputWeights) -> torch.Tensor:
-    """Project the attention's output [..., heads, 512] to [..., hidden]."""
+def mla_output(
+    out: torch.Tensor, w: MlaOutputWeights, *, gate: torch.Tensor | None = None
+) -> torch.Tensor:
+    """Project the attention's output [..., heads, 512] to [..., hidden].
+
+    The sigmoid of `gate`, [..., heads, value] or [..., heads · value], multiplies w_o's input.
+    """
     checks.check_instance("w", w, MlaOutputWeights)
     heads, value, latent = w.values.shape
     check_tensor("out", out, (w.dtype,), (..., heads, latent))
     checks.check_bulk("out", out)
-    device = checks.common_device(out=out, w=w.values)
+    if gate is not None:
+        gate = _gate_by_head(gate, out, w)
+    device = checks.common_device(out=out, w=w.values, gate=gate)
 
     executor = backend.executor_for(device)
     if executor is None:
         scale = weights.unpacked_scale(w.output_scale, rows=w.scale_rows)
         return reference.mla_output(
-            out, w.values.mT, w.output.T, dequant_scale_w_o=scale, smooth_scales=w.smooth
+            out, w.values.mT, w.output.T, dequant_scale_w_o=scale, smooth_scales=w.smooth, gate=gate
         )
 
     checks.check_kernel_dtype("w", w.dtype)
@@ -109,6 +127,7 @@ def mla_output(out: torch.Tensor, w: MlaOutputWeights) -> torch.Tensor:
     leading = out.shape[:-2]
     result = executor.empty((*leading, len(w.output)), w.dtype)
     if out.numel() > 0:
-        grid = as_token_grid(leading, out=out)
-        backend.launch(executor, OutputCall(grid["out"], w, result))
+        attended = as_token_grid(leading, out=out)["out"]
+        gate = as_token_grid(leading, gate=gate).get("gate")
+        backend.launch(executor, OutputCall(attended, w, result, gate))
     return result

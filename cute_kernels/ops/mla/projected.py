@@ -38,6 +38,7 @@ def mla_decode_output(
     causal: bool = True,
     cu_seqlens_q: torch.Tensor | None = None,
     max_seqlen_q: int | None = None,
+    gate: torch.Tensor | None = None,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Returns `mla_output(mla_decode(...), w)`, which is [..., hidden]. `out` is contiguous."""
@@ -55,7 +56,7 @@ def mla_decode_output(
         cu_seqlens_q=cu_seqlens_q,
         max_seqlen_q=max_seqlen_q,
     )
-    return _projected(attend, q_nope, w, out)
+    return _projected(attend, q_nope, w, gate, out)
 
 
 @operator(results=1, fake=_fake, writes=("out",))
@@ -70,6 +71,7 @@ def sparse_mla_output(
     counts: torch.Tensor | None = None,
     q_scale: torch.Tensor | float | None = None,
     sinks: torch.Tensor | None = None,
+    gate: torch.Tensor | None = None,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Returns `mla_output(sparse_mla(...), w)`, which is [..., hidden]. `out` is contiguous."""
@@ -84,13 +86,14 @@ def sparse_mla_output(
         q_scale=q_scale,
         sinks=sinks,
     )
-    return _projected(attend, q_nope, w, out)
+    return _projected(attend, q_nope, w, gate, out)
 
 
 def _projected(
     attend: Callable[[], torch.Tensor],
     q_nope: torch.Tensor,
     w: MlaOutputWeights,
+    gate: torch.Tensor | None,
     out: torch.Tensor | None,
 ) -> torch.Tensor:
     """Let both operators check their arguments and build their calls, and launch those as one."""
@@ -109,7 +112,7 @@ def _projected(
     device = checks.common_device(q_nope=q_nope, w=w.values, out=out)
 
     with backend.collecting() as calls:
-        result: torch.Tensor = inspect.unwrap(mla_output)(attend(), w)
+        result: torch.Tensor = inspect.unwrap(mla_output)(attend(), w, gate=gate)
     executor = backend.executor_for(device)
     if executor is None:
         return result if out is None else out.copy_(result)

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 import cutlass
-from cutlass import Boolean, Float32, Int32
+from cutlass import Boolean, Float32, Int32, Vector
 
 from cute_kernels.kernels.common.gemm.block_scales import BlockScales
 from cute_kernels.kernels.common.gemm.config import GemmConfig
@@ -18,6 +18,7 @@ from cute_kernels.kernels.common.gemm.kernel import Projection, weight_map
 from cute_kernels.kernels.common.gemm.parts import FeatureRow, Operator, Product, TokenRow
 from cute_kernels.kernels.common.gemm.schedule import Item, Schedule
 from cute_kernels.kernels.common.projections.amax import PartialAmax
+from cute_kernels.kernels.common.projections.gate import Gate, sigmoid
 from cute_kernels.kernels.common.projections.unmerged import UnmergedRows
 from cute_kernels.pipelines.cluster import COLUMNS
 from cute_kernels.pipelines.integers import ceil_div, divide
@@ -53,6 +54,7 @@ class _LinearOperator(Operator):
     depth: Int32
     # [head · features], if the next product wants `out` smoothed and has no stage that could do it.
     smooth: GlobalTensor | None = None
+    gate: Gate | None = None
 
     def products(self, unit: Int32) -> list[Product]:
         head, first_row = self._locate(unit)
@@ -66,6 +68,7 @@ class _LinearOperator(Operator):
             features=self.features,
             scales=self.scales,
             prepare=partial(self._load_factor, head) if self._has_factors else None,
+            prepare_tokens=None if self.gate is None else partial(self._load_gates, head),
             finish=partial(self._store_feature, unit, head),
             finish_row=partial(self._store_token, head),
             **self._input_fields(head),
@@ -106,8 +109,15 @@ class _LinearOperator(Operator):
         assert self.amax is not None
         return self.amax.load_factor(channel, live)
 
+    def _load_gates(self, head: Int32, feature: Int32, first_token: Int32, count: int) -> Vector:
+        assert self.gate is not None
+        feature = cutlass.min(feature, self.features - 1)
+        return self.gate.load_tokens(head, feature, first_token, count)
+
     def _store_feature(self, unit: Int32, head: Int32, piece: FeatureRow) -> None:
         values = vector(piece.values)
+        if self.gate is not None:
+            values = values * sigmoid(piece.for_tokens)
         if self.smooth is not None:
             values = values * piece.prepared
         rounded = values.to(self.out.dtype).to_elements()
@@ -119,10 +129,15 @@ class _LinearOperator(Operator):
         """This leaves no maxima: with tokens enough for a pair, a separate launch quantises."""
         width = COLUMNS // self.config.split  # each CTA of a split gets its part of a strip
         for strip in row.strips(COLUMNS):
+            feature = cutlass.min(strip.feature, self.features - width)
             smooth = None
             if self.smooth is not None:
-                feature = cutlass.min(strip.feature, self.features - width)
                 smooth = self.smooth.load((head * self.features + feature,), width)
+            gates = None
+            if self.gate is not None:
+                gates = self.gate.load_features(head, feature, row.token, width)
             values = strip.values()
+            if gates is not None:
+                values = values * sigmoid(gates)
             rounded = (values if smooth is None else values * smooth).to(self.out.dtype)
             row.store(self.out, (head, strip.feature), rounded, strip.feature < self.features)

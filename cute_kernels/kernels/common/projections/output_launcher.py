@@ -21,6 +21,7 @@ from cute_kernels.kernels.common.gemm.plan import (
 from cute_kernels.kernels.common.gemm.schedule import Schedule
 from cute_kernels.kernels.common.merge import MergeStart, Splits
 from cute_kernels.kernels.common.projections.amax import PartialAmax
+from cute_kernels.kernels.common.projections.gate import Gate
 from cute_kernels.kernels.common.projections.linear import LinearProjection
 from cute_kernels.kernels.common.projections.unmerged import SCRATCH_BYTES, UnmergedRows
 from cute_kernels.runtime.executor import Executor, Start
@@ -109,6 +110,7 @@ def _prepare(
         scales: torch.Tensor | None = None,
         amax: PartialAmax | None = None,
         smooth: torch.Tensor | None = None,
+        gate: Gate | None = None,
     ) -> Start:
         heads, features, depth = weights.shape
         return executor.prepare(
@@ -123,6 +125,7 @@ def _prepare(
             activations=activations,
             amax=amax,
             smooth=smooth,
+            gate=gate,
         )
 
     w_uv = w.values
@@ -156,6 +159,9 @@ def _prepare(
 
     attended = unmerged or Activations(call.attended)
     smooth = w.smooth if o_plan.config.dequantised else None
-    multiply_uv = prepare_linear(uv_plan, w_uv, attended, values, amax=amax, smooth=smooth)
+    gate = None if call.gate is None else Gate.of(call.gate)
+    multiply_uv = prepare_linear(
+        uv_plan, w_uv, attended, values, amax=amax, smooth=smooth, gate=gate
+    )
     multiply_o = prepare_linear(o_plan, w_o, o_input, call.result, scales=w.output_scale)
     return [multiply_uv, *quantise, multiply_o]
