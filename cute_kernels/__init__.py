@@ -3,6 +3,7 @@
 from cute_kernels.ops.gqa.append import append_kv
 from cute_kernels.ops.gqa.attention import attention
 from cute_kernels.ops.gqa.glm import GlmQkvWeights, attention_pre_quant, glm_qkv
+from cute_kernels.ops.gqa.nvfp4 import nvfp4_views
 from cute_kernels.ops.indexer.cache import IndexCache
 from cute_kernels.ops.indexer.prolog import index_prolog
 from cute_kernels.ops.indexer.select import select_keys
@@ -44,6 +45,7 @@ __all__ = [
     "mla_layer",
     "mla_output",
     "mla_prolog",
+    "nvfp4_views",
     "quantise_weight",
     "select_keys",
     "selected_attention",

@@ -10,13 +10,15 @@ A stored value times its scale is the real one. The formats' bytes are version 1
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 
 LATENT = 512  # channels of an MLA row, which are both key and value
 ROPE = 64  # its rotary channels, which are only key
+# The latent and rotary channels that a row may have, unless its format has scales in it.
+MLA_WIDTHS = ((LATENT, ROPE), (LATENT, 0), (256, ROPE))
 SCALE_GROUP = 128  # latent channels that share a scale, where each token has its own
 NZ_BYTES = 32  # the `PA_NZ` layout keeps so many bytes of each of a page's rows together
 
@@ -71,6 +73,11 @@ class Blocks:
     def byte_of(self, block: Any, blocks: int) -> Any:
         """Where a block's scale is among a token's `blocks`. It may be traced."""
         return (block & (self.runs - 1)) * (blocks // self.runs) + (block >> log2(self.runs))
+
+
+NVFP4 = Blocks(16, E4M3)  # of e2m1 codes
+NVFP4_WIDTHS = (64, 128, 256, 512)  # the channels of a head of K or V
+SCALE_INTERLEAVE = 4  # tokens whose V scales alternate, in the form that engines keep on SM100
 
 
 def log2(power_of_two: int) -> int:
@@ -147,9 +154,37 @@ class Field(NamedTuple):
 class Format:
     name: str
     fields: tuple[Field, ...]  # in a row's order, with no gaps
+    blocks: Blocks | None = None  # of the latent, if the scales are of that kind
+    # Whether a page holds all its rows without their scales, the last field, and then all those.
+    keeps_scales_apart: bool = False
+    is_all_value: bool = False  # as in `Row`
+    # Whether a code is rounded from value · (1 / scale). That breaks some ties another way.
+    multiplies_by_inverse: bool = False
 
     def element_of(self, name: str) -> Element | None:
         return {field.name: field.element for field in self.fields}.get(name)
+
+    def length_of(self, name: str) -> int:
+        return {field.name: field.length for field in self.fields}.get(name, 0)
+
+    @property
+    def widths(self) -> tuple[int, int]:
+        """The channels of a query's latent part and of its rotary part."""
+        latent = self.length_of("latent")
+        rope = self.length_of("rope")
+        return (latent + rope, 0) if self.is_all_value else (latent, rope)
+
+    @property
+    def variants(self) -> tuple["Format", ...]:
+        """The format at each of the widths that it may have, its usual one first."""
+        if self.has_scales:
+            return (self,)
+        variants = []
+        for latent, rope in MLA_WIDTHS:
+            lengths = {"latent": latent, "rope": rope}
+            fields = [Field(each.name, lengths[each.name], each.element) for each in self.fields]
+            variants.append(replace(self, fields=tuple(each for each in fields if each.length)))
+        return tuple(variants)
 
     @property
     def has_scales(self) -> bool:
@@ -159,6 +194,8 @@ class Format:
     @property
     def dtype(self) -> torch.dtype | None:
         """The type of a pool, which may also be uint8. None for the activations' own type."""
+        if self.blocks is not None:
+            return torch.uint8
         element = self.element_of("latent")
         return None if element is None else element.dtype
 
@@ -191,6 +228,26 @@ _TABLE = (
         ),
     ),
     Format("int8", (Field("latent", LATENT, INT8), Field("rope", ROPE, INT8))),
+    Format(
+        "nvfp4_ds_mla",
+        (Field("latent", LATENT, E2M1), Field("rope", ROPE, E4M3), Field("scale", 32, E4M3)),
+        blocks=Blocks(16, E4M3, runs=4),
+        multiplies_by_inverse=True,
+    ),
+    Format(
+        "fp8_ds_v4",
+        # The eighth scale is padding, and is written as zero.
+        (Field("latent", LATENT - ROPE, E4M3), Field("rope", ROPE, BF16), Field("scale", 8, UE8M0)),
+        blocks=Blocks(64, UE8M0),
+        keeps_scales_apart=True,
+        is_all_value=True,
+    ),
+    Format(
+        "mxfp8_ds_v41",
+        (Field("latent", LATENT, E4M3), Field("scale", 16, UE8M0)),
+        blocks=Blocks(32, UE8M0),
+    ),
+    Format("nvfp4_ds_v41", (Field("latent", LATENT, E2M1), Field("scale", 32, E4M3)), blocks=NVFP4),
 )
 FORMATS = {format.name: format for format in _TABLE}
 PLAIN_FORMAT = "auto"
@@ -199,9 +256,21 @@ UNNAMED_FORMATS = (FORMATS["auto"], FORMATS["fp8"], FORMATS["fp8_ds_mla"])
 DEFAULT_FORMAT = "fp8_ds_mla"  # of a whole layer, where the caller names none
 
 
+def row_with_blocks(format: Format) -> Row:
+    """Returns the row of a format that has block scales, which leaves its user no choice."""
+    parts = []
+    for name, length, element in format.fields:
+        assert element is not None
+        if name != "scale":
+            blocks = format.blocks if name == "latent" else None
+            parts.append(Part(name, length, element, blocks=blocks))
+    return Row(keys=tuple(parts), value=parts[0], is_all_value=format.is_all_value)
+
+
 def nearest_format(row: Row) -> str:
     """Returns the format that has an MLA row's types, or else one that has its latent's type."""
-    latent, rope = row.keys
+    latent = row.keys[0]
+    rope = row.keys[-1]  # or the latent again, if there is none
     alike = [each for each in FORMATS.values() if each.dtype is latent.element.dtype]
     for format in alike:
         if format.element_of("rope") is rope.element and format.has_scales == bool(latent.group):

@@ -26,6 +26,7 @@ WEIGHTS = ("16-bit", "fp8-blocks", "fp8", "int8")
 KV_SCALES = ("tensor", "number", "head", "token")
 
 _CODE_STD = 32.0  # of 8-bit weights, so that int8 ends at four deviations
+_ROWS_AT_ONCE = 2**16
 _ROW_PERIOD = 8209
 
 
@@ -174,7 +175,9 @@ class Inputs:
         latent, rope = rows.split(cache.widths, 1)
         cache.write(torch.arange(len(rows), device=self.device), latent, rope)
         if cache.pool is not None:
-            _repeat(cache.pool.flatten(0, 1), len(rows))
+            # Each part for itself, since a pool's own rows may have no meaning.
+            for name in cache.written_parts:
+                _repeat_in_pages(getattr(cache, name), len(rows))
         return cache
 
     def index_keys(self, pages: int, page_size: int, format: str) -> ck.IndexCache:
@@ -235,6 +238,18 @@ def _tiled(block: torch.Tensor, count: int) -> torch.Tensor:
         result[: len(block)] = block[:count]
         _repeat(result, len(block))
     return result
+
+
+def _repeat_in_pages(part: torch.Tensor, period: int) -> None:
+    """`_repeat` for the rows of [pages, page, ·], whose pages may be padded apart."""
+    part = part.view(torch.uint8)
+    pages, page_size = part.shape[:2]
+    first = part[: math.ceil(period / page_size)].flatten(0, 1)[:period].clone()
+    step = math.ceil(_ROWS_AT_ONCE / page_size)
+    for page in range(0, pages, step):
+        some = part[page : page + step]
+        slots = page * page_size + torch.arange(len(some) * page_size, device=part.device)
+        some.copy_(first[slots % period].view(some.shape))
 
 
 def _repeat(rows: torch.Tensor, period: int) -> None:

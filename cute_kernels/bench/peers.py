@@ -120,6 +120,7 @@ def tokenspeed_mla(case: MlaDecode, bits: int) -> PeerCall:
 def fa4_mla(case: MlaDecode, bits: int) -> PeerCall:
     """FlashAttention computes softmax(q · kᵀ + qv · vᵀ) · v, so q and k are the rotary parts."""
     problem, note = _uniform_mla(case, bits)
+    assert problem.cache.rope is not None
     arguments = {
         "q": problem.q_rope,
         "k": problem.cache.rope[:, :, None],

@@ -327,10 +327,11 @@ class NewRows:
 
     name: str
     new: torch.Tensor  # [..., heads, channels]
-    cache: torch.Tensor  # [pages, page, heads, channels], never uint8
+    cache: torch.Tensor  # [pages, page, heads, channels]. Only e2m1 is uint8
     scale: torch.Tensor | None  # of the cache's rank
     constant_scale: float  # where there is no tensor
     computes_scale: bool
+    block_scales: torch.Tensor | None = None  # of an NVFP4 cache, as in `AttentionCall`
 
 
 @dataclass(frozen=True, eq=False)
@@ -340,6 +341,7 @@ class AppendKvCall:
     k: NewRows
     v: NewRows
     slots: torch.Tensor
+    block_scale_rule: str = "amax"
 
 
 @dataclass(frozen=True, eq=False)
@@ -347,7 +349,7 @@ class AppendMlaCall:
     """`append_mla`. Its tokens are an [outer, inner] grid."""
 
     latent: torch.Tensor
-    rope: torch.Tensor
+    rope: torch.Tensor | None
     slots: torch.Tensor
     cache: CacheViews
 

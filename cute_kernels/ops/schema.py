@@ -167,8 +167,9 @@ class _WeightsArgument(PlainArgument):
 class _CacheArgument(PlainArgument):
     """The compiler gets the pool itself, as it cannot write through views of several dtypes."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, is_optional: bool) -> None:
         self.name = name
+        self.is_optional = is_optional
         self.parameters = [
             SchemaParameter(f"{name}_pool", "Tensor?", None),
             SchemaParameter(f"{name}_latent", "Tensor?", None),
@@ -181,7 +182,9 @@ class _CacheArgument(PlainArgument):
             SchemaParameter(f"{name}_scale_rule", "str", "pow2"),
         ]
 
-    def split(self, value: MlaCache) -> list[Any]:
+    def split(self, value: Any) -> list[Any]:
+        if value is None and self.is_optional:
+            return [parameter.default for parameter in self.parameters]
         checks.check_instance(self.name, value, MlaCache)
         has_pool = value.pool is not None
         scales_are_in_pool = has_pool and FORMATS[value.format].has_scales
@@ -204,6 +207,8 @@ class _CacheArgument(PlainArgument):
         def given(part: str) -> Any:
             return flat[f"{self.name}_{part}"]
 
+        if self.is_optional and given("pool") is None and given("latent") is None:
+            return None
         scale = given("scale") if given("token_scales") is None else given("token_scales")
         options = {
             "rope_scale": given("rope_scale"),
@@ -219,8 +224,8 @@ def argument(name: str, annotation: Any, default: Any = REQUIRED) -> PlainArgume
     """Returns how an argument with this annotation is passed."""
     if annotation == Window:
         return _WindowArgument(name)
-    if annotation is MlaCache:
-        return _CacheArgument(name)
+    if annotation in (MlaCache, MlaCache | None):
+        return _CacheArgument(name, is_optional=annotation is not MlaCache)
     if isinstance(annotation, type) and dataclasses.is_dataclass(annotation):
         return _WeightsArgument(name, annotation)
     types = set(typing.get_args(annotation)) or {annotation}

@@ -1,4 +1,4 @@
-"""Attention on an 8-bit or 16-bit KV cache, appending to the cache, and merging two results."""
+"""Attention on a KV cache of 4, 8 or 16 bits, appending to the cache, and merging two results."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import torch
 
+from cute_kernels.formats import E2M1, NVFP4, SCALE_INTERLEAVE
+from cute_kernels.reference.blocks import decoded, encoded_nvfp4
 from cute_kernels.reference.cache import OptionalScale, quantise, scale_for
 from cute_kernels.reference.masks import Reach, Window, query_spans
 
@@ -41,6 +43,8 @@ def attention(
     seq_lens: torch.Tensor | None = None,
     cu_seqlens_q: torch.Tensor | None = None,
     cu_seqlens_k: torch.Tensor | None = None,
+    k_block_scale: torch.Tensor | None = None,
+    v_block_scale: torch.Tensor | None = None,
     precision: torch.dtype = torch.float32,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Returns the output and the LSE. A cache row that no query sees is never read."""
@@ -53,7 +57,7 @@ def attention(
         softcap = tamed_softcap(softcap)
     if sinks is None:
         sinks = torch.full((heads,), -torch.inf, device=q.device)
-    out = q.new_zeros((*q.shape[:-1], v.shape[-1]))
+    out = q.new_zeros((*q.shape[:-1], channels_of(v, v_block_scale)))
     lse = sinks.float().expand(q.shape[:-1]).clone()
 
     requests: Sequence[int | slice] = range(len(q))
@@ -66,8 +70,8 @@ def attention(
         unseen = int((positions < reach.first_key(length - tokens)).sum())
         positions = positions[unseen:]
         rows = tuple(index[unseen:] for index in rows)
-        keys = _read(k, k_scale, rows, precision)
-        values = _read(v, v_scale, rows, precision)
+        keys = _read(k, k_scale, k_block_scale, rows, precision)
+        values = _read(v, v_scale, v_block_scale, rows, precision)
 
         tokens_at_once = max(_SCORES_AT_ONCE // max(heads * len(positions), 1), 1)
         for start in range(0, tokens, tokens_at_once):
@@ -86,6 +90,11 @@ def attention(
     return out, lse
 
 
+def channels_of(cache: torch.Tensor, block_scale: torch.Tensor | None) -> int:
+    """Returns the channels of a head. With block scales, a byte holds two."""
+    return cache.shape[-1] if block_scale is None else E2M1.count_in(cache.shape[-1])
+
+
 def tamed_softcap(softcap: float) -> float:
     """Returns a cap with the same effect, whose products and quotients fp32 can hold."""
     return min(max(softcap, _LEAST_SOFTCAP), _MOST_SOFTCAP)
@@ -102,6 +111,9 @@ def append_kv(
     v_scale: OptionalScale = None,
     k_scale_out: torch.Tensor | None = None,
     v_scale_out: torch.Tensor | None = None,
+    k_block_scale: torch.Tensor | None = None,
+    v_block_scale: torch.Tensor | None = None,
+    block_scale_rule: str = "amax",
 ) -> None:
     """Store k and v [..., heads, ·] in caches [pages, page, heads, ·].
 
@@ -111,8 +123,12 @@ def append_kv(
     slots = slots.long()
     kept = (slots >= 0) & (slots < pages * page_size)
     rows = (slots[kept] // page_size, slots[kept] % page_size)
-    _write(k_cache, rows, k[kept].float(), k_scale, k_scale_out)
-    _write(v_cache, rows, v[kept].float(), v_scale, v_scale_out)
+    if k_block_scale is not None and v_block_scale is not None:
+        _write_nvfp4(k_cache, rows, k[kept].float(), k_scale, k_block_scale, block_scale_rule)
+        _write_nvfp4(v_cache, rows, v[kept].float(), v_scale, v_block_scale, block_scale_rule)
+    else:
+        _write(k_cache, rows, k[kept].float(), k_scale, k_scale_out)
+        _write(v_cache, rows, v[kept].float(), v_scale, v_scale_out)
 
 
 def merge_states(
@@ -170,9 +186,45 @@ def _keys(
 
 
 def _read(
-    cache: torch.Tensor, scale: OptionalScale, rows: RowIndex, precision: torch.dtype
+    cache: torch.Tensor,
+    scale: OptionalScale,
+    block_scale: torch.Tensor | None,
+    rows: RowIndex,
+    precision: torch.dtype,
 ) -> torch.Tensor:
-    return cache[rows].to(precision) * _per_channel(scale, cache, rows, precision)
+    if block_scale is None:
+        return cache[rows].to(precision) * _per_channel(scale, cache, rows, precision)
+    codes = cache.view(torch.uint8)[rows]
+    values = decoded(codes, block_scale[_scale_rows(block_scale, rows)], NVFP4, precision)
+    return values * _per_head(scale, values)
+
+
+def _write_nvfp4(
+    cache: torch.Tensor,
+    rows: RowIndex,
+    values: torch.Tensor,
+    scale: OptionalScale,
+    block_scale: torch.Tensor,
+    rule: str,
+) -> None:
+    codes, scales = encoded_nvfp4(values, _per_head(scale, values), tries_four=rule == "4over6")
+    cache.view(torch.uint8)[rows] = codes
+    block_scale.view(torch.uint8)[_scale_rows(block_scale, rows)] = scales
+
+
+def _scale_rows(block_scale: torch.Tensor, rows: RowIndex) -> RowIndex:
+    """Interleaved scales have two dimensions for a page's tokens."""
+    if block_scale.ndim < 5:
+        return rows
+    page, token = rows
+    return page, token // SCALE_INTERLEAVE, token % SCALE_INTERLEAVE
+
+
+def _per_head(scale: OptionalScale, values: torch.Tensor) -> torch.Tensor:
+    """Returns a scalar, or a scale for each head, as [heads or 1, 1]."""
+    if not isinstance(scale, torch.Tensor):
+        return values.new_full((1, 1), 1.0 if scale is None else scale)
+    return scale.reshape(-1, 1).to(values.dtype)
 
 
 def _write(

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
-from cute_kernels.formats import LARGEST, NZ_BYTES
+from cute_kernels.formats import FORMATS, LARGEST, NZ_BYTES, PLAIN_FORMAT
+from cute_kernels.reference.blocks import decoded, encoded_latent
 
 OptionalScale = torch.Tensor | float | None  # None is 1
 
@@ -13,12 +14,14 @@ MIN_POW2_SCALE = 1e-4  # as in vLLM
 
 @dataclass(frozen=True, eq=False)
 class CacheViews:
-    latent: torch.Tensor  # [pages, page, 512]
-    rope: torch.Tensor  # [pages, page, 64]
+    latent: torch.Tensor  # [pages, page, channels]. With `block_scales`, uint8 means e2m1
+    rope: torch.Tensor | None  # [pages, page, 64]
     scale: torch.Tensor | None = None  # [], [512], or [pages, page, 4], which `write` computes
     rope_scale: torch.Tensor | None = None  # [] or [64]
     layout: str = "PA_BSND"
     scale_rule: str = "pow2"
+    format: str = PLAIN_FORMAT  # as it was named, or for tensors of the caller's own the nearest
+    block_scales: torch.Tensor | None = None  # uint8 [pages, page, bytes], if the format has blocks
 
     @property
     def pages(self) -> int:
@@ -35,17 +38,30 @@ class CacheViews:
     def read(
         self, slots: torch.Tensor, precision: torch.dtype = torch.float32
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Returns the real latent and rotary values in `slots` [n], which must be in the pool."""
-        rows = (slots // self.page_size, slots % self.page_size)
-        scale = self.scale
-        if self.token_scales is not None:
-            scale = self._for_each_channel(self.token_scales[rows])
-        latent = self.blocks(self.latent)[rows].flatten(1).to(precision)
-        rope = self.blocks(self.rope)[rows].flatten(1).to(precision)
-        return latent * _or_one(scale), rope * _or_one(self.rope_scale)
+        """Returns the real latent and rotary values in `slots` [n], which must be in the pool.
 
-    def write(self, slots: torch.Tensor, latent: torch.Tensor, rope: torch.Tensor) -> None:
-        """Store real values [n, 512] and [n, 64]. A slot outside the pool is skipped."""
+        Where queries have no rotary part, the first is the whole row and the second is [n, 0].
+        """
+        rows = (slots // self.page_size, slots % self.page_size)
+        format = FORMATS[self.format]
+        stored = self.blocks(self.latent)[rows].flatten(1)
+        if self.block_scales is not None and format.blocks is not None:
+            latent = decoded(stored, self.block_scales[rows], format.blocks, precision)
+        elif self.token_scales is not None:
+            latent = stored.to(precision) * self._for_each_channel(self.token_scales[rows])
+        else:
+            latent = stored.to(precision) * _or_one(self.scale)
+        if self.rope is None:
+            return latent, latent[:, :0]
+        rope = self.blocks(self.rope)[rows].flatten(1).to(precision) * _or_one(self.rope_scale)
+        return (
+            (torch.cat((latent, rope), 1), rope[:, :0]) if format.is_all_value else (latent, rope)
+        )
+
+    def write(
+        self, slots: torch.Tensor, latent: torch.Tensor, rope: torch.Tensor | None = None
+    ) -> None:
+        """Store real values, as `read` returns them. A slot outside the pool is skipped."""
         slots = slots.long()
         kept = (slots >= 0) & (slots < self.pages * self.page_size)
         rows = (slots[kept] // self.page_size, slots[kept] % self.page_size)
@@ -54,14 +70,21 @@ class CacheViews:
             blocks = self.blocks(part)
             blocks[rows] = quantise(values, scale, part.dtype).unflatten(1, blocks.shape[2:])
 
+        format = FORMATS[self.format]
+        if format.is_all_value:
+            latent, rope = latent.split([format.length_of("latent"), format.length_of("rope")], 1)
         latent = latent[kept].float()
-        scale = self.scale
-        if self.token_scales is not None:
-            scale = self._scales_for(latent, groups=self.token_scales.shape[2])
-            self.token_scales[rows] = scale
-            scale = self._for_each_channel(scale)
-        store(self.latent, latent, scale)
-        store(self.rope, rope[kept].float(), self.rope_scale)
+        if self.block_scales is not None:
+            self.latent[rows], self.block_scales[rows] = encoded_latent(latent, format)
+        elif self.token_scales is not None:
+            scales = self._scales_for(latent, groups=self.token_scales.shape[2])
+            self.token_scales[rows] = scales
+            store(self.latent, latent, self._for_each_channel(scales))
+        else:
+            store(self.latent, latent, self.scale)
+        if self.rope is not None:
+            assert rope is not None, "the cache has a rotary part"
+            store(self.rope, rope[kept].float(), self.rope_scale)
 
     def _for_each_channel(self, scales: torch.Tensor) -> torch.Tensor:
         return scales.repeat_interleave(self.latent.shape[2] // scales.shape[1], 1)

@@ -1,14 +1,11 @@
 """Reads and writes the indexer's cache of keys in PyTorch. formats.py describes its bytes."""
 
-import math
 from dataclasses import dataclass
 
 import torch
 
 from cute_kernels.formats import E2M1, INDEX_FORMATS, INDEX_SCALE_BYTES, IndexFormat
-
-_E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-_E2M1_SIGN = 8
+from cute_kernels.reference.blocks import from_e2m1, power_of_two_scales, to_e2m1
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,14 +61,11 @@ def encoded(values: torch.Tensor, format: IndexFormat) -> tuple[torch.Tensor, to
 
     A group with an infinity or a NaN gets a scale of NaN.
     """
-    assert format.element.largest is not None
     groups = values.float().unflatten(-1, (format.groups, format.group))
-    amax = groups.abs().amax(-1).clamp_min(format.least_amax)
-    scales = (amax.double() / format.element.largest).log2().ceil().exp2().float()
-    scales = torch.where(amax.isfinite(), scales, math.nan)
+    scales = power_of_two_scales(groups.abs().amax(-1), format.element, format.least_amax)
     scaled = (groups / scales[..., None]).flatten(-2)
     if format.element is E2M1:
-        return _to_e2m1(scaled), scales
+        return to_e2m1(scaled), scales
     return scaled.to(format.element.dtype).view(torch.uint8), scales
 
 
@@ -86,22 +80,6 @@ def decoded(
     codes: torch.Tensor, scales: torch.Tensor, format: IndexFormat, precision: torch.dtype
 ) -> torch.Tensor:
     """Returns the real values of what `encoded` gives."""
-    values = _from_e2m1(codes) if format.element is E2M1 else codes.view(format.element.dtype)
+    values = from_e2m1(codes) if format.element is E2M1 else codes.view(format.element.dtype)
     groups = values.to(precision).unflatten(-1, (format.groups, format.group))
     return (groups * scales.to(precision)[..., None]).flatten(-2)
-
-
-def _to_e2m1(values: torch.Tensor) -> torch.Tensor:
-    """Round to the nearest code, with ties to the even one, and pack two to a byte."""
-    magnitudes = values.new_tensor(_E2M1_MAGNITUDES)
-    ties = (magnitudes[1:] + magnitudes[:-1]) / 2
-    down = torch.bucketize(values.abs(), ties)
-    up = torch.bucketize(values.abs(), ties, right=True)
-    codes = torch.where(down % 2 == 0, down, up) + _E2M1_SIGN * values.signbit()
-    return (codes[..., 0::2] | codes[..., 1::2] << 4).to(torch.uint8)
-
-
-def _from_e2m1(codes: torch.Tensor) -> torch.Tensor:
-    magnitudes = torch.tensor(_E2M1_MAGNITUDES, device=codes.device)
-    nibbles = torch.stack((codes & 15, codes >> 4), -1).flatten(-2)
-    return torch.cat((magnitudes, -magnitudes))[nibbles.int()]

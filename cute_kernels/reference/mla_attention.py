@@ -31,7 +31,7 @@ def output_dtype(q_nope: torch.Tensor) -> torch.dtype:
 
 def mla_decode(
     q_nope: torch.Tensor,
-    q_rope: torch.Tensor,
+    q_rope: torch.Tensor | None,
     cache: CacheViews,
     block_table: torch.Tensor | None,
     seq_lens: torch.Tensor,
@@ -74,26 +74,39 @@ def mla_decode(
 
 def sparse_mla(
     q_nope: torch.Tensor,
-    q_rope: torch.Tensor,
+    q_rope: torch.Tensor | None,
     cache: CacheViews,
     indices: torch.Tensor,
     *,
     counts: torch.Tensor | None = None,
+    extra_cache: CacheViews | None = None,
+    extra_indices: torch.Tensor | None = None,
+    extra_counts: torch.Tensor | None = None,
     precision: torch.dtype = torch.float32,
     **options: Any,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """A token sees each slot of the pool as often as its first `counts` indices name it."""
+    """A token sees each slot of each pool as often as its first `counts` indices name it."""
 
     def seen() -> Iterator[SeenKeys]:
         for token in itertools.product(*(range(size) for size in indices.shape[:-1])):
-            slots = indices[token].long()
-            if counts is not None:
-                slots = slots[: max(int(counts[token]), 0)]
-            in_pool = (slots >= 0) & (slots < cache.pages * cache.page_size)
-            latent, rope = cache.read(slots[in_pool], precision)
+            latent, rope = cache.read(_named_slots(cache, indices, counts, token), precision)
+            if extra_cache is not None and extra_indices is not None:
+                slots = _named_slots(extra_cache, extra_indices, extra_counts, token)
+                extra_latent, extra_rope = extra_cache.read(slots, precision)
+                latent = torch.cat((latent, extra_latent))
+                rope = torch.cat((rope, extra_rope))
             yield SeenKeys(token, latent, rope, values=latent)
 
     return attend(q_nope, q_rope, seen(), precision=precision, **options)
+
+
+def _named_slots(
+    cache: CacheViews, indices: torch.Tensor, counts: torch.Tensor | None, token: tuple[int, ...]
+) -> torch.Tensor:
+    slots = indices[token].long()
+    if counts is not None:
+        slots = slots[: max(int(counts[token]), 0)]
+    return slots[(slots >= 0) & (slots < cache.pages * cache.page_size)]
 
 
 def selected_attention(
@@ -125,7 +138,7 @@ def selected_attention(
 
 def attend(
     q_nope: torch.Tensor,
-    q_rope: torch.Tensor,
+    q_rope: torch.Tensor | None,
     seen: Iterable[SeenKeys],
     *,
     precision: torch.dtype,
@@ -141,7 +154,9 @@ def attend(
     sinks = sinks.to(precision)
     lse = sinks.float().expand(out.shape[:-1]).clone()
     for token, latent, rope, values in seen:
-        scores = q_nope[token].to(precision) @ latent.T + q_rope[token].to(precision) @ rope.T
+        scores = q_nope[token].to(precision) @ latent.T
+        if q_rope is not None:
+            scores = scores + q_rope[token].to(precision) @ rope.T
         scores = scores * softmax_scale * (1.0 if q_scale is None else q_scale)
         logits = torch.cat((sinks[:, None], scores), -1)
         # With the clamp, a sink of +inf takes all the weight and gives no NaN.

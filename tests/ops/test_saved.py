@@ -39,7 +39,7 @@ def test_loaded_weights_give_the_same_results(recipe):
     torch.testing.assert_close(call.with_arguments(w=reloaded(call.arguments["w"]))(), call(), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", ["auto", "fp8", "fp8_ds_mla", "int8"])
 def test_a_cache_is_described_again_from_the_first_releases_fields(format):
     scale = 0.5 if FORMATS[format].dtype and not FORMATS[format].has_scales else None
     cache = ck.MlaCache.allocate(2, 4, format, scale=scale)
@@ -49,8 +49,12 @@ def test_a_cache_is_described_again_from_the_first_releases_fields(format):
     assert (loaded.format, loaded.row) == (format, cache.row)
 
 
-def test_a_loaded_cache_has_its_rows():
-    cache = Inputs("cpu").fill(ck.MlaCache.allocate(2, 4, "fp8", scale=0.5))
+@pytest.mark.parametrize(
+    ("format", "options"),
+    [*((name, {}) for name in FORMATS), ("fp8", {"scale": 0.5}), ("fp8", {"scale": 0.5, "widths": (512, 0)})],
+)
+def test_a_loaded_cache_has_its_rows(format, options):
+    cache = Inputs("cpu").fill(ck.MlaCache.allocate(2, 4, format, **options))
     loaded = reloaded(cache)
-    assert loaded.row == cache.row
+    assert (loaded.format, loaded.row) == (format, cache.row)
     torch.testing.assert_close(loaded.read(torch.arange(8)), cache.read(torch.arange(8)), rtol=0, atol=0)

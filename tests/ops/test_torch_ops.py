@@ -67,7 +67,7 @@ def state(call, result):
 
 
 def test_every_public_operator_is_registered():
-    helpers = {"quantise_weight", "supports", "weight_from_nz"}
+    helpers = {"nvfp4_views", "quantise_weight", "supports", "weight_from_nz"}
     functions = {name for name in ck.__all__ if name.islower() and callable(getattr(ck, name))} - helpers
     assert functions == set(torch.ops.cute_kernels) == set(OPERATORS) == {recipe.__name__ for recipe in RECIPES}
 

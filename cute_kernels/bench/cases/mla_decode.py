@@ -24,6 +24,7 @@ def dequantised(cache: ck.MlaCache, dtype: torch.dtype) -> torch.Tensor:
     latent = cache.latent.to(dtype)
     if cache.token_scales is not None:
         latent.unflatten(2, (-1, SCALE_GROUP)).mul_(cache.token_scales[..., None])
+    assert cache.rope is not None
     return torch.cat((latent, cache.rope.to(dtype)), 2)
 
 

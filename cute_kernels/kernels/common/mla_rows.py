@@ -35,7 +35,7 @@ def _storable_elements() -> tuple[Element, ...]:
     for format in FORMATS.values():
         for part in ("latent", "rope"):
             element = format.element_of(part)
-            if element is not None and element not in elements:
+            if element is not None and not format.blocks and element not in elements:
                 elements.append(element)
     return tuple(elements)
 
@@ -58,6 +58,8 @@ class MlaParts:
 
     @classmethod
     def of(cls, executor: Executor, cache: CacheViews) -> Self:
+        if cache.block_scales is not None or cache.rope is None or cache.latent.shape[2] != LATENT:
+            raise ValueError(f"no kernel writes these {cache.format!r} rows yet")
         has_token_scales = cache.token_scales is not None
         static_scale = None if has_token_scales else cache.scale
         latent = replace(

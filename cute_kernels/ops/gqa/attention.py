@@ -1,4 +1,4 @@
-"""Attention with 16-bit or e4m3 queries on an 8-bit or 16-bit KV cache: dense, ragged or paged."""
+"""Attention with 16-bit or e4m3 queries on a 4-, 8- or 16-bit cache: dense, ragged or paged."""
 
 import numbers
 from typing import Any, NamedTuple
@@ -6,18 +6,24 @@ from typing import Any, NamedTuple
 import torch
 
 from cute_kernels import reference
-from cute_kernels.formats import E4M3, Part, Row
+from cute_kernels.formats import E2M1, E4M3, NVFP4, Part, Row
 from cute_kernels.kernels.calls import ATTENTION_KERNELS, AttentionCall, Paged, Ragged, Scalar
 from cute_kernels.ops import backend, checks
 from cute_kernels.ops.checks import FLOATS, INDICES, check_tensor
-from cute_kernels.ops.gqa.cache import split_scale, typed
+from cute_kernels.ops.gqa import nvfp4
+from cute_kernels.ops.gqa.cache import split_scale, typed, without_repeats
 from cute_kernels.ops.registry import operator
+from cute_kernels.reference.attention import channels_of
 from cute_kernels.reference.masks import Reach, Window
 from cute_kernels.reference.mla_attention import output_dtype
 
+_INTERLEAVED_PAGE_STEP = 16  # tokens
 
-def _fake(q: torch.Tensor, v: torch.Tensor, **_: Any) -> tuple[torch.Tensor, ...]:
-    out = q.new_empty((*q.shape[:-1], v.shape[-1]), dtype=output_dtype(q))
+
+def _fake(
+    q: torch.Tensor, v: torch.Tensor, v_block_scale: torch.Tensor | None, **_: Any
+) -> tuple[torch.Tensor, ...]:
+    out = q.new_empty((*q.shape[:-1], channels_of(v, v_block_scale)), dtype=output_dtype(q))
     lse = q.new_empty(q.shape[:-1], dtype=torch.float32)
     return out, lse
 
@@ -45,6 +51,8 @@ def attention(
     chunk: int | None = None,
     batch_invariant: bool = False,
     q_scale: torch.Tensor | float | None = None,
+    k_block_scale: torch.Tensor | None = None,
+    v_block_scale: torch.Tensor | None = None,
     out: torch.Tensor | None = None,
     return_lse: bool = False,
 ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
@@ -56,8 +64,11 @@ def attention(
     holds. A scale is a scalar, or has k's rank and broadcasts against k's shape with D replaced by
     the number of channel groups.
 
-    e4m3 queries need an e4m3 cache, and are multiplied by q_scale: a number, or an fp32 tensor of
-    one element. Their output is bf16, unless `out` is fp16.
+    With k_block_scale and v_block_scale, e4m3 [..., D / 16], the cache is NVFP4: k and v hold two
+    channels in a byte, and k_scale and v_scale are scalars or have one value for each head.
+
+    e4m3 queries need an e4m3 or NVFP4 cache, and are multiplied by q_scale: a number, or an fp32
+    tensor of one element. Their output is bf16, unless `out` is fp16.
 
     Masks are aligned bottom-right. `window=(left, right)` lets a query see so many keys before and
     after its own, with None for no limit; an int is a causal window that counts the query's own
@@ -69,25 +80,36 @@ def attention(
     gives zeros and -inf, or its sink.
     """
     requests = _check_queries(q, cu_seqlens_q, sinks)
-    k = typed("k", k, kv_dtype, output_dtype(q))
-    v = typed("v", v, kv_dtype, output_dtype(q))
+    is_nvfp4 = nvfp4.is_nvfp4(k_block_scale, v_block_scale)
+    if is_nvfp4:
+        k = nvfp4.checked_codes("k", k, kv_dtype)
+        v = nvfp4.checked_codes("v", v, kv_dtype)
+    else:
+        k = typed("k", k, kv_dtype, output_dtype(q))
+        v = typed("v", v, kv_dtype, output_dtype(q))
     q_scale = _checked_q_scale(q_scale, q, k, v)
     indices = _Indices(block_table, seq_lens, cu_seqlens_q, cu_seqlens_k)
     _check_keys(q, k, v, requests, indices)
-    k_scales, k_factor = split_scale("k_scale", k_scale, k)
-    v_scales, v_factor = split_scale("v_scale", v_scale, v)
+    if is_nvfp4:
+        k_block_scale = nvfp4.checked_block_scales("k", k_block_scale, k)
+        v_block_scale = nvfp4.checked_block_scales("v", v_block_scale, v)
+        _check_interleaved(v_block_scale, v, block_table)
+    split = nvfp4.split_global_scale if is_nvfp4 else split_scale
+    k_scales, k_factor = split("k_scale", k_scale, k)
+    v_scales, v_factor = split("v_scale", v_scale, v)
     softmax_scale = _checked_softmax_scale(softmax_scale, q) * k_factor
     _check_mask(causal, window, chunk)
     _check_options(softcap, max_seqlen_q, kernel, batch_invariant)
-    out_shape = (*q.shape[:-1], v.shape[-1])
+    out_shape = (*q.shape[:-1], channels_of(v, v_block_scale))
     dtype = output_dtype(q)
     if out is not None:
         if q.dtype is E4M3.dtype and getattr(out, "dtype", None) is torch.float16:
             dtype = torch.float16
         checks.check_output("out", out, dtype, out_shape)
     scales = {"q_scale": q_scale, "k_scale": k_scales, "v_scale": v_scales}
+    block_scales = {"k_block_scale": k_block_scale, "v_block_scale": v_block_scale}
     device = checks.common_device(
-        q=q, k=k, v=v, **scales, sinks=sinks, out=out, **indices._asdict()
+        q=q, k=k, v=v, **scales, **block_scales, sinks=sinks, out=out, **indices._asdict()
     )
 
     executor = backend.executor_for(device)
@@ -104,6 +126,8 @@ def attention(
             chunk=chunk,
             softcap=softcap,
             sinks=sinks,
+            k_block_scale=k_block_scale,
+            v_block_scale=v_block_scale,
             **indices._asdict(),
         )
         out = result.to(dtype) if out is None else out.copy_(result)
@@ -115,7 +139,7 @@ def attention(
     lse = executor.empty(out_shape[:-1], torch.float32)
     # On dense keys, a scale for each request would pass for one a head in a batch of one, and be
     # applied another way. So for batch invariance, any scale of that rank is applied by token.
-    guards_rank = batch_invariant and block_table is None
+    guards_rank = batch_invariant and block_table is None and not is_nvfp4
     k_part, k_by_name = _describe("k", k, k_scales, by_token=guards_rank and _is_4d(k_scale))
     v_part, v_by_name = _describe("v", v, v_scales, by_token=guards_rank and _is_4d(v_scale))
     call = AttentionCall(
@@ -129,6 +153,11 @@ def attention(
         cache={"k": _batched(k), "v": _batched(v)},
         source=Paged(block_table, seq_lens) if cu_seqlens_k is None else Ragged(cu_seqlens_k),
         scales=k_by_name | v_by_name,
+        block_scales={
+            name: _batched(scales)
+            for name, scales in (("k", k_block_scale), ("v", v_block_scale))
+            if scales is not None
+        },
         softmax_scale=softmax_scale,
         q_scale=q_scale,
         out_scale=v_factor if v_part.element.is_quantised else None,
@@ -195,7 +224,13 @@ def _check_keys(
         )
     if seq_lens is not None:
         check_tensor("seq_lens", seq_lens, INDICES, (requests,))
-    check_tensor("k", k, (k.dtype,), (*rows, "kv_heads", q.shape[-1]))
+    if k.dtype is E2M1.dtype and E2M1.count_in(k.shape[-1]) != q.shape[-1]:
+        raise ValueError(
+            f"k has shape {list(k.shape)}; NVFP4 has two channels to a byte, "
+            f"so its last size must be half of q's {q.shape[-1]}"
+        )
+    columns = k.shape[-1] if k.dtype is E2M1.dtype else q.shape[-1]
+    check_tensor("k", k, (k.dtype,), (*rows, "kv_heads", columns))
     check_tensor("v", v, (k.dtype,), (*k.shape[:-1], "Dv"))
     if k.shape[-2] == 0 or q.shape[-2] % k.shape[-2]:
         raise ValueError(f"k has {k.shape[-2]} heads; that must divide q's {q.shape[-2]}")
@@ -203,12 +238,22 @@ def _check_keys(
     checks.check_bulk("v", v)
 
 
+def _check_interleaved(
+    scales: torch.Tensor, v: torch.Tensor, block_table: torch.Tensor | None
+) -> None:
+    if scales.ndim == 5 and (block_table is None or v.shape[1] % _INTERLEAVED_PAGE_STEP):
+        raise ValueError(
+            f"v_block_scale has shape {list(scales.shape)}; interleaved scales need a block_table, "
+            f"and pages of a multiple of {_INTERLEAVED_PAGE_STEP} tokens"
+        )
+
+
 def _checked_q_scale(
     scale: torch.Tensor | float | None, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor
 ) -> Scalar | None:
     if q.dtype is not E4M3.dtype and scale is not None:
         raise ValueError(f"q_scale was given, but q is {q.dtype}; only e4m3 queries have a scale")
-    if q.dtype is E4M3.dtype and not k.dtype is v.dtype is q.dtype:
+    if q.dtype is E4M3.dtype and k.dtype is not E2M1.dtype and not k.dtype is v.dtype is q.dtype:
         raise TypeError(
             f"q has dtype {q.dtype}, which needs k and v of the same; on this cache of {k.dtype} "
             f"and {v.dtype} it must be torch.float16 or torch.bfloat16"
@@ -273,11 +318,15 @@ def _describe(
 ) -> tuple[Part, dict[str, torch.Tensor]]:
     """Returns K or V as a part of a row, and its entry of `AttentionCall.scales` if it has one."""
     if scale is None:
-        return Part.of(name, cache), {}
-    for dim, stride in enumerate(scale.stride()):
-        if stride == 0:  # a scale that the caller has expanded is no finer for it
-            scale = scale.narrow(dim, 0, min(scale.shape[dim], 1))
+        return _part_of(name, cache), {}
+    scale = without_repeats(scale)
     pages, page_size, _, groups = _batched(scale).shape
     by_token = by_token or groups > 1 or pages * page_size > 1
     expanded = scale.expand(*_batched(cache).shape[:3], groups)
-    return Part.of(name, cache, groups if by_token else None), {name: expanded}
+    return _part_of(name, cache, groups if by_token else None), {name: expanded}
+
+
+def _part_of(name: str, cache: torch.Tensor, groups: int | None = None) -> Part:
+    if cache.dtype is E2M1.dtype:  # any other bytes have been viewed as their type
+        return Part(name, E2M1.count_in(cache.shape[-1]), E2M1, blocks=NVFP4)
+    return Part.of(name, cache, groups)

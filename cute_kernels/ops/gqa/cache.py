@@ -4,7 +4,7 @@ import numbers
 
 import torch
 
-from cute_kernels.formats import QUANTISED
+from cute_kernels.formats import E2M1, QUANTISED
 from cute_kernels.ops import checks
 from cute_kernels.ops.checks import FLOATS, check_tensor
 
@@ -17,6 +17,11 @@ def typed(
     if kv_dtype is not None and kv_dtype not in dtypes:
         raise TypeError(f"kv_dtype is {kv_dtype!r}; it must be {checks.either(dtypes)}")
     checks.check_instance(name, cache, torch.Tensor)
+    if cache.dtype is torch.float4_e2m1fn_x2:
+        raise TypeError(
+            f"{name} has dtype {cache.dtype}; only attention and append_kv take NVFP4, "
+            "with k_block_scale and v_block_scale"
+        )
     if cache.dtype is torch.uint8:
         if kv_dtype not in QUANTISED:
             raise TypeError(
@@ -34,7 +39,7 @@ def split_scale(
     """Returns a scale as a tensor of the cache's rank and 1, or as None and a number."""
     if scale is None:
         return None, 1.0
-    if cache.dtype not in QUANTISED:
+    if cache.dtype not in (*QUANTISED, E2M1.dtype):
         raise ValueError(
             f"{name} was given for a cache of {cache.dtype}; only an 8-bit cache has scales"
         )
@@ -57,3 +62,11 @@ def split_scale(
             f"[{', '.join(map(str, rows))}, groups], where groups divides {channels}"
         )
     return scale, 1.0
+
+
+def without_repeats(scale: torch.Tensor) -> torch.Tensor:
+    """Undo `expand`: a scale that the caller has expanded is no finer for it."""
+    for dim, stride in enumerate(scale.stride()):
+        if stride == 0:
+            scale = scale.narrow(dim, 0, min(scale.shape[dim], 1))
+    return scale

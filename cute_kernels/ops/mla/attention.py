@@ -24,7 +24,7 @@ def fake_results(q_nope: torch.Tensor, **_: Any) -> tuple[torch.Tensor, ...]:
 
 def check_queries(
     q_nope: torch.Tensor,
-    q_rope: torch.Tensor,
+    q_rope: torch.Tensor | None,
     out: torch.Tensor | None,
     leading: Sequence[str | EllipsisType],
     widths: tuple[int, int],
@@ -32,14 +32,31 @@ def check_queries(
     """Check the queries and their output. `leading` names the dimensions before the heads."""
     latent_width, rope_width = widths
     check_tensor("q_nope", q_nope, (*FLOATS, E4M3.dtype), (*leading, "heads", latent_width))
-    check_tensor("q_rope", q_rope, (q_nope.dtype,), (*q_nope.shape[:-1], rope_width))
     checks.check_bulk("q_nope", q_nope)
-    checks.check_bulk("q_rope", q_rope)
+    check_has_rope("q_rope", q_rope, widths)
+    if q_rope is not None:
+        check_tensor("q_rope", q_rope, (q_nope.dtype,), (*q_nope.shape[:-1], rope_width))
+        checks.check_bulk("q_rope", q_rope)
     if out is not None:
         checks.check_output("out", out, output_dtype(q_nope), q_nope.shape)
 
 
-def check_cache(cache: MlaCache, q_dtype: torch.dtype) -> None:
+def check_has_rope(name: str, rope: torch.Tensor | None, widths: tuple[int, int]) -> None:
+    """Check that rotary channels are given if, and only if, the cache takes them separately."""
+    latent_width, rope_width = widths
+    if rope is None and rope_width:
+        raise TypeError(
+            f"{name} is None, but the keys have {rope_width} rotary channels; "
+            "it must be a torch.Tensor"
+        )
+    if rope is not None and not rope_width:
+        raise ValueError(
+            f"{name} was given, but all {latent_width} channels of the cache's rows are both key "
+            "and value; it must be None"
+        )
+
+
+def check_cache(cache: MlaCache, q_dtype: torch.dtype, name: str = "cache") -> None:
     """Check that queries of this type can attend to the cache."""
     is_plain_e4m3 = cache.latent.dtype is E4M3.dtype and cache.row.has_one_scale
     if q_dtype is E4M3.dtype and not is_plain_e4m3:
@@ -48,8 +65,9 @@ def check_cache(cache: MlaCache, q_dtype: torch.dtype) -> None:
             f"rows; for this {cache.format!r} cache it must be torch.float16 or torch.bfloat16"
         )
     if not cache.row.value.element.is_quantised:
-        check_tensor("cache.latent", cache.latent, (q_dtype,), (...,))
-        check_tensor("cache.rope", cache.rope, (q_dtype,), (...,))
+        check_tensor(f"{name}.latent", cache.latent, (q_dtype,), (...,))
+        if cache.rope is not None:
+            check_tensor(f"{name}.rope", cache.rope, (q_dtype,), (...,))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -97,7 +115,7 @@ class QueryRows(NamedTuple):
     """The tensors that have a row for each token and head."""
 
     q_nope: torch.Tensor
-    q_rope: torch.Tensor
+    q_rope: torch.Tensor | None
     out: torch.Tensor
     lse: torch.Tensor
 
@@ -106,7 +124,7 @@ class QueryRows(NamedTuple):
         cls,
         executor: Executor,
         q_nope: torch.Tensor,
-        q_rope: torch.Tensor,
+        q_rope: torch.Tensor | None,
         out: torch.Tensor | None,
     ) -> "QueryRows":
         """Allocate the LSE, and the output unless the caller has given one."""
@@ -119,32 +137,31 @@ class QueryRows(NamedTuple):
 
     def viewed(self, view: Callable[[torch.Tensor], torch.Tensor]) -> "QueryRows":
         """Returns the same view of all four."""
-        return QueryRows(view(self.q_nope), view(self.q_rope), view(self.out), view(self.lse))
+        q_rope = None if self.q_rope is None else view(self.q_rope)
+        return QueryRows(view(self.q_nope), q_rope, view(self.out), view(self.lse))
 
 
 def attention_call(
     rows: QueryRows, cache: MlaCache, source: KeySource, options: MlaOptions
 ) -> AttentionCall:
     """Describe MLA as attention with one KV head. The rows are [batch, tokens, heads, ...]."""
-    token_scales = {}
-    if cache.token_scales is not None:
-        token_scales["latent"] = cache.token_scales.unsqueeze(2)
     channel_scales = {}
-    for part, scale in zip(cache.row.keys, (cache.scale, cache.rope_scale), strict=True):
+    for part, scale in zip(cache.row.keys, (cache.scale, cache.rope_scale), strict=False):
         if part.by_channel and scale is not None:
             channel_scales[part.name] = scale.expand(part.channels)
 
     return AttentionCall(
         is_mla=True,
-        q={"latent": rows.q_nope, "rope": rows.q_rope},
+        q=_given(latent=rows.q_nope, rope=rows.q_rope),
         out=rows.out,
         lse=rows.lse,
         row=cache.row,
-        cache={"latent": cache.latent.unsqueeze(2), "rope": cache.rope.unsqueeze(2)},
+        cache=_with_head(latent=cache.latent, rope=cache.rope),
         is_nz=cache.layout == "PA_NZ",
         source=source,
-        scales=token_scales,
+        scales=_with_head(latent=cache.token_scales),
         channel_scales=channel_scales,
+        block_scales=_with_head(latent=cache.block_scales),
         cache_scale=cache.scale if cache.row.has_one_scale else None,
         softmax_scale=options.softmax_scale,
         q_scale=options.q_scale,
@@ -153,3 +170,12 @@ def attention_call(
         kernel=options.kernel,
         batch_invariant=options.batch_invariant,
     )
+
+
+def _given(**parts: torch.Tensor | None) -> dict[str, torch.Tensor]:
+    return {name: part for name, part in parts.items() if part is not None}
+
+
+def _with_head(**parts: torch.Tensor | None) -> dict[str, torch.Tensor]:
+    """View each part of a cache that exists as [pages, page, 1, ·]."""
+    return {name: part.unsqueeze(2) for name, part in _given(**parts).items()}

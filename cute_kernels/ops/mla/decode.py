@@ -19,7 +19,7 @@ from cute_kernels.reference.masks import Reach
 @operator(results=2, fake=attention.fake_results, writes=("out",))
 def mla_decode(
     q_nope: torch.Tensor,
-    q_rope: torch.Tensor,
+    q_rope: torch.Tensor | None,
     cache: MlaCache,
     block_table: torch.Tensor | None,
     seq_lens: torch.Tensor,
@@ -38,6 +38,7 @@ def mla_decode(
 ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
     """Attend with q_nope [batch, tokens, heads, 512] and q_rope [batch, tokens, heads, 64].
 
+    Their widths are `cache.widths`: q_rope is None if the whole row is both key and value.
     With cu_seqlens_q they are [tokens, heads, ·], and max_seqlen_q is a hint. seq_lens [batch]
     counts the new tokens, which see each other causally. block_table is [batch, pages], or None
     when request b has page b alone.

@@ -26,7 +26,7 @@ def _fake(q_nope: torch.Tensor, w: MlaOutputWeights, **_: Any) -> tuple[torch.Te
 @operator(results=1, fake=_fake, writes=("out",))
 def mla_decode_output(
     q_nope: torch.Tensor,
-    q_rope: torch.Tensor,
+    q_rope: torch.Tensor | None,
     cache: MlaCache,
     block_table: torch.Tensor | None,
     seq_lens: torch.Tensor,
@@ -61,7 +61,7 @@ def mla_decode_output(
 @operator(results=1, fake=_fake, writes=("out",))
 def sparse_mla_output(
     q_nope: torch.Tensor,
-    q_rope: torch.Tensor,
+    q_rope: torch.Tensor | None,
     cache: MlaCache,
     indices: torch.Tensor,
     w: MlaOutputWeights,

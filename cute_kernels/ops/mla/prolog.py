@@ -62,6 +62,11 @@ def mla_prolog(
     _check_input(x, dequant_scale_x, w)
     leading = x.shape[:-1]
     latent_width, rope_width = cache.widths
+    if cache.widths != (w.latent, w.rope):
+        raise ValueError(
+            f"cache has {latent_width} latent and {rope_width} rotary channels, and w makes "
+            f"{w.latent} and {w.rope}; write such rows with append_mla"
+        )
     table_rows = rotary.table_rows(cos, positions, leading)
     cos = rotary.checked_table("cos", cos, table_rows, rope_width)
     sin = rotary.checked_table("sin", sin, table_rows, rope_width)

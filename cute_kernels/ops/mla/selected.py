@@ -63,7 +63,7 @@ def selected_attention(
         return (out, lse) if return_lse else out
 
     rows = QueryRows.allocate(executor, q_nope, q_rope, out)
-    if all(_tokens_merge(tensor) for tensor in (k, v, *rows)):
+    if all(_tokens_merge(tensor) for tensor in (k, v, q_nope, q_rope, rows.out, rows.lse)):
         runs = [slice(None)]
     else:
         runs = [slice(sequence, sequence + 1) for sequence in range(batch)]
