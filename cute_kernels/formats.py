@@ -251,9 +251,10 @@ _TABLE = (
 )
 FORMATS = {format.name: format for format in _TABLE}
 PLAIN_FORMAT = "auto"
-# FlashMLA and FlashInfer name no format, and tell these three apart by a row's type and size.
-UNNAMED_FORMATS = (FORMATS["auto"], FORMATS["fp8"], FORMATS["fp8_ds_mla"])
+# FlashMLA and FlashInfer name no format, and tell these apart by a row's type and size.
+UNNAMED_FORMATS = tuple(format for format in _TABLE if format.name != "int8")
 DEFAULT_FORMAT = "fp8_ds_mla"  # of a whole layer, where the caller names none
+DEFAULT_V4_FORMAT = "fp8_ds_v4"
 
 
 def row_with_blocks(format: Format) -> Row:

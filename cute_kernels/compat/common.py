@@ -5,13 +5,17 @@ from typing import Any
 
 import torch
 
-from cute_kernels.formats import E4M3, LATENT, ROPE, UNNAMED_FORMATS
-from cute_kernels.ops.checks import FLOATS, check_tensor
+from cute_kernels.formats import E4M3, FP32, LATENT, ROPE, SCALE_GROUP, UNNAMED_FORMATS
+from cute_kernels.ops.checks import FLOATS, check_bulk, check_tensor
 from cute_kernels.ops.mla.cache import MlaCache
 
 OutAndLse = tuple[torch.Tensor, torch.Tensor]
+Widths = tuple[int, int]  # a query's latent channels and its rotary ones
 
 LOG2_E = math.log2(math.e)
+WITH_ROPE = (LATENT, ROPE)
+WITHOUT_ROPE = (LATENT, 0)  # or with it among the 512, as in DeepSeek-V4
+_BYTES = (E4M3.dtype, torch.uint8, torch.int8)  # FlashMLA also takes its bytes as int8
 
 
 def require(**options: tuple[Any, ...]) -> None:
@@ -28,23 +32,55 @@ def require(**options: tuple[Any, ...]) -> None:
             )
 
 
-def split_query(name: str, q: torch.Tensor, *leading: str) -> tuple[torch.Tensor, torch.Tensor]:
-    """Returns views of a joined query's latent and rotary channels."""
-    check_tensor(name, q, (*FLOATS, torch.float8_e4m3fn), (*leading, "heads", LATENT + ROPE))
-    return q[..., :LATENT], q[..., LATENT:]
+def split_query(
+    name: str, q: torch.Tensor, widths: Widths, *leading: str
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """Returns views of a joined query's latent channels, and of its rotary ones if it has any."""
+    latent, rope = widths
+    check_tensor(name, q, (*FLOATS, E4M3.dtype), (*leading, "heads", latent + rope))
+    return (q[..., :latent], q[..., latent:]) if rope else (q, None)
 
 
-def wrap_pool(name: str, pool: torch.Tensor, scale: torch.Tensor | None = None) -> MlaCache:
-    """View a pool as a cache. These libraries tell the format by the size of a row."""
-    # FlashMLA also takes its bytes as int8.
-    check_tensor(name, pool, (*FLOATS, E4M3.dtype, torch.uint8, torch.int8), (...,))
-    stored = E4M3.dtype if pool.itemsize == 1 else None
-    by_width = {each.width: each for each in UNNAMED_FORMATS if each.dtype is stored}
+def wrap_pool(
+    name: str, pool: torch.Tensor, widths: Widths = WITH_ROPE, scale: torch.Tensor | None = None
+) -> MlaCache:
+    """View a pool as a cache. These libraries tell its format by the sizes of a query and a row.
+
+    So 528 and 288 bytes are DeepSeek-V4.1's rows, with their scales in them. A caller that can know
+    of another meaning must see to that first.
+    """
+    check_tensor(name, pool, (*FLOATS, *_BYTES), (..., "row"))
+    by_width = {
+        variant.width: variant
+        for format in UNNAMED_FORMATS
+        for variant in format.variants
+        if variant.widths == widths and (variant.dtype is None) == (pool.dtype in FLOATS)
+    }
     if pool.shape[-1] not in by_width:
-        widths = " or ".join(map(str, by_width))
         raise ValueError(
-            f"{name} has rows of {pool.shape[-1]} {pool.dtype}; they must be {widths} long"
+            f"{name} has rows of {pool.shape[-1]} {pool.dtype}; for queries of {sum(widths)} "
+            f"channels they must be {' or '.join(map(str, by_width))} long"
         )
     format = by_width[pool.shape[-1]]
     # A row with scales in it has several types, so its pool's own says nothing.
     return MlaCache.wrap(pool.view(torch.uint8) if format.has_scales else pool, format.name, scale)
+
+
+def wrap_fp32_scales(name: str, pool: torch.Tensor) -> MlaCache:
+    """View rows that start with 512 e4m3 values and their four fp32 scales, and have no RoPE."""
+    check_tensor(name, pool, _BYTES, (..., "row"))
+    size = LATENT + FP32.bytes_for(LATENT // SCALE_GROUP)
+    if pool.ndim == 4:
+        pool = pool.squeeze(2 if pool.shape[2] == 1 else 1)
+    if pool.ndim != 3 or pool.shape[2] < size:
+        raise ValueError(
+            f"{name} has shape {list(pool.shape)}; it must be [pages, page, {size} or more]"
+        )
+    check_bulk(name, pool)
+    rows = pool.view(torch.uint8)
+    return MlaCache(rows[..., :LATENT], None, rows[..., LATENT:size].view(FP32.dtype))
+
+
+def widened(q: torch.Tensor) -> torch.Tensor:
+    """For the calls whose kernels take no e4m3 queries. bf16 holds them exactly."""
+    return q.bfloat16() if getattr(q, "dtype", None) is E4M3.dtype else q

@@ -1,16 +1,35 @@
-"""FlashInfer 0.7.8's `flashinfer.decode.trtllm_batch_decode_with_kv_cache_mla`."""
+"""FlashInfer 0.7.8's MLA decoding, from `flashinfer.mla`."""
 
 from typing import Any, cast
 
 import torch
 
-from cute_kernels.compat.common import LOG2_E, OutAndLse, require, split_query, wrap_pool
-from cute_kernels.formats import LATENT, ROPE
-from cute_kernels.ops.checks import INDICES, check_tensor
+from cute_kernels.compat.common import (
+    LOG2_E,
+    WITH_ROPE,
+    WITHOUT_ROPE,
+    OutAndLse,
+    require,
+    split_query,
+    widened,
+    wrap_fp32_scales,
+    wrap_pool,
+)
+from cute_kernels.compat.flashinfer_v4 import trtllm_batch_decode_sparse_mla_dsv4
+from cute_kernels.compat.query_tokens import QueryTokens
+from cute_kernels.formats import FORMATS, LATENT, MLA_WIDTHS
+from cute_kernels.ops import checks
+from cute_kernels.ops.checks import check_tensor
 from cute_kernels.ops.mla.decode import mla_decode
 from cute_kernels.ops.mla.sparse import sparse_mla
 from cute_kernels.ops.registry import replayed
 from cute_kernels.reference.mla_attention import output_dtype
+
+__all__ = [
+    "nvfp4_sparse_mla_decode",
+    "trtllm_batch_decode_sparse_mla_dsv4",
+    "trtllm_batch_decode_with_kv_cache_mla",
+]
 
 
 def trtllm_batch_decode_with_kv_cache_mla(
@@ -55,9 +74,11 @@ def trtllm_batch_decode_with_kv_cache_mla(
     "cute-dsl", which DCP and ragged queries choose too, and otherwise 2. Workspaces and hints for
     scheduling are not used.
     """
+    if (kv_lora_rank, qk_rope_head_dim) not in MLA_WIDTHS:
+        require(kv_lora_rank=(kv_lora_rank, *dict(MLA_WIDTHS)))
+        ropes = [rope for latent, rope in MLA_WIDTHS if latent == kv_lora_rank]
+        require(qk_rope_head_dim=(qk_rope_head_dim, *ropes))
     require(
-        kv_lora_rank=(kv_lora_rank, LATENT),
-        qk_rope_head_dim=(qk_rope_head_dim, ROPE),
         skip_softmax_threshold_scale_factor=(skip_softmax_threshold_scale_factor, None, 0),
         backend=(backend, "auto", "trtllm-gen", "cute-dsl", "cudnn", "xqa", "sparse"),
         uses_shared_paged_kv_idx=(uses_shared_paged_kv_idx, True),
@@ -84,13 +105,15 @@ def trtllm_batch_decode_with_kv_cache_mla(
     if enable_dcp:
         # The rank holds every cp_world-th key, so the causal edge is no diagonal here: each token
         # becomes a request.
-        tokens = _QueryTokens(query, cum_seq_lens_q)
+        tokens = QueryTokens(query, cum_seq_lens_q)
         seq_lens = _own_keys(tokens, seq_lens, causal_seqlens_kv_global, cp_world, cp_rank)
         block_tables = tokens.spread("block_tables", block_tables, "pages")
     needs_lse = bool(return_lse) or lse is not None
     state = _attend(
         query,
         kv_cache,
+        kv_lora_rank,
+        qk_rope_head_dim,
         block_tables,
         seq_lens,
         cum_seq_lens_q,
@@ -125,6 +148,8 @@ def trtllm_batch_decode_with_kv_cache_mla(
 def _attend(
     query: torch.Tensor,
     kv_cache: torch.Tensor,
+    latent: int,
+    rope: int,
     block_tables: torch.Tensor,
     seq_lens: torch.Tensor | None,
     starts: torch.Tensor | None,
@@ -145,9 +170,14 @@ def _attend(
 
     With `is_by_token`, block_tables and seq_lens have a row for each token.
     """
-    tokens = _QueryTokens(query, starts)
-    q_nope, q_rope = split_query("query", query, *tokens.names)
-    cache = wrap_pool("kv_cache", kv_cache)
+    tokens = QueryTokens(query, starts)
+    widths = (latent, rope)
+    q_nope, q_rope = split_query("query", query, widths, *tokens.names)
+    checks.check_instance("kv_cache", kv_cache, torch.Tensor)
+    if widths == WITHOUT_ROPE and kv_cache.itemsize == 1 and kv_cache.shape[-1] > LATENT:
+        cache = wrap_fp32_scales("kv_cache", kv_cache)  # never V4's rows, which have their own call
+    else:
+        cache = wrap_pool("kv_cache", kv_cache, widths)
     lse_shape: tuple[int, ...] = (tokens.count, query.shape[-2])
     if out is not None:
         check_tensor("out", out, (output_dtype(query),), q_nope.shape)
@@ -176,7 +206,7 @@ def _attend(
         state = sparse_mla(q_nope, q_rope, cache, indices, counts=counts, out=out, **options)
     elif is_by_token:
         flat_nope = q_nope.reshape(tokens.count, 1, *q_nope.shape[-2:])
-        flat_rope = q_rope.reshape(tokens.count, 1, *q_rope.shape[-2:])
+        flat_rope = None if q_rope is None else q_rope.reshape(*flat_nope.shape[:-1], rope)
         options["out"] = None if out is None else out.view(flat_nope.shape)
         state = mla_decode(flat_nope, flat_rope, cache, block_tables, lengths, **options)
     else:
@@ -188,8 +218,43 @@ def _attend(
     return (result, our_lse.view(lse_shape)) if needs_lse else result
 
 
+def nvfp4_sparse_mla_decode(
+    query: torch.Tensor,
+    kv_cache: torch.Tensor,
+    indices: torch.Tensor,
+    bmm1_scale: float,
+    bmm2_scale: float = 1.0,
+    out: torch.Tensor | None = None,
+    num_ctas_per_token: int | None = None,
+    backend: str = "cuda",
+) -> torch.Tensor:
+    """kv_cache has rows of 352 bytes, in any leading shape. The query may have any heads."""
+    require(backend=(backend, "cuda", "cake"))
+    return _attend_to_nvfp4(widened(query), kv_cache, indices, bmm1_scale, bmm2_scale, out)
+
+
+@replayed("nvfp4_sparse_mla_decode", writes=("out",))
+def _attend_to_nvfp4(
+    query: torch.Tensor,
+    kv_cache: torch.Tensor,
+    indices: torch.Tensor,
+    softmax_scale: float,
+    out_scale: float,
+    out: torch.Tensor | None,
+) -> torch.Tensor:
+    q_nope, q_rope = split_query("query", query, WITH_ROPE, "tokens")
+    check_tensor("kv_cache", kv_cache, (torch.uint8,), (..., FORMATS["nvfp4_ds_mla"].width))
+    if kv_cache.ndim != 3 and kv_cache.is_contiguous():
+        kv_cache = kv_cache.view(-1, 1, kv_cache.shape[-1])
+    cache = wrap_pool("kv_cache", kv_cache, WITH_ROPE)
+    result = sparse_mla(
+        q_nope, q_rope, cache, indices, softmax_scale=softmax_scale, out_scale=out_scale, out=out
+    )
+    return cast(torch.Tensor, result)
+
+
 def _own_keys(
-    tokens: "_QueryTokens", own_lengths: Any, whole_lengths: Any, ranks: int, rank: int
+    tokens: QueryTokens, own_lengths: Any, whole_lengths: Any, ranks: int, rank: int
 ) -> torch.Tensor:
     """Returns how many of this rank's keys each token sees."""
     if not 0 <= rank < ranks:
@@ -199,70 +264,3 @@ def _own_keys(
     visible = tokens.visible("causal_seqlens_kv_global", whole_lengths)
     visible_here = visible.add(ranks - 1 - rank).floor_divide_(ranks)
     return visible_here.minimum(tokens.spread("seq_lens", own_lengths))
-
-
-def _ends(starts: torch.Tensor) -> torch.Tensor:
-    return starts[1:].cummax(0).values  # unused requests may be padded with 0 or -1
-
-
-class _QueryTokens:
-    """Gives each query token what its request has.
-
-    With one token a request, as in decoding, that launches nothing.
-    """
-
-    def __init__(self, query: torch.Tensor, starts: torch.Tensor | None) -> None:
-        self.names = ("batch", "tokens") if starts is None else ("tokens",)
-        if not isinstance(query, torch.Tensor) or query.ndim != len(self.names) + 2:
-            split_query("query", query, *self.names)  # which says what it must be
-        if starts is not None:
-            check_tensor("cum_seq_lens_q", starts, INDICES, ("requests + 1",))
-        self.shape = query.shape[:-2]
-        self.starts = starts
-        self.device = query.device
-        self.count = self.shape.numel()
-        self.requests = self.shape[0] if starts is None else len(starts) - 1
-
-    def shaped(self, name: str, tensor: torch.Tensor, *row: int) -> torch.Tensor:
-        """Returns a tensor with its tokens shaped as the query's. They may also come flat."""
-        check_tensor(name, tensor, INDICES, (..., *row))
-        if tensor.shape[: tensor.ndim - len(row)].numel() != self.count:
-            raise ValueError(
-                f"{name} has shape {list(tensor.shape)}; it must be {[*self.shape, *row]}"
-            )
-        return tensor.reshape(*self.shape, *row)
-
-    def own_counts(self, lengths: torch.Tensor) -> torch.Tensor | None:
-        """Returns the lengths if each is one token's. FlashInfer drops those of longer requests."""
-        check_tensor("seq_lens", lengths, INDICES, (...,))
-        if lengths.shape == (self.requests,) and self.requests != self.count:
-            return None
-        return self.shaped("seq_lens", lengths)
-
-    def spread(self, name: str, tensor: Any, *row: str) -> torch.Tensor:
-        """Repeat each request's entry, of the shape `row`, for each of its tokens."""
-        if not self._is_per_request(tensor, 1 + len(row)):
-            check_tensor(name, tensor, INDICES, (self.requests, *row))
-        if self.starts is None:
-            return tensor if self.shape[1] == 1 else tensor.repeat_interleave(self.shape[1], 0)
-        requests = torch.searchsorted(_ends(self.starts), self._rows(), right=True)
-        return tensor[requests.clamp(max=self.requests - 1)]
-
-    def visible(self, name: str, lengths: Any) -> torch.Tensor:
-        """Returns how many keys each token sees, when the last of a request sees `lengths`."""
-        lengths = self.spread(name, lengths)
-        if self.starts is not None:
-            later_tokens = self.spread("cum_seq_lens_q", _ends(self.starts)) - 1 - self._rows()
-            return (lengths - later_tokens).where(later_tokens >= 0, 0)
-        if self.shape[1] == 1:
-            return lengths
-        later_tokens = self._rows().flip(0) % self.shape[1]
-        return lengths - later_tokens
-
-    def _is_per_request(self, tensor: Any, rank: int) -> bool:
-        """`check_tensor`'s yes, but quicker. Each call with DCP asks three times."""
-        is_index = type(tensor) is torch.Tensor and tensor.dtype in INDICES
-        return is_index and tensor.ndim == rank and tensor.shape[0] == self.requests
-
-    def _rows(self) -> torch.Tensor:
-        return torch.arange(self.count, dtype=torch.int32, device=self.device)

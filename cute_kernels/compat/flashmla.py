@@ -1,4 +1,4 @@
-"""FlashMLA's decode and sparse prefill, with the further arguments of the copy in vLLM 0.35."""
+"""FlashMLA's decode and sparse prefill, with the further arguments of the copy in vLLM 0.36."""
 
 import math
 from dataclasses import dataclass
@@ -6,13 +6,24 @@ from typing import Any, cast
 
 import torch
 
-from cute_kernels.compat.common import OutAndLse, require, split_query, wrap_pool
+from cute_kernels.compat.common import (
+    WITH_ROPE,
+    WITHOUT_ROPE,
+    OutAndLse,
+    Widths,
+    require,
+    split_query,
+    wrap_fp32_scales,
+    wrap_pool,
+)
 from cute_kernels.formats import LATENT
 from cute_kernels.ops import checks
 from cute_kernels.ops.checks import FLOATS, INDICES, check_tensor
 from cute_kernels.ops.mla.decode import mla_decode
 from cute_kernels.ops.mla.sparse import sparse_mla
 from cute_kernels.ops.registry import replayed
+
+NO_ROPE_FORMAT = "V32_NO_ROPE"  # SGLang's name for 528 bytes that end in four fp32 scales
 
 
 @dataclass
@@ -51,35 +62,41 @@ def flash_mla_with_kvcache(
     *,
     descale_q: torch.Tensor | None = None,
     descale_k: torch.Tensor | None = None,
-) -> OutAndLse:
+    kv_format: str | None = None,
+    return_lse: bool = True,
+) -> tuple[torch.Tensor, Any]:
     """The LSE is [batch, heads, tokens] in base e.
 
-    It leaves the sink out, and is +inf for a row with no keys.
+    It leaves the sink out, and is +inf for a row with no keys. With `return_lse=False`, which is
+    ours, it is None and the kernel applies the sink, so nothing else is launched.
 
-    The cache's format follows from its rows: 576 values of 16 or 8 bits, or 656 bytes. Each works
-    dense or sparse.
+    A cache's format follows from the sizes of a query and a row, and each works dense or sparse.
+    Rows of 528 and 288 bytes hold their own scales, as in FlashMLA since 2026-09-30. Its older
+    pages have the same shape, and would be misread, as they are by FlashMLA.
     """
-    require(
-        head_dim_v=(head_dim_v, LATENT),
-        extra_k_cache=(extra_k_cache, None),
-        extra_indices_in_kvcache=(extra_indices_in_kvcache, None),
-        extra_topk_length=(extra_topk_length, None),
-    )
+    require(head_dim_v=(head_dim_v, LATENT))
     state = _attend_to_pages(
         q,
         k_cache,
+        kv_format,
         block_table,
         cache_seqlens,
         softmax_scale,
         causal,
         indices,
-        attn_sink,
         topk_length,
+        extra_k_cache,
+        extra_indices_in_kvcache,
+        extra_topk_length,
+        attn_sink,
         out,
         enable_batch_invariant or _has_one_part(tile_scheduler_metadata),
         descale_q,
         descale_k,
+        return_lse,
     )
+    if not return_lse:
+        return state[0], None
     out, lse = _finished(state, attn_sink)
     return out, lse.mT.contiguous()
 
@@ -88,31 +105,58 @@ def flash_mla_with_kvcache(
 def _attend_to_pages(
     q: torch.Tensor,
     k_cache: torch.Tensor,
+    kv_format: str | None,
     block_table: torch.Tensor | None,
     cache_seqlens: torch.Tensor | None,
     softmax_scale: float | None,
     causal: bool,
     indices: torch.Tensor | None,
-    attn_sink: torch.Tensor | None,
     topk_length: torch.Tensor | None,
+    extra_k_cache: torch.Tensor | None,
+    extra_indices: torch.Tensor | None,
+    extra_topk_length: torch.Tensor | None,
+    attn_sink: torch.Tensor | None,
     out: torch.Tensor | None,
     batch_invariant: bool,
     descale_q: torch.Tensor | None,
     descale_k: torch.Tensor | None,
+    needs_lse: bool,
 ) -> OutAndLse:
-    checks.check_instance("k_cache", k_cache, torch.Tensor)
-    if k_cache.ndim == 4:  # several KV heads on pages of one row would pass for FlashInfer's layout
-        check_tensor("k_cache", k_cache, (k_cache.dtype,), ("pages", "page", 1, "row"))
-    q_nope, q_rope = split_query("q", q, "batch", "tokens")
-    cache = wrap_pool("k_cache", k_cache, descale_k)
+    widths = _widths_of(q)
+    require(kv_format=(kv_format, None, "V32" if widths == WITH_ROPE else NO_ROPE_FORMAT))
+    q_nope, q_rope = split_query("q", q, widths, "batch", "tokens")
+    _check_one_head("k_cache", k_cache)
+    if kv_format == NO_ROPE_FORMAT:
+        require(descale_k=(descale_k, None), extra_k_cache=(extra_k_cache, None))
+        cache = wrap_fp32_scales("k_cache", k_cache)
+    else:
+        cache = wrap_pool("k_cache", k_cache, widths, descale_k)
     _check_sink(attn_sink, q)
     options: dict[str, Any] = {
         "softmax_scale": q.shape[-1] ** -0.5 if softmax_scale is None else softmax_scale,
         "q_scale": descale_q,
+        "sinks": None if needs_lse else attn_sink,
         "out": out,
         "return_lse": True,
         "batch_invariant": batch_invariant,
     }
+
+    if extra_k_cache is None:
+        require(
+            extra_indices_in_kvcache=(extra_indices, None),
+            extra_topk_length=(extra_topk_length, None),
+        )
+    elif indices is None or extra_indices is None or widths == WITH_ROPE:
+        raise ValueError(
+            f"extra_k_cache was given; it needs queries of {LATENT} channels, "
+            "indices and extra_indices_in_kvcache"
+        )
+    else:
+        _check_one_head("extra_k_cache", extra_k_cache)
+        check_tensor("extra_indices_in_kvcache", extra_indices, INDICES, (*q.shape[:2], "topk"))
+        options["extra_cache"] = wrap_pool("extra_k_cache", extra_k_cache, widths, descale_k)
+        options["extra_indices"] = extra_indices
+        options["extra_counts"] = _by_token("extra_topk_length", extra_topk_length, q)
 
     if indices is None:
         require(topk_length=(topk_length, None))
@@ -124,9 +168,7 @@ def _attend_to_pages(
         state = mla_decode(q_nope, q_rope, cache, block_table, cache_seqlens, **options)
     else:
         require(causal=(causal, False))
-        if topk_length is not None:
-            check_tensor("topk_length", topk_length, INDICES, q.shape[:1])
-            options["counts"] = topk_length[:, None].expand(q.shape[:2]).contiguous()
+        options["counts"] = _by_token("topk_length", topk_length, q)
         state = sparse_mla(q_nope, q_rope, cache, indices, **options)
     return cast(OutAndLse, state)
 
@@ -140,13 +182,17 @@ def flash_mla_sparse_fwd(
     attn_sink: torch.Tensor | None = None,
     topk_length: torch.Tensor | None = None,
     out: torch.Tensor | None = None,
-) -> tuple[torch.Tensor, None, torch.Tensor]:
-    """The LSE is [tokens, heads], and otherwise as above.
+    *,
+    return_lse: bool = True,
+) -> tuple[torch.Tensor, None, Any]:
+    """The LSE is [tokens, heads], and otherwise as above. Rows are 576 or 512 wide.
 
     `max_logits`, which vLLM and SGLang both drop, is None.
     """
     require(d_v=(d_v, LATENT))
-    state = _attend_to_rows(q, kv, indices, sm_scale, attn_sink, topk_length, out)
+    state = _attend_to_rows(q, kv, indices, sm_scale, attn_sink, topk_length, out, return_lse)
+    if not return_lse:
+        return state[0], None, None
     out, lse = _finished(state, attn_sink)
     return out, None, lse
 
@@ -160,22 +206,44 @@ def _attend_to_rows(
     attn_sink: torch.Tensor | None,
     topk_length: torch.Tensor | None,
     out: torch.Tensor | None,
+    needs_lse: bool,
 ) -> OutAndLse:
-    q_nope, q_rope = split_query("q", q, "tokens")
+    widths = _widths_of(q)
+    q_nope, q_rope = split_query("q", q, widths, "tokens")
     check_tensor("kv", kv, FLOATS, ("keys", 1, q.shape[-1]))
     check_tensor("indices", indices, INDICES, (len(q), 1, "topk"))
     _check_sink(attn_sink, q)
     state = sparse_mla(
         q_nope,
         q_rope,
-        wrap_pool("kv", kv),
+        wrap_pool("kv", kv, widths),
         indices[:, 0],
         softmax_scale=sm_scale,
         counts=topk_length,
+        sinks=None if needs_lse else attn_sink,
         out=out,
         return_lse=True,
     )
     return cast(OutAndLse, state)
+
+
+def _widths_of(q: torch.Tensor) -> Widths:
+    checks.check_instance("q", q, torch.Tensor)
+    return WITHOUT_ROPE if q.shape[-1:] == (LATENT,) else WITH_ROPE
+
+
+def _check_one_head(name: str, pool: torch.Tensor) -> None:
+    checks.check_instance(name, pool, torch.Tensor)
+    if pool.ndim == 4:  # several KV heads on pages of one row would pass for FlashInfer's layout
+        check_tensor(name, pool, (pool.dtype,), ("pages", "page", 1, "row"))
+
+
+def _by_token(name: str, lengths: torch.Tensor | None, q: torch.Tensor) -> torch.Tensor | None:
+    """Give each token its request's length. With one token a request, that is a view."""
+    if lengths is None:
+        return None
+    check_tensor(name, lengths, INDICES, q.shape[:1])
+    return lengths[:, None].expand(q.shape[:2]).contiguous()
 
 
 def _has_one_part(metadata: Any) -> bool:
@@ -198,6 +266,6 @@ def _finished(state: OutAndLse, sink: torch.Tensor | None) -> OutAndLse:
     """
     out, lse = state
     if sink is not None:
-        keys_weight = (lse - sink).sigmoid().nan_to_num(0.0)  # NaN with no keys and a sink of -inf
-        out.mul_(keys_weight[..., None])
+        keys_weight = lse.sub(sink).sigmoid_().nan_to_num_(0.0)  # NaN if both are -inf
+        out.mul_(keys_weight.unsqueeze(-1))
     return out, lse.nan_to_num_(math.nan, posinf=math.inf, neginf=math.inf)

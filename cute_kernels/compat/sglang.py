@@ -5,10 +5,12 @@ from typing import Any
 import torch
 
 from cute_kernels.compat import flashmla
-from cute_kernels.compat.common import LOG2_E, OutAndLse, require
+from cute_kernels.compat.common import LOG2_E, require
 from cute_kernels.compat.flashmla import FlashMLASchedMeta
+from cute_kernels.formats import FORMATS
 
 _SCHEDULE_WORDS = 8
+_V41_SIZES = (FORMATS["mxfp8_ds_v41"].width, FORMATS["nvfp4_ds_v41"].width)
 
 
 def get_mla_metadata(
@@ -49,8 +51,20 @@ def flash_mla_with_kvcache(
     *,
     use_legacy: bool = True,
     heads_per_group: int = 0,
-) -> OutAndLse:
-    require(kv_format=(kv_format, None, "V32"), heads_per_group=(heads_per_group, 0))
+    return_lse: bool = True,
+) -> tuple[torch.Tensor, Any]:
+    """V4.1's rows need `use_legacy=False`, which says that they hold their own scales."""
+    require(heads_per_group=(heads_per_group, 0))
+    if use_legacy and kv_format is None:
+        # A schedule of tensors predates V4.1, so with one its size has the older meaning.
+        has_old_schedule = indices is not None and isinstance(tile_scheduler_metadata, torch.Tensor)
+        if has_old_schedule and _row_size(k_cache) == _V41_SIZES[0]:
+            kv_format = flashmla.NO_ROPE_FORMAT
+        elif _row_size(k_cache) in _V41_SIZES or _row_size(extra_k_cache) in _V41_SIZES:
+            raise ValueError(
+                "use_legacy is True, so V4.1's pages have their scales at the end; "
+                "cute_kernels reads only the interleaved layouts, which take use_legacy=False"
+            )
     return flashmla.flash_mla_with_kvcache(
         q,
         k_cache,
@@ -68,6 +82,8 @@ def flash_mla_with_kvcache(
         extra_topk_length=extra_topk_length,
         descale_q=descale_q,
         descale_k=descale_k,
+        kv_format=kv_format,
+        return_lse=return_lse,
     )
 
 
@@ -81,11 +97,16 @@ def flash_mla_sparse_fwd(
     topk_length: torch.Tensor | None = None,
     *,
     use_legacy: bool = True,
-) -> tuple[torch.Tensor, None, torch.Tensor]:
+    return_lse: bool = True,
+) -> tuple[torch.Tensor, None, Any]:
     """With `use_legacy` the LSE is in base 2."""
     out, _, lse = flashmla.flash_mla_sparse_fwd(
-        q, kv, indices, sm_scale, d_v, attn_sink, topk_length
+        q, kv, indices, sm_scale, d_v, attn_sink, topk_length, return_lse=return_lse
     )
-    if use_legacy:
+    if use_legacy and return_lse:
         lse.mul_(LOG2_E)
     return out, None, lse
+
+
+def _row_size(pool: Any) -> int | None:
+    return pool.shape[-1] if isinstance(pool, torch.Tensor) and pool.ndim else None

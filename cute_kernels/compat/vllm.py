@@ -1,4 +1,4 @@
-"""vLLM 0.35's cache writers, from `vllm._custom_ops`, and its `flash_attn_varlen_func`."""
+"""vLLM 0.36's cache writers, from `vllm._custom_ops`, and its `flash_attn_varlen_func`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from cute_kernels.compat.common import OutAndLse, require
-from cute_kernels.formats import E4M3, FORMATS, PLAIN_FORMAT, QUANTISED
+from cute_kernels.formats import E4M3, PLAIN_FORMAT, QUANTISED
 from cute_kernels.ops import checks
 from cute_kernels.ops.checks import FLOATS, INDICES, check_tensor
 from cute_kernels.ops.gqa.append import append_kv
@@ -16,10 +16,10 @@ from cute_kernels.ops.mla.cache import MlaCache
 from cute_kernels.ops.registry import replayed
 
 _PLAIN = ("auto", "float16", "bfloat16")
-# Our formats have vLLM's names. It has no int8 MLA cache.
+# Our formats have vLLM's names. It has no int8 MLA cache, and other writers for DeepSeek-V4.
 _MLA_FORMATS = {
     **dict.fromkeys(_PLAIN, PLAIN_FORMAT),
-    **{name: name for name, format in FORMATS.items() if format.dtype is E4M3.dtype},
+    **{name: name for name in ("fp8", "fp8_ds_mla", "nvfp4_ds_mla")},
     "fp8_e4m3": "fp8",
 }
 _KV_TYPES = {
@@ -39,14 +39,21 @@ def concat_and_cache_mla(
     scale: torch.Tensor,
     skip_scale: bool = False,
 ) -> None:
-    """Rows past the end of slot_mapping are a graph's padding, and are left out."""
+    """Rows past the end of slot_mapping are a graph's padding, and are left out.
+
+    A model without RoPE has a k_pe of no channels. If its rows have room for some, they get zeros.
+    """
     require(kv_cache_dtype=(kv_cache_dtype, *_MLA_FORMATS))
     check_tensor("slot_mapping", slot_mapping, INDICES, ("tokens",))
     tokens = len(slot_mapping)
     format = _MLA_FORMATS[kv_cache_dtype]
     is_scaled = format == "fp8" and not skip_scale
     cache = MlaCache.wrap(kv_cache, format, scale if is_scaled else None)
-    append_mla(kv_c[:tokens], k_pe[:tokens], slot_mapping, cache)
+    rope: torch.Tensor | None = k_pe[:tokens]
+    if k_pe.shape[-1] == 0:
+        _, channels = cache.widths
+        rope = kv_c.new_zeros(channels).expand(tokens, channels) if channels else None
+    append_mla(kv_c[:tokens], rope, slot_mapping, cache)
 
 
 @replayed("reshape_and_cache_flash", writes=("key_cache", "value_cache"))

@@ -6,8 +6,9 @@ from types import ModuleType
 from cute_kernels.nn.distributed import merge_across
 from cute_kernels.nn.mla_attention import MlaAttention
 from cute_kernels.nn.step import Step
+from cute_kernels.nn.v4.attention import V4Attention
 
-__all__ = ["MlaAttention", "Step", "merge_across"]
+__all__ = ["MlaAttention", "Step", "V4Attention", "merge_across"]
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -12,7 +12,7 @@ import torch
 from cute_kernels.models import read_json
 
 INDEX = "model.safetensors.index.json"
-_MARK = "kv_a_proj_with_mqa."  # only MLA layers have it
+_MARKS = ("kv_a_proj_with_mqa.",)  # only MLA layers have it
 
 
 def read_config(path: str | os.PathLike) -> dict[str, Any]:
@@ -21,19 +21,21 @@ def read_config(path: str | os.PathLike) -> dict[str, Any]:
     return read_json((path if path.is_dir() else path.parent) / "config.json")
 
 
-def read_layer(path: str | os.PathLike, layer: int | str) -> tuple[str, dict[str, torch.Tensor]]:
+def read_layer(
+    path: str | os.PathLike, layer: int | str, marks: tuple[str, ...] = _MARKS
+) -> tuple[str, dict[str, torch.Tensor]]:
     """Returns the layer's prefix, and its tensors by the rest of their names.
 
-    Only the shards that hold them need exist.
+    A layer is known by a module named as one of `marks`. Only the shards that hold it need exist.
     """
     files = _files_by_name(_existing(path))
-    prefixes = sorted({name.partition(_MARK)[0] for name in files if _MARK in name})
+    prefixes = sorted({name.partition(mark)[0] for name in files for mark in marks if mark in name})
     if isinstance(layer, str):
         found = [prefix for prefix in prefixes if prefix.rstrip(".") == layer.rstrip(".")]
     else:
         found = [prefix for prefix in prefixes if re.search(rf"(^|\.)layers\.{layer}\.", prefix)]
     if not prefixes:
-        raise ValueError(f"{path} has no MLA layer {layer!r}; no tensor is named {_MARK}weight")
+        raise ValueError(f"{path} has no MLA layer {layer!r}; no tensor is named {marks[0]}weight")
     if not found:
         raise ValueError(
             f"{path} has no MLA layer {layer!r}; it has {len(prefixes)}, such as {prefixes[0]!r}"

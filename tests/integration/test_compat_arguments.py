@@ -17,9 +17,14 @@ UNUSED = {
         *("workspace_buffer", "multi_ctas_kv_counter_buffer"),
         *("qk_nope_head_dim", "max_seq_len", "enable_pdl", "is_var_seq", "cute_dsl_impl"),  # these choose its kernel
     },
+    flashinfer.trtllm_batch_decode_sparse_mla_dsv4: {
+        *("workspace_buffer", "multi_ctas_kv_counter_buffer", "remapped_sparse_indices_buffer"),
+        *("enable_pdl", "hca_use_persistent"),
+    },
+    flashinfer.nvfp4_sparse_mla_decode: {"num_ctas_per_token"},
     flashmla.flash_mla_with_kvcache: SCHEDULES,
     flashmla.flash_mla_sparse_fwd: set(),
-    sglang.flash_mla_with_kvcache: SCHEDULES | {"use_legacy"},
+    sglang.flash_mla_with_kvcache: SCHEDULES,
     sglang.flash_mla_sparse_fwd: set(),
     vllm.concat_and_cache_mla: set(),
     vllm.reshape_and_cache_flash: set(),

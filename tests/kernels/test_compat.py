@@ -341,7 +341,9 @@ TENSOR = torch.zeros(1, device=DEVICE)
 CODES = torch.zeros(2, PAGE, 1, 512, device=DEVICE).to(E4M3)
 REFUSED = {
     trtllm: [
-        {"qk_rope_head_dim": 0},
+        {"qk_rope_head_dim": 32},
+        {"qk_rope_head_dim": 0, "kv_lora_rank": 256},
+        {"kv_lora_rank": 1024},
         {"skip_softmax_threshold_scale_factor": 0.1},
         {"uses_shared_paged_kv_idx": False},
         {"use_fp16_softmax": True},
@@ -363,7 +365,7 @@ REFUSED = {
         {"causal": True, "indices": indices([[[0]]])},
         {"topk_length": indices([1])},
         {"attn_sink": TENSOR.expand(2)},
-        {"k_cache": poisoned(2, PAGE, 1, 352)},
+        {"k_cache": poisoned(2, PAGE, 1, 584)},
     ],
     sglang.flash_mla_with_kvcache: [{"kv_format": "V32_NO_ROPE"}, {"heads_per_group": 16}],
     flashmla.flash_mla_sparse_fwd: [{"d_v": 448}],
@@ -377,7 +379,7 @@ REFUSED = {
         {"window_size": [3]},
         {"k_descale": TENSOR.repeat(2, 1), "k": CODES, "v": CODES},
     ],
-    vllm.concat_and_cache_mla: [{"kv_cache_dtype": "nvfp4_ds_mla"}],
+    vllm.concat_and_cache_mla: [{"kv_cache_dtype": "fp8_ds_v4"}],
     vllm.reshape_and_cache_flash: [{"kv_cache_dtype": "fp8_per_token_head"}],
 }
 
@@ -393,11 +395,12 @@ def test_an_option_that_cannot_be_honoured_raises_by_name(launching, function, c
     assert same_bits(out, poisoned(*out.shape, dtype=BF16))
 
 
-def test_the_signature_is_that_of_the_installed_flashinfer():
+@pytest.mark.parametrize("name", flashinfer.__all__)
+def test_the_signature_is_that_of_the_installed_flashinfer(name):
     """Read from its source, since importing it needs packages that nothing else here does."""
     source = Path(importlib.util.find_spec("flashinfer").origin).parent / "mla" / "_core.py"
-    (theirs,) = (
-        node.args for node in ast.parse(source.read_text()).body if getattr(node, "name", "") == trtllm.__name__
-    )
-    assert [argument.arg for argument in theirs.args] == list(inspect.signature(trtllm).parameters)
-    assert tuple(map(ast.literal_eval, theirs.defaults)) == trtllm.__defaults__
+    (theirs,) = (node.args for node in ast.parse(source.read_text()).body if getattr(node, "name", "") == name)
+    ours = getattr(flashinfer, name)
+    assert [argument.arg for argument in theirs.args + theirs.kwonlyargs] == list(inspect.signature(ours).parameters)
+    assert tuple(map(ast.literal_eval, theirs.defaults)) == ours.__defaults__
+    assert list(map(ast.literal_eval, theirs.kw_defaults)) == list((ours.__kwdefaults__ or {}).values())
