@@ -21,6 +21,7 @@ class Feature(enum.Flag):
     FP32_EXTRAS = enum.auto()  # f32x2 arithmetic, `max` of three, and `redux` on floats
     TMA_GATHER = enum.auto()  # `tile::gather4`
     FP8_WARP_MMA = enum.auto()  # `mma.sync` on e4m3
+    NARROW_CONVERSIONS = enum.auto()  # `cvt` from e2m1, and from 8 bits to bf16
 
 
 @dataclass(frozen=True)
@@ -37,8 +38,9 @@ class Architecture:
         return self.shared_bytes // blocks_per_sm - _RESERVED_BYTES_PER_CTA
 
 
-_DATA_CENTRE = Feature.TCGEN05 | Feature.FP32_EXTRAS | Feature.TMA_GATHER
-_DESKTOP = Feature.TMA_GATHER | Feature.FP8_WARP_MMA
+_BLACKWELL = Feature.TMA_GATHER | Feature.NARROW_CONVERSIONS
+_DATA_CENTRE = _BLACKWELL | Feature.TCGEN05 | Feature.FP32_EXTRAS
+_DESKTOP = _BLACKWELL | Feature.FP8_WARP_MMA
 
 SM_90A = Architecture(
     name="sm_90a",

@@ -1,4 +1,4 @@
-"""Conversions between packed 8-bit and 16-bit values.
+"""Conversions between packed 4-bit, 8-bit and 16-bit values.
 
 A word is 32 bits, and its first value is its lowest. In inline PTX, `{$r0}` is the first operand
 that is read and `{$w0}` the first that is written.
@@ -11,6 +11,7 @@ import cutlass.cute as cute
 import torch
 from cutlass import BFloat16, Float16, Float32, Int32, Numeric, Vector
 
+from cute_kernels.pipelines.architectures import Feature, has
 from cute_kernels.pipelines.memory import element_type, vector
 
 # PTX's names for two values in one register.
@@ -39,6 +40,16 @@ _FP8_TO_16_BITS = (
     "{ .reg .b16 low, high; mov.b32 {low, high}, {$r0}; "
     "cvt.rn.%s {$w0}, low; cvt.rn.%s {$w1}, high; }"
 )
+_E2M1_TO_16_BITS = (
+    "{ .reg .b8 b0, b1, b2, b3; mov.b32 {b0, b1, b2, b3}, {$r0};\n"
+    "cvt.rn.%s.e2m1x2 {$w0}, b0; cvt.rn.%s.e2m1x2 {$w1}, b1;\n"
+    "cvt.rn.%s.e2m1x2 {$w2}, b2; cvt.rn.%s.e2m1x2 {$w3}, b3; }"
+)
+# Where e2m1's three bits of magnitude go in a 16-bit float, and the pair of powers of two that then
+# makes up for its larger bias.
+_E2M1_PLACES = {Float16: (9, 0x74007400), BFloat16: (6, 0x7E807E80)}
+_LOW_HALVES = 0x5410  # selectors of `prmt`
+_HIGH_HALVES = 0x7632
 # For x, and a factor a + b: high = x · a + x · b, and low = (x · a - high) + x · b. That
 # difference is exact for an x that came from 8 bits.
 _PRODUCT_IN_TWO = (
@@ -52,11 +63,14 @@ def widen(words: Vector, stored: torch.dtype, dtype: type[Numeric]) -> Vector:
     """Turn words of `stored` values into words of two `dtype` values, in the same order.
 
     From e4m3, e5m2 and int8 this is exact. It takes one instruction a pair, but for int8 to fp16.
-    Only Blackwell has the conversions to bf16.
+    Hopper has no conversion to bf16, and goes by way of fp32.
     """
     if stored in (torch.float16, torch.bfloat16):
         assert element_type(stored) is dtype
         return words
+    if dtype is BFloat16 and not has(Feature.NARROW_CONVERSIONS):
+        values = widen(words, stored, Float16).bitcast(Float16).to(Float32)
+        return pack(values.to_elements(), BFloat16, saturate=False)
     if stored is torch.int8:
         code = _INT8_TO_FP16 if dtype is Float16 else _INT8_TO_BF16
     else:
@@ -67,14 +81,48 @@ def widen(words: Vector, stored: torch.dtype, dtype: type[Numeric]) -> Vector:
     return vector(wide)
 
 
+def widen_e2m1(word: Int32, dtype: type[Numeric]) -> list[Int32]:
+    """Turn eight codes into four words of two `dtype` values, in the same order."""
+    if not has(Feature.NARROW_CONVERSIONS):
+        across = widen_e2m1_across(word, dtype)
+        selectors = (_LOW_HALVES, _HIGH_HALVES)
+        return [_permute(*across[i : i + 2], each) for each in selectors for i in (0, 2)]
+    code = _E2M1_TO_16_BITS.replace("%s", PAIRS[dtype])
+    return list(cute.arch.inline_ptx(code, write_only_types=[Int32] * 4, read_only_args=[word]))
+
+
+def widen_e2m1_across(word: Int32, dtype: type[Numeric]) -> list[Int32]:
+    """Turn eight codes into four words, of which word i has values i and i + 4."""
+    if has(Feature.NARROW_CONVERSIONS):
+        pairs = widen_e2m1(word, dtype)
+        selectors = (_LOW_HALVES, _HIGH_HALVES)
+        return [_permute(pairs[i], pairs[i + 2], each) for i in (0, 1) for each in selectors]
+    place, powers = _E2M1_PLACES[dtype]
+    words = []
+    for i in range(4):
+        codes = word >> 4 * i
+        bits = (codes & 0x00070007) << place | (codes & 0x00080008) << 12
+        words.append(multiply(bits, Int32(powers), dtype))
+    return words
+
+
+def widen_ue8m0(word: Int32) -> Int32:
+    """Turn bytes 0 and 2 into a bf16 pair. 2^-127 becomes zero, and NaN infinity."""
+    return (word & 0x00FF00FF) << 7
+
+
+def multiply(pair: Int32, factors: Int32, dtype: type[Numeric]) -> Int32:
+    """Multiply two words of two `dtype` values."""
+    return _one_word(f"mul.{PAIRS[dtype]} {{$w0}}, {{$r0}}, {{$r1}};", pair, factors)
+
+
 def scale_pairs(words: Vector, factor: Float32, dtype: type[Numeric]) -> Vector:
     """Multiply words of two `dtype` values by `factor`.
 
     The factor is rounded to `dtype` first, so mind fp16's range.
     """
     (factors,) = pack([factor, factor], dtype).to_elements()
-    code = f"mul.{PAIRS[dtype]} {{$w0}}, {{$r0}}, {{$r1}};"
-    return vector([_one_word(code, word, factors) for word in words.to_elements()])
+    return vector([multiply(word, factors, dtype) for word in words.to_elements()])
 
 
 def scale_pairs_in_two(
@@ -110,6 +158,10 @@ def pack_in_two(values: Sequence[Float32], dtype: type[Numeric]) -> tuple[Vector
     high = pack(values, dtype, saturate=False)
     rest = vector(values) - high.bitcast(dtype).to(Float32)
     return high, pack(rest.to_elements(), dtype, saturate=False)
+
+
+def _permute(low: Int32, high: Int32, selector: int) -> Int32:
+    return _one_word(f"prmt.b32 {{$w0}}, {{$r0}}, {{$r1}}, {selector};", low, high)
 
 
 def _one_word(code: str, *operands: Int32) -> Int32:

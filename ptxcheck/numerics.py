@@ -6,6 +6,7 @@ import numpy as np
 U8, U16, U32, U64 = (np.dtype(f"u{size}") for size in (1, 2, 4, 8))
 S32, F16, F32, F64, PRED = (np.dtype(kind) for kind in (np.int32, np.float16, np.float32, np.float64, bool))
 BF16, E4M3, E5M2 = (np.dtype(kind) for kind in (ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2))
+E2M1 = np.dtype(ml_dtypes.float4_e2m1fn)
 
 BITS = {f"b{8 * size}": np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 INTEGERS = BITS | {

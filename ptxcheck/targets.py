@@ -56,6 +56,7 @@ RESTRICTIONS = [
     Restriction("min or max of three", r"(min|max)\.", _BLACKWELL, operands=4),
     Restriction("redux on floats", r"redux.*\.f32", _SM100),
     Restriction("cvt between 8-bit floats and bf16", r"cvt(?=.*\.bf16x2)(?=.*\.e(4m3|5m2)x2)", _BLACKWELL),
+    Restriction("cvt of e2m1", r"cvt.*\.e2m1x2", _BLACKWELL),
     Restriction("cvt of s2f6", r"cvt.*\.s2f6x2", _BLACKWELL),
     Restriction("ldmatrix of bytes", r"ldmatrix.*\.b8", _BLACKWELL),
     Restriction("a 256-bit access", r"(ld|st)\..*(v8\..*[bsuf]32|v4\..*[bsuf]64)", _BLACKWELL),

@@ -16,7 +16,7 @@ from cute_kernels.kernels.common.projections import (
     output_launcher,
     prolog_launcher,
 )
-from cute_kernels.kernels.simt import append_kv, append_mla, merge_states, stage_view
+from cute_kernels.kernels.simt import append_kv, append_mla, merge_states, stage_view, widen_query
 from cute_kernels.kernels.sm100 import backend as sm100
 from cute_kernels.kernels.warp_mma import backend as warp_mma
 from cute_kernels.runtime.executor import Executor, Start
@@ -87,13 +87,26 @@ def _prepare_attention(
             f"a request has room for {call.max_keys} keys, and the kernels take at most "
             f"{MAX_LENGTH}; pass a narrower block table, or fewer keys or indices"
         )
-    if call.is_mla:
+    if call.is_mla and "rope" in call.cache:
         _check_rope(call)
+    if call.row.has_blocks and call.dtype.itemsize == 1:
+        widen, call = widen_query.prepare(executor, call)
+        return [widen, *backend.prepare_attention(executor, call)]
+    if call.extra is not None:
+        call = replace(_with_own_scale(call), extra=_with_own_scale(call.extra))
     if call.is_mla and call.pool.dtype is torch.float16 and not call.row.has_separate_value:
         # An out_scale makes the partial results fp32, and one warm-up must cover calls either way.
         other = replace(call, out_scale=1.0 if call.out_scale is None else None)
         executor.rehearse(lambda dry: backend.prepare_attention(dry, other))
     return backend.prepare_attention(executor, call)
+
+
+def _with_own_scale(call: calls.AttentionCall) -> calls.AttentionCall:
+    """A pool's one scale does not factor out of a softmax that has another pool's keys too."""
+    if call.cache_scale is None:
+        return call
+    scales = {call.row.value.name: call.cache_scale.expand(*call.pool.shape[:3], 1)}
+    return replace(call, cache_scale=None, scales=scales)
 
 
 def _check_rope(call: calls.AttentionCall) -> None:

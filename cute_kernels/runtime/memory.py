@@ -151,3 +151,10 @@ def _may_add_up(axes: list[_Axis], total: int) -> bool:
             return True
         pending += [(axes_left - 1, distance - count * axis.stride) for count in counts]
     return False
+
+
+def as_int32(tensor: torch.Tensor) -> torch.Tensor:
+    """View rows of bytes as words. A dimension of one may have any stride, which `view` refuses."""
+    strides = zip(tensor.shape, tensor.stride(), strict=True)
+    aligned = [step if size > 1 else 0 for size, step in strides]
+    return tensor.view(torch.uint8).as_strided(tensor.shape, aligned).view(torch.int32)

@@ -7,7 +7,22 @@ import numpy as np
 from ptxcheck.faults import unsupported
 from ptxcheck.instructions.decoding import Decoding, elements, handles, malformed, operation, reader, writer
 from ptxcheck.machine.warp import Step, Warp
-from ptxcheck.numerics import F32, F64, FLOATS, INTEGERS, PAIRS, PRED, SCALARS, U8, U16, U32, flush, narrow, unsigned
+from ptxcheck.numerics import (
+    E2M1,
+    F32,
+    F64,
+    FLOATS,
+    INTEGERS,
+    PAIRS,
+    PRED,
+    SCALARS,
+    U8,
+    U16,
+    U32,
+    flush,
+    narrow,
+    unsigned,
+)
 
 _TO_INTEGER = {"rni": np.rint, "rzi": np.trunc, "rmi": np.floor, "rpi": np.ceil}
 
@@ -49,6 +64,8 @@ def _interleave(parts: list[np.ndarray], dtype: np.dtype) -> np.ndarray:
 def convert(op: Decoding) -> Step:
     if op.flag("s2f6x2"):
         return _from_fixed_point(op)
+    if op.statement.opcode.endswith("16x2.e2m1x2"):
+        return _from_four_bits(op)
     to, source = (op.need(*INTEGERS, *FLOATS, *PAIRS) for _ in range(2))
     if source in INTEGERS:
         return _from_integer(op, to, INTEGERS[source])
@@ -112,6 +129,15 @@ def _between_pairs(op: Decoding, to: np.dtype, source: np.dtype) -> Step:
         op.need("satfinite")
         return operation(op, lambda a: narrow(a.view(source).astype(F32), to, True).view(U16), U16, U32)
     raise unsupported(op.statement.opcode)
+
+
+def _from_four_bits(op: Decoding) -> Step:
+    """A byte's upper four bits go to the upper half. e2m1 has no infinity or NaN (§5.2.3)."""
+    op.need("rn"), op.need("e2m1x2")
+    values = np.arange(16, dtype=U8).view(E2M1).astype(F32).astype(PAIRS[op.need("f16x2", "bf16x2")])
+    codes = np.arange(256)
+    table = np.stack([values[codes & 15], values[codes >> 4]], axis=1).view(U32).ravel()
+    return operation(op, table.take, U32, U8)
 
 
 def _from_fixed_point(op: Decoding) -> Step:

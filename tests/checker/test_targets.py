@@ -40,6 +40,8 @@ INSTRUCTIONS = {
     "e5m2 to bf16": (HALF + "cvt.rn.bf16x2.e5m2x2 %r0, %h;", BLACKWELL),
     "bf16 to e4m3": (HALF + "cvt.rn.satfinite.e4m3x2.bf16x2 %h, %r0;", BLACKWELL),
     "e4m3 to f16": (HALF + "cvt.rn.f16x2.e4m3x2 %r0, %h;", EVERY),
+    "e2m1 to f16": (".reg .b8 %b; cvt.rn.f16x2.e2m1x2 %r0, %b;", BLACKWELL),
+    "e2m1 to bf16": (".reg .b8 %b; cvt.rn.bf16x2.e2m1x2 %r0, %b;", BLACKWELL),
     "s2f6 to bf16": (HALF + "cvt.rn.scaled::n2::ue8m0.bf16x2.s2f6x2 %r0, %h, %h;", BLACKWELL),
     "ldmatrix of bytes": ("ldmatrix.sync.aligned.m16n16.x1.trans.shared.b8 {%r0, %r1}, [%smem];", BLACKWELL),
     "stmatrix": ("stmatrix.sync.aligned.m8n8.x1.trans.shared.b16 [%smem], {%r0};", EVERY),

@@ -42,11 +42,19 @@ def cache(
     executor: Executor, call: AttentionCall, keys: Keys
 ) -> tuple[LoadMethod, dict[str, CacheSource]]:
     """The fastest load method for this cache and GPU, and each part in the form that it needs."""
-    parts = {name: byte_view(part, call.is_nz) for name, part in call.cache.items()}
-    method = LoadMethod.choose(keys, *parts.values())
-    if method is LoadMethod.GATHER and not executor.target.has(Feature.TMA_GATHER):
-        method = LoadMethod.COPY
-    return method, {name: CacheSource.of(method, rows) for name, rows in parts.items()}
+    method = load_method(executor, call, keys)
+    return method, cache_sources(call, method)
+
+
+def load_method(executor: Executor, call: AttentionCall, keys: Keys) -> LoadMethod:
+    method = LoadMethod.choose(keys, *(byte_view(part, call.is_nz) for part in call.cache.values()))
+    lacks_gather = method is LoadMethod.GATHER and not executor.target.has(Feature.TMA_GATHER)
+    return LoadMethod.COPY if lacks_gather else method
+
+
+def cache_sources(call: AttentionCall, method: LoadMethod) -> dict[str, CacheSource]:
+    parts = call.cache.items()
+    return {name: CacheSource.of(method, byte_view(part, call.is_nz)) for name, part in parts}
 
 
 def mask(call: AttentionCall) -> Mask:
@@ -67,7 +75,7 @@ def logits(call: AttentionCall) -> Logits:
 def score_factor(executor: Executor, call: AttentionCall) -> Factor:
     """What every score is multiplied by, beside the scale in `logits`."""
     if not call.is_mla:
-        has_scale = call.dtype.itemsize == 1
+        has_scale = call.dtype.itemsize == 1 or call.q_scale is not None
         return Factor.of(executor, query=call.q_scale) if has_scale else Factor(1.0, tensors={})
     return Factor.of(
         executor, softmax=call.softmax_scale, query=call.q_scale, cache=call.cache_scale

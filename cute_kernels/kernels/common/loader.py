@@ -127,7 +127,8 @@ class CacheSource:
         if load_method is LoadMethod.COPY:
             return self
         box = (1, box_rows, 1, width) if load_method is LoadMethod.BOXES else (1, width)
-        return CacheSource(TensorMap.of(self.rows, box, swizzle=width), self.page_rows)
+        swizzle = width if width > COPY_BYTES else 0  # one unit has nothing to swap with
+        return CacheSource(TensorMap.of(self.rows, box, swizzle), self.page_rows)
 
     def prefetch_map(self) -> None:
         has_map = self.row_bytes is None

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import torch
 
+from cute_kernels.formats import LATENT, ROPE
 from cute_kernels.kernels.calls import AttentionCall, Paged
 from cute_kernels.kernels.common.decode.config import MANY_ROWS
 from cute_kernels.kernels.sm100.decode import launcher as decode
@@ -56,5 +57,11 @@ def _choose(executor: Executor, call: AttentionCall, may_split_heads: bool) -> l
 
 
 def _needs_decode_kernel(call: AttentionCall) -> bool:
-    """A pair has no TMEM for a low half of Q, and scales K itself, which may overflow fp16."""
+    """A pair has no TMEM for a low half of Q, and scales K itself, which may overflow fp16.
+
+    It is also laid out for one pool, with rows of 512 + 64 channels and no block scales.
+    """
+    widths = [part.channels for part in call.row.keys]
+    if widths != [LATENT, ROPE] or call.row.has_blocks:
+        return True
     return bool(call.hi_lo_parts) or (bool(call.scales) and call.dtype is torch.float16)

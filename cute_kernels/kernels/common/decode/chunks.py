@@ -11,12 +11,13 @@ other:
     MLA, four scales a token       4 latent (K and V), 1 rope   4 × 128, and 64  4 × 128
     twins: two heads of size 64    K, V                         2 × 64           128
 
-The rings' sizes and the roles' loops all follow from this, so no role knows a cache format.
+The rings' sizes and the roles' loops all follow from this, so no role knows a cache format. A
+row with scales by block is seen here as it is after them, in Q's type: see slabs.py.
 """
 
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -24,8 +25,9 @@ import cutlass.cute as cute
 import torch
 from cutlass import Int32
 
-from cute_kernels.formats import Element, Part, Row
+from cute_kernels.formats import ELEMENTS, Element, Part, Row
 from cute_kernels.kernels.calls import AttentionCall
+from cute_kernels.kernels.common.decode.slabs import PoolRow, Slab
 
 CHUNK_CHANNELS = 128
 BOX_BYTES = 128  # of one key in a TMA box: the widest row that TMA can swizzle
@@ -91,6 +93,7 @@ class TokenScales:
     part_name: str
     groups: int = 1
     vector_length: int = 1  # groups that one load brings
+    is_by_head: bool = False  # whether all tokens are known to have the same
 
     @classmethod
     def of(cls, part_name: str, tensor: torch.Tensor | None) -> "TokenScales":
@@ -114,10 +117,13 @@ class ChunkedRow:
     scales: tuple[TokenScales, ...]  # none; K's and then V's; or the latent's, which serve both
     hi_lo_parts: tuple[str, ...]  # of the key, that meet a high and a low term of Q. See factors.py
     has_twins: bool = False  # see sm100/decode/twins.py
+    pools: tuple[PoolRow, ...] = ()  # what is stored, if the converters apply scales
 
     @classmethod
     def of(cls, call: AttentionCall, has_twins: bool = False) -> "ChunkedRow":
         row = call.row
+        if row.has_blocks or call.extra is not None:
+            return cls._of_pools([call] if call.extra is None else [call, call.extra])
         if not call.is_mla and row.value.element.is_quantised:
             # A scale for a whole tensor or head is read as each token's own, through strides of 0,
             # so one compiled kernel serves them all.
@@ -127,6 +133,20 @@ class ChunkedRow:
             return cls(row, tuple(TokenScales(name, groups=2) for name in scaled), (), has_twins)
         scales = tuple(TokenScales.of(name, call.scales.get(name)) for name in scaled)
         return cls(row, scales, hi_lo_parts=call.hi_lo_parts)
+
+    @classmethod
+    def _of_pools(cls, calls: list[AttentionCall]) -> "ChunkedRow":
+        """Any further scale of a whole head or pool is read as each token's own."""
+        call = calls[0]
+        has_scales = not call.is_mla or any(each.scales for each in calls)
+
+        def widened(name: str, channels: int) -> Part:
+            return Part(name, channels, ELEMENTS[call.dtype], channels if has_scales else None)
+
+        keys = tuple(widened(name, q.shape[-1]) for name, q in call.q.items())
+        row = Row(keys, value=widened(call.row.value.name, call.row.value_channels))
+        scales = tuple(TokenScales(part.name, is_by_head=True) for part in row.parts if part.group)
+        return cls(row, scales, hi_lo_parts=(), pools=tuple(map(PoolRow.of, calls)))
 
     # Chunks
 
@@ -139,14 +159,24 @@ class ChunkedRow:
             is_value = part == self.row.value
             end = padded(part.channels, HEAD_DIMS if is_key else VALUE_DIMS)
             for first in range(0, end, CHUNK_CHANNELS):
-                channels = CHUNK_CHANNELS if self.has_twins else min(end - first, CHUNK_CHANNELS)
+                is_full = self.has_twins or (is_value and bool(self.pools))
+                channels = CHUNK_CHANNELS if is_full else min(end - first, CHUNK_CHANNELS)
                 chunks.append(Chunk(part, first, channels, is_key, is_value, self.has_twins))
         return tuple(chunks)
 
     @property
     def box_bytes(self) -> int:
-        """Every chunk's boxes have this width."""
-        return self.chunks[0].box_bytes
+        """Every box has this width."""
+        return self.longest_raw_stages[0].box_bytes
+
+    def raw_stages(self, pool: PoolRow | None) -> Sequence[Chunk | Slab]:
+        """Return what the loader brings for one tile, a raw stage at a time."""
+        return self.chunks if pool is None else pool.slabs
+
+    @property
+    def longest_raw_stages(self) -> Sequence[Chunk | Slab]:
+        """Those of the pool that has the most."""
+        return max(map(self.raw_stages, self.pools or [None]), key=len)
 
     @property
     def key_chunks(self) -> list[Chunk]:
@@ -156,10 +186,6 @@ class ChunkedRow:
     def value_chunks(self) -> list[Chunk]:
         """These all have the same element and the same width."""
         return [chunk for chunk in self.chunks if chunk.is_value]
-
-    @property
-    def key_only_chunks(self) -> list[Chunk]:
-        return [chunk for chunk in self.chunks if not chunk.is_value]
 
     @property
     def key_and_value_chunks(self) -> list[Chunk]:
@@ -231,6 +257,11 @@ class ChunkedRow:
     @property
     def scale_count(self) -> int:
         return sum(scales.groups for scales in self.scales)
+
+    @property
+    def scale_words(self) -> int:
+        """The words of block scales that follow those."""
+        return max((pool.word_count for pool in self.pools), default=0)
 
     @property
     def key_scale_indices(self) -> range:

@@ -6,7 +6,7 @@ mask, the softcap and the sinks are read at run time, so they never cause a comp
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import cutlass.cute as cute
 import torch
@@ -64,14 +64,17 @@ class DecodeConfig(ABC):
     @property
     def raw_tile_bytes(self) -> int:
         """The bytes of K and V that the loader brings for one tile."""
-        return sum(chunk.raw_bytes(self.TILE_KEYS) for chunk in self.chunked.chunks)
+        return sum(chunk.raw_bytes(self.TILE_KEYS) for chunk in self.chunked.longest_raw_stages)
 
     def raw_rings_within(self, room: int, most_key_stages: int | None = None) -> RawRingSizes:
         """Divide `room` bytes between the raw rings, so that the loader can run furthest ahead."""
-        key_chunks = self.chunked.key_only_chunks
-        value_chunks = self.chunked.value_chunks
-        key_bytes = max(chunk.raw_bytes(self.TILE_KEYS) for chunk in key_chunks)
+        stages = self.chunked.longest_raw_stages
+        key_chunks = [chunk for chunk in stages if not chunk.is_value]
+        value_chunks = [chunk for chunk in stages if chunk.is_value]
         value_bytes = max(chunk.raw_bytes(self.TILE_KEYS) for chunk in value_chunks)
+        if not key_chunks:
+            return RawRingSizes(RingSize(0, stages=1), RingSize(value_bytes, room // value_bytes))
+        key_bytes = max(chunk.raw_bytes(self.TILE_KEYS) for chunk in key_chunks)
 
         def with_key_stages(stages: int) -> RawRingSizes:
             keys = RingSize(key_bytes, stages)
@@ -85,7 +88,7 @@ class DecodeConfig(ABC):
         return max(candidates, key=tiles_ahead)
 
     # A stage of the scale ring is a table of words with a column for each key. Its first row says
-    # which keys exist, and each further row has one of their scales.
+    # which keys exist, and each further row has one of their scales, or four of their block scales.
 
     @property
     def scale_row_bytes(self) -> int:
@@ -95,10 +98,14 @@ class DecodeConfig(ABC):
         """Return the bytes from the start of a stage to the row with every key's scale `index`."""
         return (1 + index) * self.scale_row_bytes
 
+    def scale_word_offset(self, word: Any) -> Any:
+        """The same for a word of block scales. It may be traced."""
+        return self.scale_offset(self.chunked.scale_count) + word * self.scale_row_bytes
+
     @property
     def scale_ring(self) -> RingSize:
         """It has room for the loader to store a whole batch while the softmax holds one stage."""
-        stage_bytes = (1 + self.chunked.scale_count) * self.scale_row_bytes
+        stage_bytes = self.scale_word_offset(self.chunked.scale_words)
         return RingSize(stage_bytes, stages=self.scale_batch + 1)
 
     @property
@@ -113,5 +120,7 @@ class DecodeConfig(ABC):
 
     def scale_tiles_within(self, registers: int) -> int:
         """Return how many tiles' scales fit a scale loader with so many registers."""
-        registers_per_tile = self.keys_per_lane * (1 + self.chunked.scale_count)
+        chunked = self.chunked
+        own_scales = sum(each.groups for each in chunked.scales if not each.is_by_head)
+        registers_per_tile = self.keys_per_lane * (1 + own_scales + chunked.scale_words)
         return (registers - _SCALE_LOADER_BASE_REGISTERS) // registers_per_tile

@@ -1,9 +1,9 @@
 """What the decode kernel's roles share on either back end: parameters and the loaders' rings."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 import cutlass.cute as cute
 from cutlass import Int32, if_generate
@@ -11,9 +11,10 @@ from cutlass import Int32, if_generate
 from cute_kernels.kernels.common.converter import SwizzledTile
 from cute_kernels.kernels.common.decode.chunks import Chunk
 from cute_kernels.kernels.common.decode.config import WORD_BYTES, ZERO_BYTES, DecodeConfig
+from cute_kernels.kernels.common.decode.pools import PoolTensors, TwoPools
+from cute_kernels.kernels.common.decode.slabs import PoolRow, Slab
 from cute_kernels.kernels.common.factor import Factor
 from cute_kernels.kernels.common.items import Items
-from cute_kernels.kernels.common.loader import CacheSource
 from cute_kernels.kernels.common.next_weights import Stretch
 from cute_kernels.kernels.common.optional import OptionalTensor
 from cute_kernels.kernels.common.softmax import Logits
@@ -30,8 +31,8 @@ class Params:
     """The kernel's arguments, which launcher.py fills. Mappings are by the name of a part."""
 
     queries: Mapping[str, TensorArgument]  # [batch, token, head, channel]; on sm100, tensor maps
-    cache: Mapping[str, CacheSource]
-    scales: Mapping[str, OptionalTensor]  # [page, row, head, group]
+    pool: PoolTensors
+    extra_pool: PoolTensors | None
     channel_scales: Mapping[str, TensorArgument]  # [channel]
     score_factor: Factor  # the product of the scalars that multiply every score
     out_factor: Factor  # and of those that multiply the output
@@ -44,6 +45,21 @@ class Params:
     # None, with no `next_weights`, where the kernel overlaps neither neighbour.
     follows_prolog: Int32
     next_weights: Mapping[str, Stretch]
+
+    def prefetch_maps(self) -> None:
+        for pool in filter(None, (self.pool, self.extra_pool)):
+            for source in pool.cache.values():
+                source.prefetch_map()
+
+
+def mapped_pools(config: DecodeConfig, arguments: Mapping[str, Any]) -> dict[str, PoolTensors]:
+    """For `describe`: return the arguments that are pools, with their caches as tensor maps."""
+    box_rows = arguments["schedule"].keys.box_rows
+    return {
+        name: pool.mapped(config.load_method, box_rows, config.chunked.box_bytes)
+        for name, pool in arguments.items()
+        if isinstance(pool, PoolTensors)
+    }
 
 
 @dataclass(frozen=True)
@@ -59,8 +75,29 @@ class DecodeCta:
     # Shared memory that is read in place of a row of V that is no key. Such a row may hold NaN,
     # which a probability of zero would not stop.
     zeros: Int32
+    pool_row: PoolRow | None = field(default=None, kw_only=True)  # `pieces` sets it
 
-    def raw_ring(self, chunk: Chunk) -> Ring:
+    def pieces(self, item: Item) -> list[tuple[Self, Item]]:
+        """Return an item's part in each pool, each with a CTA that knows of that pool alone."""
+        params = self.params
+        keys = params.schedule.keys
+        rows = self.config.chunked.pools
+        if not isinstance(keys, TwoPools):
+            return [(replace(self, pool_row=rows[0] if rows else None), item)]
+        assert params.extra_pool is not None
+        pools = zip((params.pool, params.extra_pool), rows, keys.pieces(item), strict=True)
+        pieces = []
+        for tensors, row, (own_keys, piece) in pools:
+            schedule = replace(params.schedule, keys=own_keys)
+            own_params = replace(params, pool=tensors, extra_pool=None, schedule=schedule)
+            pieces.append((replace(self, params=own_params, pool_row=row), piece))
+        return pieces
+
+    @property
+    def raw_stages(self) -> Sequence[Chunk | Slab]:
+        return self.config.chunked.raw_stages(self.pool_row)
+
+    def raw_ring(self, chunk: Chunk | Slab) -> Ring:
         return self.raw_values if chunk.is_value else self.raw_keys
 
     def raw_rows(self, stage: Int32) -> SwizzledTile:

@@ -6,13 +6,16 @@ device, and so each CTA works out its own share of the keys (see split_kv.py).
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import torch
 
 from cute_kernels.kernels.calls import AttentionCall
 from cute_kernels.kernels.common import arguments, next_weights
-from cute_kernels.kernels.common.decode.chunks import HEAD_DIMS, VALUE_DIMS, WIDTH_STEP, ChunkedRow
+from cute_kernels.kernels.common.decode.chunks import HEAD_DIMS, VALUE_DIMS, WIDTH_STEP
 from cute_kernels.kernels.common.decode.config import FEW_ROWS, DecodeConfig
+from cute_kernels.kernels.common.decode.pools import PoolTensors, TwoPools
+from cute_kernels.kernels.common.decode.slabs import PoolRow, as_words
 from cute_kernels.kernels.common.loader import LoadMethod
 from cute_kernels.kernels.common.optional import OptionalTensor
 from cute_kernels.kernels.common.paging import Keys
@@ -64,13 +67,14 @@ def prepare(
     kernel_class: Callable[..., Kernel],
 ) -> list[Start]:
     """Prepare a back end's kernel, and the merge after it if any request's keys could be split."""
-    keys = arguments.keys(executor, call, _MAX_BOX_ROWS)
-    load_method, cache = arguments.cache(executor, call, keys)
-    config = configure(load_method)
+    calls = [call] if call.extra is None else [call, call.extra]
+    pool_keys = [arguments.keys(executor, each, _MAX_BOX_ROWS) for each in calls]
+    config = configure(_load_method(executor, calls, pool_keys))
+    pools = [_pool_tensors(executor, each, config) for each in calls]
+    keys: Any = pool_keys[0] if call.extra is None else TwoPools.of(*pool_keys, config.TILE_KEYS)
     if config.chunked.has_twins:
         call = as_twins(call)
-    schedule = Schedule.plan(executor, call, _tiling(call, config), keys)
-    scales = _token_scales(executor, call, config.chunked)
+    schedule = Schedule.plan(executor, call, _tiling(call, config, keys.max_length), keys)
     overlaps = config.OVERLAPS and call.is_mla
     ctas = schedule.teams * schedule.team_size
     prefetched = next_weights.fitting(call.next_weights, ctas) if overlaps else ()
@@ -78,8 +82,8 @@ def prepare(
         kernel_class("mla_decode" if call.is_mla else "attention_decode", config),
         # These are the fields of `Params`.
         queries={name: _fp8_as_bytes(q) for name, q in call.q.items()},
-        cache=cache,
-        scales=scales,
+        pool=pools[0],
+        extra_pool=None if call.extra is None else pools[1],
         channel_scales=call.channel_scales,
         score_factor=arguments.score_factor(executor, call),
         out_factor=arguments.out_factor(executor, call),
@@ -112,7 +116,7 @@ def tile_heads(call: AttentionCall, rows: int) -> int:
     return heads_in_tile(call.group, tokens, rows)
 
 
-def _tiling(call: AttentionCall, config: DecodeConfig) -> Tiling:
+def _tiling(call: AttentionCall, config: DecodeConfig, max_keys: int) -> Tiling:
     heads = tile_heads(call, config.rows)
     return Tiling(
         keys=config.TILE_KEYS,
@@ -121,18 +125,34 @@ def _tiling(call: AttentionCall, config: DecodeConfig) -> Tiling:
         hiding_tiles=_HIDING_TILES,
         least_ticks=config.LEAST_TILES,
         workers_per_sm=config.blocks_per_sm,
-        unsplit=not call.may_split_keys or min(call.max_keys, call.reach.most_keys) <= _SHORT_KEYS,
+        unsplit=not call.may_split_keys or min(max_keys, call.reach.most_keys) <= _SHORT_KEYS,
     )
 
 
-def _token_scales(
-    executor: Executor, call: AttentionCall, chunked: ChunkedRow
-) -> dict[str, OptionalTensor]:
-    names = [scales.part_name for scales in chunked.scales]
-    return {
-        name: OptionalTensor.of(executor, call.scales.get(name), _SCALES_RANK, torch.float32)
-        for name in names
+def _load_method(
+    executor: Executor, calls: list[AttentionCall], pool_keys: list[Keys]
+) -> LoadMethod:
+    """Return the fastest method that serves every pool, since they share their rings."""
+    methods = []
+    for call, keys in zip(calls, pool_keys, strict=True):
+        if call.row.has_blocks and not PoolRow.of(call).has_finite_values:
+            # Its converters cannot clear the rows that a box would bring along.
+            keys = replace(keys, box_rows=1)
+        methods.append(arguments.load_method(executor, call, keys))
+    return max(methods, key=lambda method: method.value)
+
+
+def _pool_tensors(executor: Executor, call: AttentionCall, config: DecodeConfig) -> PoolTensors:
+    given = as_twins(call).scales if config.chunked.has_twins else call.scales
+    scales = {
+        name: OptionalTensor.of(executor, given.get(name), _SCALES_RANK, torch.float32)
+        for name in (each.part_name for each in config.chunked.scales)
     }
+    return PoolTensors(
+        cache=arguments.cache_sources(call, config.load_method),
+        scales=scales,
+        block_scales={name: as_words(each) for name, each in call.block_scales.items()},
+    )
 
 
 def _fp8_as_bytes(q: torch.Tensor) -> torch.Tensor:

@@ -82,7 +82,8 @@ def fits_most_rows(chunked: ChunkedRow, dtype: torch.dtype) -> bool:
     """
     is_plain = not chunked.scales and not chunked.hi_lo_parts
     is_8_bit = all(chunk.element.is_quantised for chunk in chunked.chunks)
-    return is_plain and is_8_bit and dtype.itemsize == 2
+    has_small_stages = is_8_bit or bool(chunked.pools)
+    return is_plain and has_small_stages and dtype.itemsize == 2
 
 
 @dataclass(frozen=True)
@@ -164,7 +165,7 @@ class Sm100DecodeConfig(DecodeConfig):
 
     @property
     def scale_batch(self) -> int:
-        if self.chunked.scales:
+        if self.chunked.scales or self.chunked.scale_words:
             wanted = _SCALES_AHEAD_BYTES // self.raw_tile_bytes
         else:
             wanted = _BATCH_WITHOUT_SCALES

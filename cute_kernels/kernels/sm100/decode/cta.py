@@ -66,8 +66,10 @@ class Cta(DecodeCta):
         # Both converters read MLA's latent, so its stage is free only when both have let it go.
         converters = 2 if config.chunked.key_and_value_chunks else 1
         value_readers = Warps(converters * GROUP_WARPS, shared=True)
+        # Both converters read any block scales, beside the softmax.
+        scale_readers = Warps(3 * GROUP_WARPS) if config.chunked.scale_words else _PLAIN_WARPGROUP
 
-        scales = ring(shared["scales"], config.scale_ring, _SCALE_LOADER, _PLAIN_WARPGROUP)
+        scales = ring(shared["scales"], config.scale_ring, _SCALE_LOADER, scale_readers)
         raw_keys = ring(shared["raw_keys"], raw.keys, loader, _FENCED_WARPGROUP)
         raw_values = ring(shared["raw_values"], raw.values, loader, value_readers)
         keys = ring(keys_at, config.key_ring, _TMEM_WARPGROUP, _MMA_WARP)
@@ -81,8 +83,7 @@ class Cta(DecodeCta):
         write_zeros(shared["zeros"])
         for tensor_map in params.queries.values():
             tensor_map.prefetch()
-        for source in params.cache.values():
-            source.prefetch_map()
+        params.prefetch_maps()
         pool.publish(cluster=1)
         return cls(
             config=config,

@@ -9,6 +9,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32
 
+from cute_kernels.kernels.common.decode import blocks
 from cute_kernels.kernels.common.decode.chunks import TWIN_CHANNELS
 from cute_kernels.kernels.common.split_kv import Item
 from cute_kernels.kernels.sm100 import column_results
@@ -60,6 +61,10 @@ def store_rows(
     if cutlass.const_expr(twins is not None):
         exists &= twins.is_second(lane_row) == (thread >= TWIN_CHANNELS)
         channel = thread & (TWIN_CHANNELS - 1)
+    partner = 1
+    if cutlass.const_expr(bool(cta.config.chunked.pools)):
+        channel = blocks.channel_of_row(thread)
+        partner = blocks.NEIGHBOUR_ROWS
 
     # Wait for the last PV products, and order our TMEM loads after them.
     cta.probs.drain()
@@ -67,7 +72,7 @@ def store_rows(
     columns = [output_column(cta, i) + row_set.start for i in range(len(chunks))]
     channels = chunks[0].part.channels  # without the padding
     column_results.store(
-        columns, rows, exists, out_row, row_factor, channel_factors, channels, channel
+        columns, rows, exists, out_row, row_factor, channel_factors, channels, channel, partner
     )
     # The next item's first PV product overwrites the output, or else TMEM is freed.
     tmem.fence_before_sync()

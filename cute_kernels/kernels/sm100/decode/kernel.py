@@ -65,6 +65,7 @@ finds its first item ahead of that (`AttentionCall.follows_prolog`).
 
 So scales never touch K or V. The thread that owns a key applies them in fp32, which takes fewer
 multiplies and is right for a scale of any size. Those that all keys share are in factors.py.
+Only one-byte scales by block, whose products are exact, go into K and V (dequant_blocks.py).
 """
 
 from collections.abc import Mapping
@@ -74,12 +75,12 @@ from typing import Any
 from cutlass import if_generate
 
 from cute_kernels.kernels.common import next_weights
-from cute_kernels.kernels.common.decode.cta import Params
+from cute_kernels.kernels.common.decode.cta import Params, mapped_pools
 from cute_kernels.kernels.common.decode.load import load_cache
 from cute_kernels.kernels.common.items import each_item
+from cute_kernels.kernels.sm100.decode import dequant, dequant_blocks
 from cute_kernels.kernels.sm100.decode.config import THREADS, Sm100DecodeConfig
 from cute_kernels.kernels.sm100.decode.cta import Cta
-from cute_kernels.kernels.sm100.decode.dequant import convert_keys, convert_values
 from cute_kernels.kernels.sm100.decode.load import load_query_and_scales
 from cute_kernels.kernels.sm100.decode.mma import multiply_keys, multiply_values
 from cute_kernels.kernels.sm100.decode.softmax import softmax
@@ -104,17 +105,13 @@ class Sm100Decode:
         queries = {
             name: TensorMap.of(q, query_box, SWIZZLE) for name, q in arguments["queries"].items()
         }
-        box_bytes = config.chunked.box_bytes
-        cache = {
-            name: source.mapped(config.load_method, schedule.keys.box_rows, box_bytes)
-            for name, source in arguments["cache"].items()
-        }
+        pools = mapped_pools(config, arguments)
         if arguments["follows_prolog"] is not None:
             schedule = schedule.with_constant_tables(arguments["follows_prolog"])
         return Launch(
             grid=(schedule.teams * schedule.team_size, 1, 1),
             threads=THREADS,
-            params={**arguments, "queries": queries, "cache": cache, "schedule": schedule},
+            params={**arguments, **pools, "queries": queries, "schedule": schedule},
             shared_bytes=config.shared.size,
         )
 
@@ -122,6 +119,7 @@ class Sm100Decode:
         """The device code, which every thread enters."""
         shared = self.config.shared.addresses()
         budget = self.config.registers
+        converters = dequant_blocks if self.config.chunked.pools else dequant
         params["schedule"].prefetch_tables()
         with tmem.allocated(tmem.COLUMNS, shared["tmem_base"]) as tmem_base:
             # The set-up reads no tensor, so it overlaps the end of the kernel before.
@@ -129,8 +127,8 @@ class Sm100Decode:
             dispatch(
                 cta,
                 Warpgroup(softmax, registers=budget.softmax),
-                Warpgroup(each_item(convert_keys), registers=budget.key_converter),
-                Warpgroup(each_item(convert_values), registers=budget.value_converter),
+                Warpgroup(each_item(converters.convert_keys), registers=budget.key_converter),
+                Warpgroup(each_item(converters.convert_values), registers=budget.value_converter),
                 SingleWarps(
                     _load_cache_and_start_next,
                     each_item(multiply_keys),

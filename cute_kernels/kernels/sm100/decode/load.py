@@ -1,10 +1,10 @@
-"""The scale loader, which here also loads Q by TMA. Its main loop is in common/decode/load.py."""
+"""The scale loader, which here also loads Q by TMA. See common/decode/load_scales.py."""
 
 from functools import partial
 
 from cutlass import if_generate
 
-from cute_kernels.kernels.common.decode.load import load_scales, look_up_first_batch
+from cute_kernels.kernels.common.decode.load_scales import load_scales, look_up_first_batch
 from cute_kernels.kernels.common.split_kv import Item
 from cute_kernels.kernels.sm100.decode.cta import Cta
 from cute_kernels.pipelines import pdl

@@ -29,6 +29,7 @@ def serve(call: AttentionCall) -> bool:
     """
     parts = call.row.parts
     is_narrow = all(part.channels <= TWIN_CHANNELS and part.groups == 1 for part in parts)
+    is_narrow &= not call.row.has_blocks
     has_range = call.dtype is not torch.float16 or not call.row.value.element.is_quantised
     return is_narrow and has_range and call.kv_heads % 2 == 0 and call.may_split_keys
 

@@ -1,12 +1,13 @@
 """The converters: two warps widen this CTA's half of K to 16 bits, and two its half of V.
 
 A thread converts one key of each block. If each key has its own scales, the thread also loads those
-of two of a tile's 128 keys. scales.py says what becomes of them.
+of two of a tile's 128 keys. scales.py and block_scales.py say what becomes of them.
 """
 
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
+from typing import Any
 
 import cutlass
 import cutlass.cute as cute
@@ -14,9 +15,10 @@ from cutlass import Boolean, Float32, Int32, Numeric, const_expr, select_
 
 from cute_kernels.kernels.common.converter import Converter, SwizzledTile
 from cute_kernels.kernels.common.paging import Keys
+from cute_kernels.kernels.sm100.prefill.block_scales import BlockScales
 from cute_kernels.kernels.sm100.prefill.config import MIN_GROUP
 from cute_kernels.kernels.sm100.prefill.cta import Cta
-from cute_kernels.kernels.sm100.prefill.kv_pipeline import KvPipeline
+from cute_kernels.kernels.sm100.prefill.kv_pipeline import KvPipeline, KvTensors
 from cute_kernels.kernels.sm100.prefill.scales import ThreadScales
 from cute_kernels.kernels.sm100.prefill.schedule import Item
 from cute_kernels.kernels.sm100.prefill.tiling import BLOCK_KEYS, KEYS, PartTiling
@@ -26,16 +28,17 @@ from cute_kernels.pipelines.memory import GlobalTensor
 from cute_kernels.pipelines.roles import thread_in_group
 
 # The scale of each MIN_GROUP channels that a thread converts, by (panel, block, channel in block).
-_BlockScales = dict[tuple[int, int, int], Float32]
+# For NVFP4 it is a word of them, by (panel, block).
+_RowScales = dict[Any, Numeric]
 
 
 def convert_keys(cta: Cta) -> None:
-    converter = _PanelConverter(cta, cta.keys, cta.params.keys.scales, is_values=False)
+    converter = _PanelConverter(cta, cta.keys, cta.params.keys, is_values=False)
     cta.items.for_each(converter.convert)
 
 
 def convert_values(cta: Cta) -> None:
-    converter = _PanelConverter(cta, cta.values, cta.params.values.scales, is_values=True)
+    converter = _PanelConverter(cta, cta.values, cta.params.values, is_values=True)
     cta.items.for_each(converter.convert)
 
 
@@ -43,8 +46,20 @@ def convert_values(cta: Cta) -> None:
 class _PanelConverter:
     cta: Cta
     pipeline: KvPipeline
-    scales: GlobalTensor | None  # [page, row, head, group]
+    tensors: KvTensors
     is_values: bool
+
+    @property
+    def scales(self) -> GlobalTensor | None:
+        return self.tensors.scales
+
+    @property
+    def block_scales(self) -> BlockScales | None:
+        if self.tiling.part.blocks is None:
+            return None
+        is_interleaved = self.tensors.interleaved_scales is not None
+        words = self.tensors.interleaved_scales if is_interleaved else self.tensors.block_scales
+        return BlockScales(self.tiling, words, is_interleaved)
 
     @property
     def tiling(self) -> PartTiling:
@@ -58,7 +73,9 @@ class _PanelConverter:
     def _is_short_of_registers(self) -> bool:
         """Whether converters have the small budget, in a kernel where K or V has scales by key."""
         config = self.cta.config
-        return config.query_tiles > 1 and any(part.group for part in config.row.parts)
+        return config.query_tiles > 1 and any(
+            part.group or part.blocks for part in config.row.parts
+        )
 
     def _unhoisted(self, tile: Int32, value: Int32) -> Int32:
         """If registers are short, make each tile recompute what follows from a value."""
@@ -117,6 +134,8 @@ class _PanelConverter:
             for position, entry in zip(self._positions(tile), entries, strict=True)
         ]
         head = self._unhoisted(tile, item.kv_head)
+        if self.block_scales is not None:
+            return [place.exists for place in places], self.block_scales.fetch(places, head)
         scales = []
         for place in places:
             of_key = []
@@ -127,8 +146,10 @@ class _PanelConverter:
             scales.append(of_key)
         return [place.exists for place in places], scales
 
-    def _route_scales(self, stored: list[list[Numeric]]) -> _BlockScales:
+    def _route_scales(self, stored: list[list[Numeric]]) -> _RowScales:
         """Send the softmax what it applies, and return what is left to multiply into the panels."""
+        if self.block_scales is not None:
+            return self.block_scales.own(stored, _own_key())
         if self.scales is None:
             return {}
         scales: ThreadScales = [[Float32(scale) for scale in of_key] for of_key in stored]
@@ -140,7 +161,7 @@ class _PanelConverter:
             scales = self.cta.value_gains.publish(_own_key(), scales)
         return self._of_own_channels(scales)
 
-    def _of_own_channels(self, scales: ThreadScales) -> _BlockScales:
+    def _of_own_channels(self, scales: ThreadScales) -> _RowScales:
         """Pick the scales of this CTA's channels of V. Registers cannot be indexed by its rank."""
         tiling = self.tiling
         group = tiling.part.group
@@ -157,13 +178,20 @@ class _PanelConverter:
         return own
 
     def _widen(
-        self, raw: Int32, converted: Int32, own_key: Int32, panel: int, scales: _BlockScales
+        self, raw: Int32, converted: Int32, own_key: Int32, panel: int, scales: _RowScales
     ) -> None:
         """Convert this thread's row of each block of a panel."""
         tiling = self.tiling
         converter = Converter(tiling.part.element, self.cta.dtype)
         source = SwizzledTile(raw, tiling.raw_row_bytes)
         target = SwizzledTile(converted, tiling.row_bytes)
+
+        if self.block_scales is not None:
+            for block in range(tiling.blocks):
+                row = block * BLOCK_KEYS + own_key
+                word = scales[panel, block]
+                self.block_scales.convert_row(source, target, row, word, self.cta.dtype)
+            return
 
         if self._is_short_of_registers and not scales:
             # A loop over a few channels at a time, since the unrolled rows would spill.

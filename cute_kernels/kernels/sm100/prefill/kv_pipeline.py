@@ -1,6 +1,6 @@
 """The rings that take K, or V, from the loader through the converters to the MMA."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from cutlass import Int32
@@ -20,12 +20,15 @@ class KvTensors:
     """K or V in global memory."""
 
     cache: CacheSource
-    scales: TensorArgument  # [page, row, head, group], or None unless each key has its own
+    # It has at most one of these.
+    scales: TensorArgument = None  # fp32 [page, row, head, group], if each key has its own
+    block_scales: TensorArgument = None  # see block_scales.py
+    interleaved_scales: TensorArgument = None
 
     def mapped(self, tiling: PartTiling, box_rows: Int32) -> "KvTensors":
         """Describe the cache to TMA, in boxes as wide as a block."""
         cache = self.cache.mapped(LoadMethod.BOXES, box_rows, tiling.raw_row_bytes)
-        return KvTensors(cache, self.scales)
+        return replace(self, cache=cache)
 
 
 @dataclass(frozen=True)

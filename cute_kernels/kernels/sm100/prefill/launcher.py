@@ -6,7 +6,8 @@ from cute_kernels.formats import Part
 from cute_kernels.kernels.calls import AttentionCall
 from cute_kernels.kernels.common import arguments
 from cute_kernels.kernels.common.decode.chunks import WIDTH_STEP
-from cute_kernels.kernels.common.loader import LoadMethod
+from cute_kernels.kernels.common.decode.slabs import as_words, is_interleaved
+from cute_kernels.kernels.common.loader import CacheSource, LoadMethod
 from cute_kernels.kernels.common.paging import Keys
 from cute_kernels.kernels.sm100.prefill.config import (
     HEAD_DIMS,
@@ -33,6 +34,8 @@ def refusal(call: AttentionCall) -> str | None:
                 f"the kernel needs a multiple of {WIDTH_STEP} up to {_MAX_CHANNELS}"
             )
     for part, padded_channels in zip(call.row.parts, padded_dims(call.row), strict=True):
+        if part.blocks and part.channels != padded_channels:
+            return "with block scales, it needs k and v to be equally wide"
         if part.groups == 1:
             continue
         if part.group is not None and part.group % MIN_GROUP:
@@ -69,12 +72,13 @@ def prepare(executor: Executor, call: AttentionCall) -> list[Start]:
     assert load_method is LoadMethod.BOXES  # `refusal` has turned away pages that are too small
     k, v = call.row.parts
     is_e4m3 = call.dtype.itemsize == 1
+    has_query_scale = is_e4m3 or call.q_scale is not None
     attend = executor.prepare(
         PrefillAttention(config),
         query=call.q[k.name].view(torch.uint8) if is_e4m3 else call.q[k.name],
-        query_scale=arguments.score_factor(executor, call) if is_e4m3 else None,
-        keys=KvTensors(cache[k.name], _scales_by_key(call, k)),
-        values=KvTensors(cache[v.name], _scales_by_key(call, v)),
+        query_scale=arguments.score_factor(executor, call) if has_query_scale else None,
+        keys=_kv_tensors(call, k, cache[k.name]),
+        values=_kv_tensors(call, v, cache[v.name]),
         key_head_scales=_scales_by_head(call, k),
         value_head_scales=_scales_by_head(call, v),
         out_scale=arguments.out_factor(executor, call).number,
@@ -94,6 +98,11 @@ def _scales_by_head(call: AttentionCall, part: Part) -> torch.Tensor | None:
     return call.scales[part.name][0, 0, :, 0]
 
 
-def _scales_by_key(call: AttentionCall, part: Part) -> torch.Tensor | None:
-    """Return any other scales, which the converters load along with the keys."""
-    return call.scales[part.name] if part.group else None
+def _kv_tensors(call: AttentionCall, part: Part, cache: CacheSource) -> KvTensors:
+    """The converters load any other scales along with the keys."""
+    if part.blocks is None:
+        return KvTensors(cache, scales=call.scales[part.name] if part.group else None)
+    scales = call.block_scales[part.name]
+    if is_interleaved(scales):
+        return KvTensors(cache, interleaved_scales=as_words(scales))
+    return KvTensors(cache, block_scales=as_words(scales))

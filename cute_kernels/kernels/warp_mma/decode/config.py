@@ -52,7 +52,9 @@ class WarpDecodeConfig(DecodeConfig):
     @property
     def fits(self) -> bool:
         # A chunk that is both key and value stays in its stage from the scores until PV.
-        held_stages = max(len(self.chunked.key_and_value_chunks), 1)
+        held_stages = 1
+        if self.chunked.key_and_value_chunks:
+            held_stages = sum(stage.is_value for stage in self.chunked.longest_raw_stages)
         has_stages = self.raw_rings.values.stages >= held_stages
         output_registers = self.chunked.value_channels * self.rows // GROUP_THREADS
         return has_stages and output_registers <= _MAX_OUTPUT_REGISTERS

@@ -51,8 +51,7 @@ class Cta(DecodeCta):
         scales = ring("scales", config.scale_ring, Warps(1), Warps(GROUP_WARPS))
 
         write_zeros(shared["zeros"])
-        for source in params.cache.values():
-            source.prefetch_map()
+        params.prefetch_maps()
         pool.publish(cluster=1)
         return cls(
             config=config,

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import cutlass.cute as cute
 from cutlass import Boolean, Float16, Int32, select_
 
-from cute_kernels.kernels.common.decode.chunks import BOX_BYTES, Chunk
+from cute_kernels.kernels.common.decode.blocks import LANE_CHANNELS
+from cute_kernels.kernels.common.decode.chunks import BOX_BYTES, Chunk, ChunkedRow
 from cute_kernels.kernels.warp_mma.decode.config import TILE_KEYS
 from cute_kernels.kernels.warp_mma.decode.cta import Cta
 from cute_kernels.pipelines import fragments
@@ -78,9 +79,11 @@ def value_steps(
             yield words
 
 
-def channels_of_lane(chunk: Chunk, lane: Int32) -> ChannelPair:
+def channels_of_lane(chunked: ChunkedRow, lane: Int32) -> ChannelPair:
     """Return which of the 16 channels from `value_steps` end up in a lane's output."""
     mma_row = lane >> 2  # the lane has this row of the result, and the one 8 further on
-    if chunk.element.is_quantised:
+    if chunked.pools:  # they come from common/decode/blocks.py instead
+        return ChannelPair(LANE_CHANNELS * mma_row, stride=1)
+    if chunked.value_chunks[0].element.is_quantised:
         return ChannelPair(2 * mma_row, stride=1)  # bytes were transposed in pairs
     return ChannelPair(mma_row, stride=8)

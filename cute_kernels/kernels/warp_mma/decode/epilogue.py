@@ -32,7 +32,7 @@ def store_rows(
     out_factor = params.out_factor.load()
     # `lane_after` keeps these addresses from being hoisted, to hold registers in the main loop.
     lane = lane_after(item.tokens)
-    in_block = channels_of_lane(cta.config.chunked.value_chunks[0], lane)
+    in_block = channels_of_lane(cta.config.chunked, lane)
     channels = ChannelPair(in_block.first + output.warp_channel, in_block.stride)
     for block in output.blocks:
         _scale_by_channel(cta, block, channels)

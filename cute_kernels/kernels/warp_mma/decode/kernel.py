@@ -32,15 +32,15 @@ The math warps start an item by bringing its Q into shared memory (query.py). Th
 After the last tile they normalise the output and store it (epilogue.py).
 
 Scales never touch K or V. Each group of channels has its own scores and its own copy of P, and the
-threads that have a key apply its scales to both in fp32.
+threads that have a key apply its scales to both in fp32. Only one-byte scales by block, whose
+products are exact, go into K and V (mma_blocks.py).
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from cute_kernels.kernels.common.decode.chunks import BOX_BYTES
-from cute_kernels.kernels.common.decode.cta import Params
+from cute_kernels.kernels.common.decode.cta import Params, mapped_pools
 from cute_kernels.kernels.common.items import each_item
 from cute_kernels.kernels.warp_mma.decode.config import THREADS, WarpDecodeConfig
 from cute_kernels.kernels.warp_mma.decode.cta import Cta
@@ -60,14 +60,10 @@ class WarpDecode:
         """Lay out the launch on the host, and turn the cache into tensor maps."""
         config = self.config
         schedule = arguments["schedule"]
-        cache = {
-            name: source.mapped(config.load_method, schedule.keys.box_rows, BOX_BYTES)
-            for name, source in arguments["cache"].items()
-        }
         return Launch(
             grid=(schedule.teams * schedule.team_size, 1, 1),
             threads=THREADS,
-            params={**arguments, "cache": cache},
+            params={**arguments, **mapped_pools(config, arguments)},
             shared_bytes=config.shared.size,
             blocks_per_sm=config.blocks_per_sm,
         )

@@ -1,8 +1,9 @@
-"""The two loader warps. Their loops are in common/decode/load.py."""
+"""The two loader warps. Their loops are in common/decode/load.py and load_scales.py."""
 
 import cutlass.cute as cute
 
-from cute_kernels.kernels.common.decode.load import load_cache, load_scales, look_up_first_batch
+from cute_kernels.kernels.common.decode.load import load_cache
+from cute_kernels.kernels.common.decode.load_scales import load_scales, look_up_first_batch
 from cute_kernels.kernels.common.loader import LoadMethod
 from cute_kernels.kernels.common.split_kv import Item
 from cute_kernels.kernels.warp_mma.decode.cta import Cta

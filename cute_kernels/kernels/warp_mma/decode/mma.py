@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32
 
+from cute_kernels.kernels.common.decode.blocks import LANE_CHANNELS
 from cute_kernels.kernels.common.decode.chunks import Chunk
 from cute_kernels.kernels.common.split_kv import Item
 from cute_kernels.kernels.warp_mma.decode.config import OPERAND_BYTES, TILE_KEYS
@@ -25,17 +26,17 @@ from cute_kernels.pipelines.roles import GROUP_WARPS, warp_in_group
 # upper and the lower: keys in the scores, and channels in the output.
 Fragment = Sequence[Sequence[Float32]]
 
-_STEP_DEPTH = 16  # of one MMA: channels in the scores, and keys in the output
-_PROBS_BLOCK_BYTES = _STEP_DEPTH * N * OPERAND_BYTES  # one B operand
+STEP_DEPTH = 16  # of one MMA: channels in the scores, and keys in the output
+_PROBS_BLOCK_BYTES = STEP_DEPTH * N * OPERAND_BYTES  # one B operand
 _MATRIX_ROW_BYTES = 16  # whose address one lane gives to `ldmatrix` or `stmatrix`
 
 
-def _zeros(cta: Cta) -> Fragment:
-    zeros = [Float32(0)] * cta.config.rows_per_thread
-    return zeros, zeros
+def zeros(cta: Cta) -> Fragment:
+    row = [Float32(0)] * cta.config.rows_per_thread
+    return row, row
 
 
-def _multiply(
+def multiply(
     cta: Cta, chunk: Chunk, sums: Fragment, a: Words, b_blocks: Sequence[Words]
 ) -> Fragment:
     """Return `sums` plus one step, which takes an MMA for each block of 8 query rows."""
@@ -60,22 +61,22 @@ def scaled_scores(cta: Cta, scales_of: Callable[[int], Sequence[Float32]]) -> Fr
     `scales_of(group)` gives one for each of the thread's two keys.
     """
     chunked = cta.config.chunked
-    total = _zeros(cta)
-    group_sums = _zeros(cta)
+    total = zeros(cta)
+    group_sums = zeros(cta)
     channel = 0
     for index, chunk in enumerate(chunked.key_chunks):
         with _key_stage(cta, index, chunk) as stage:
             for keys in key_steps(cta, chunk, stage):
-                group_sums = _multiply(cta, chunk, group_sums, keys, _load_query(cta, channel))
+                group_sums = multiply(cta, chunk, group_sums, keys, _load_query(cta, channel))
                 if channel in chunked.hi_lo_channels:
                     low_terms = _load_query(cta, channel + chunked.low_term_offset)
-                    group_sums = _multiply(cta, chunk, group_sums, keys, low_terms)
+                    group_sums = multiply(cta, chunk, group_sums, keys, low_terms)
 
                 group = channel // chunked.key_group_channels
-                channel += _STEP_DEPTH
+                channel += STEP_DEPTH
                 if channel % chunked.key_group_channels == 0 or channel == chunked.key_channels:
                     total = _add_scaled(total, group_sums, scales_of(group))
-                    group_sums = _zeros(cta)
+                    group_sums = zeros(cta)
     return total
 
 
@@ -132,7 +133,7 @@ def store_probs(cta: Cta, group: int, probs: Fragment) -> None:
         fragments.store(_probs_address(cta, group, warp_in_group(), block), words)
 
 
-def _load_probs(cta: Cta, group: Int32, step: int) -> list[Words]:
+def load_probs(cta: Cta, group: int | Int32, step: int) -> list[Words]:
     """Return a B operand for each block of query rows. The keys go from M to the depth."""
     blocks = []
     for block in range(0, cta.config.row_blocks, 2):
@@ -155,7 +156,7 @@ class OutputBlock:
 
     @classmethod
     def of_zeros(cls, cta: Cta, chunk: Chunk, offset: int) -> "OutputBlock":
-        upper, lower = _zeros(cta)
+        upper, lower = zeros(cta)
         return cls(chunk, offset, upper=Registers.holding(*upper), lower=Registers.holding(*lower))
 
     def get(self) -> Fragment:
@@ -178,6 +179,8 @@ class OutputAccumulator:
         by_chunk = []
         for chunk in cta.config.chunked.value_chunks:
             offsets = range(0, chunk.channels // GROUP_WARPS, M)
+            if cta.config.chunked.pools:  # a lane has four neighbouring channels, two in each block
+                offsets = range(0, LANE_CHANNELS, 2)
             by_chunk.append([OutputBlock.of_zeros(cta, chunk, offset) for offset in offsets])
         return cls(cta, by_chunk)
 
@@ -220,10 +223,10 @@ class OutputAccumulator:
             value_steps(cta, chunk, stage, self.warp_channel + block.offset, is_key)
             for block in blocks
         ]
-        for step in range(TILE_KEYS // _STEP_DEPTH):
-            probs = _load_probs(cta, group, step)
+        for step in range(TILE_KEYS // STEP_DEPTH):
+            probs = load_probs(cta, group, step)
             for block, steps in zip(blocks, values, strict=True):
-                block.set(_multiply(cta, chunk, block.get(), next(steps), probs))
+                block.set(multiply(cta, chunk, block.get(), next(steps), probs))
         cta.raw_values.release()
 
 

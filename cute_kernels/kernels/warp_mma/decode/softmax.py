@@ -18,6 +18,7 @@ from functools import partial, reduce
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, if_generate, select_
 
+from cute_kernels.kernels.common.decode.blocks import TileReader
 from cute_kernels.kernels.common.decode.config import WORD_BYTES
 from cute_kernels.kernels.common.decode.factors import key_group_factors
 from cute_kernels.kernels.common.softmax import (
@@ -29,7 +30,7 @@ from cute_kernels.kernels.common.softmax import (
     scale_bias,
 )
 from cute_kernels.kernels.common.split_kv import Item
-from cute_kernels.kernels.warp_mma.decode import mma
+from cute_kernels.kernels.warp_mma.decode import mma, mma_blocks
 from cute_kernels.kernels.warp_mma.decode.config import TILE_KEYS
 from cute_kernels.kernels.warp_mma.decode.cta import MATH_BARRIER, Cta
 from cute_kernels.kernels.warp_mma.decode.epilogue import store_rows
@@ -90,16 +91,28 @@ def attend(cta: Cta) -> None:
 def _attend_item(group_factors: list[Float32], cta: Cta, item: Item) -> None:
     load_query(cta, item)
     state = _start_rows(cta, item)
-    for tile_start in plain_range(item.start, item.end, TILE_KEYS):
-        with cta.scales.wait() as stage:
-            keys = _KeyPair(cta, stage.address)
-            logits = _capped(cta, _logits(cta, keys, group_factors))
-            logits = _masked(cta, item, tile_start, keys, logits)
-            _softmax_tile(cta, keys, logits, state)
-        MATH_BARRIER.sync()  # all of P is stored
-        state.output.add_tile(item, tile_start)
+    for own, piece in cta.pieces(item):
+        for tile_start in plain_range(piece.start, piece.end, TILE_KEYS):
+            _attend_tile(own, piece, tile_start, group_factors, state)
     row_sums = _reduce_over_keys(cta, state.row_sum.get(), operator.add)
     store_rows(cta, item, state.output, state.row_max.get(), row_sums)
+
+
+def _attend_tile(
+    cta: Cta, item: Item, tile_start: Int32, group_factors: list[Float32], state: _RunningRows
+) -> None:
+    keys = _KeyPair(cta, cta.scales.peek().address)
+    logits = _capped(cta, _logits(cta, keys, group_factors))
+    logits = _masked(cta, item, tile_start, keys, logits)
+    _softmax_tile(cta, keys, logits, state)
+    if cta.pool_row is None:
+        cta.scales.release()
+        MATH_BARRIER.sync()  # all of P is stored
+        state.output.add_tile(item, tile_start)
+    else:
+        MATH_BARRIER.sync()
+        mma_blocks.add_tile(cta, TileReader(cta, keys.stage), state.output)
+        cta.scales.release()
 
 
 def _start_rows(cta: Cta, item: Item) -> _RunningRows:
@@ -118,6 +131,8 @@ def _logits(cta: Cta, keys: _KeyPair, group_factors: list[Float32]) -> Fragment:
     def scales_of(group: int) -> list[Float32]:
         return [group_factors[group] * scale for scale in keys.key_scales(group)]
 
+    if cta.pool_row is not None:
+        return mma_blocks.scaled_scores(cta, TileReader(cta, keys.stage), scales_of(0))
     scores = mma.scaled_scores(cta, scales_of)
     if not cta.config.normalises_query:
         return scores

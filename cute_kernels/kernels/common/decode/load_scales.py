@@ -1,0 +1,151 @@
+"""The scale loader. It also says which keys exist, so it works even for a cache without scales.
+
+It uses plain loads, since scales may have any strides. Each lane takes a few neighbouring keys of
+every tile. A *run* is as many of those as are sure to share a page, and so an entry of the table.
+"""
+
+from typing import NamedTuple
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Boolean, Constexpr, Float32, Int32, Numeric
+
+from cute_kernels.kernels.common.decode.config import WORD_BYTES
+from cute_kernels.kernels.common.decode.cta import DecodeCta
+from cute_kernels.kernels.common.decode.scale_words import fetch_words, own_words
+from cute_kernels.kernels.common.loader import LoadMethod
+from cute_kernels.kernels.common.optional import OptionalTensor
+from cute_kernels.kernels.common.split_kv import Item
+from cute_kernels.pipelines.memory import Registers, store_shared, vector
+
+
+class _FetchedKey(NamedTuple):
+    exists: Boolean
+    scales: dict[str, list[Numeric]]  # by part. Their loads may still be in flight
+    words: list[Int32]  # of block scales, likewise and as they are stored
+    position: Int32
+
+
+def look_up_first_batch(cta: DecodeCta, item: Item) -> list[Registers]:
+    """Start reading the block table for `load_scales`. The warp may load Q meanwhile."""
+    pieces = cta.pieces(item)
+    return [Registers.holding(*_look_up_batch(own, piece, piece.start)) for own, piece in pieces]
+
+
+def load_scales(cta: DecodeCta, item: Item, entries: list[Registers]) -> None:
+    """Fill a stage of the scale ring for each of the item's tiles."""
+    for (own, piece), own_entries in zip(cta.pieces(item), entries, strict=True):
+        _load_piece(own, piece, own_entries)
+
+
+@cute.jit
+def _load_piece(
+    cta: Constexpr[DecodeCta], item: Constexpr[Item], entries: Constexpr[Registers]
+) -> None:
+    tile_keys = cta.config.TILE_KEYS
+    by_head = _fetch_head_scales(cta, item)
+    batch_keys = cta.config.scale_batch * tile_keys
+    for batch_start in cutlass.range(item.start, item.end, batch_keys, unroll=1):
+        # Start all of this batch's loads and the next one's lookups before waiting for any.
+        tiles = _fetch_batch(cta, item, batch_start, entries.get())
+        entries.set(*_look_up_batch(cta, item, batch_start + batch_keys))
+
+        # The item may end within the batch, but not before its first tile.
+        _store_tile(cta, tiles[0], by_head)
+        for i in cutlass.range_constexpr(1, len(tiles)):
+            if batch_start + i * tile_keys < item.end:
+                _store_tile(cta, tiles[i], by_head)
+
+
+def _fetch_head_scales(cta: DecodeCta, item: Item) -> dict[str, list[Numeric]]:
+    names = [scales.part_name for scales in cta.config.chunked.scales if scales.is_by_head]
+    tensors = cta.params.pool.scales
+    return {name: [tensors[name].load_if(True, (0, 0, item.kv_head, 0))] for name in names}
+
+
+def _run_length(cta: DecodeCta) -> int:
+    """A lane's keys lie within one TMA box, and a box never crosses a page."""
+    return cta.config.keys_per_lane if cta.config.load_method is LoadMethod.BOXES else 1
+
+
+def _run_starts(cta: DecodeCta, tile_start: Int32) -> list[Int32]:
+    """Return the position of the first key of each of this lane's runs in a tile."""
+    keys_per_lane = cta.config.keys_per_lane
+    offsets = range(0, keys_per_lane, _run_length(cta))
+    return [tile_start + cute.arch.lane_idx() * keys_per_lane + offset for offset in offsets]
+
+
+def _look_up_batch(cta: DecodeCta, item: Item, batch_start: Int32) -> list[Numeric]:
+    """Start reading the block table's entry for each of this lane's runs, tile by tile."""
+    keys = cta.params.schedule.keys
+    entries = []
+    for i in range(cta.config.scale_batch):
+        for run_start in _run_starts(cta, batch_start + i * cta.config.TILE_KEYS):
+            entries.append(keys.entry(item.sequence, run_start, _run_length(cta)))
+    return entries
+
+
+def _fetch_batch(
+    cta: DecodeCta, item: Item, batch_start: Int32, entries: list[Numeric]
+) -> list[list[_FetchedKey]]:
+    """Start loading the scales of this lane's keys in each tile.
+
+    Nothing here uses a scale, not even to convert it, so all the loads overlap.
+    """
+    remaining_entries = iter(entries)
+    tiles = []
+    for i in range(cta.config.scale_batch):
+        keys = []
+        for run_start in _run_starts(cta, batch_start + i * cta.config.TILE_KEYS):
+            keys += _fetch_run(cta, item, run_start, next(remaining_entries))
+        tiles.append(keys)
+    return tiles
+
+
+def _fetch_run(cta: DecodeCta, item: Item, run_start: Int32, entry: Numeric) -> list[_FetchedKey]:
+    length = _run_length(cta)
+    place = cta.params.schedule.keys.place(item.sequence, run_start, length, entry)
+    # All the run's loads share this one 64-bit address calculation.
+    origin = (place.page, place.row, item.kv_head, 0)
+    tensors = {name: scales.moved(origin) for name, scales in cta.params.pool.scales.items()}
+    exist = [place.exists & item.sequence.holds(run_start + key) for key in range(length)]
+    words = fetch_words(cta, place, item.kv_head, exist)
+    keys = []
+    for key, exists in enumerate(exist):
+        scales = _fetch_key(cta, tensors, key, exists)
+        keys.append(_FetchedKey(exists, scales, words[key], position=run_start + key))
+    return keys
+
+
+def _fetch_key(
+    cta: DecodeCta, tensors: dict[str, OptionalTensor], key: int, exists: Boolean
+) -> dict[str, list[Numeric]]:
+    by_part = {}
+    for scales in cta.config.chunked.scales:
+        if scales.is_by_head:
+            continue
+        tensor = tensors[scales.part_name]
+        loaded = []
+        for group in range(0, scales.groups, scales.vector_length):
+            loaded += tensor.load_if(exists, (0, key, 0, group), scales.vector_length).to_elements()
+        by_part[scales.part_name] = loaded
+    return by_part
+
+
+def _store_tile(cta: DecodeCta, keys: list[_FetchedKey], by_head: dict[str, list[Numeric]]) -> None:
+    """Write this lane's columns of a stage. They are neighbours, so each row takes one store."""
+    columns = [_column(cta, key, by_head) for key in keys]
+    lane_bytes = len(keys) * WORD_BYTES
+    with cta.scales.acquire() as stage:
+        for i, words in enumerate(zip(*columns, strict=True)):
+            row_start = stage.address + i * cta.config.scale_row_bytes
+            store_shared(row_start + cute.arch.lane_idx() * lane_bytes, vector(words))
+
+
+def _column(cta: DecodeCta, key: _FetchedKey, by_head: dict[str, list[Numeric]]) -> list[Numeric]:
+    """Return whether a key exists, and then its scales, which are 1 if the call gave none."""
+    column = [Int32(key.exists)]
+    for name, scales in (key.scales | by_head).items():
+        tensor = cta.params.pool.scales[name]
+        column += [tensor.otherwise(Float32(scale), 1.0) for scale in scales]
+    return column + own_words(cta, key.words, key.position, key.exists)
