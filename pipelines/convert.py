@@ -97,12 +97,14 @@ def widen_e2m1_across(word: Int32, dtype: type[Numeric]) -> list[Int32]:
         pairs = widen_e2m1(word, dtype)
         selectors = (_LOW_HALVES, _HIGH_HALVES)
         return [_permute(pairs[i], pairs[i + 2], each) for i in (0, 1) for each in selectors]
-    place, powers = _E2M1_PLACES[dtype]
+    place, power = _E2M1_PLACES[dtype]
+    # `mul` takes no constant for a pair.
+    code = f"{{ .reg .b32 p; mov.b32 p, {power}; mul.{PAIRS[dtype]} {{$w0}}, {{$r0}}, p; }}"
     words = []
     for i in range(4):
         codes = word >> 4 * i
         bits = (codes & 0x00070007) << place | (codes & 0x00080008) << 12
-        words.append(multiply(bits, Int32(powers), dtype))
+        words.append(_one_word(code, bits))
     return words
 
 

@@ -174,7 +174,8 @@ class AttentionCall:
     @property
     def has_scaled_values(self) -> bool:
         """Whether a partial result could leave the output's range where the whole does not."""
-        return self.row.value.element.is_quantised or self.out_scale is not None
+        is_scaled = self.row.value.element.is_quantised or self.out_scale is not None
+        return is_scaled or (self.extra is not None and self.extra.has_scaled_values)
 
     @property
     def hi_lo_parts(self) -> tuple[str, ...]:

@@ -7,6 +7,7 @@ from typing import Protocol, assert_never
 
 import torch
 
+from cute_kernels.formats import UE8M0
 from cute_kernels.kernels import calls
 from cute_kernels.kernels.common.gemm.plan import GemmBackend
 from cute_kernels.kernels.common.indexer import launcher as select_launcher
@@ -87,6 +88,8 @@ def _prepare_attention(
             f"a request has room for {call.max_keys} keys, and the kernels take at most "
             f"{MAX_LENGTH}; pass a narrower block table, or fewer keys or indices"
         )
+    for each in filter(None, (call, call.extra)):
+        _check_range(each)
     if call.is_mla and "rope" in call.cache:
         _check_rope(call)
     if call.row.has_blocks and call.dtype.itemsize == 1:
@@ -107,6 +110,15 @@ def _with_own_scale(call: calls.AttentionCall) -> calls.AttentionCall:
         return call
     scales = {call.row.value.name: call.cache_scale.expand(*call.pool.shape[:3], 1)}
     return replace(call, cache_scale=None, scales=scales)
+
+
+def _check_range(call: calls.AttentionCall) -> None:
+    blocks = call.row.value.blocks
+    if blocks is not None and blocks.element == UE8M0 and call.dtype is torch.float16:
+        raise TypeError(
+            "q_nope is torch.float16, whose range does not hold a cache with ue8m0 scales; "
+            "the kernels need torch.bfloat16"
+        )
 
 
 def _check_rope(call: calls.AttentionCall) -> None:
