@@ -106,7 +106,9 @@ class MlaAttention(torch.nn.Module):
             raise TypeError(
                 f"attention is a {type(attention).__name__}; it must be an MLA layer's self_attn"
             )
-        return cls(attention.config.to_dict(), attention.state_dict(), **options)
+        config = attention.config.to_dict()
+        config.pop("indexer_rope_interleave", None)  # in transformers, the class alone decides
+        return cls(config, attention.state_dict(), **options)
 
     @classmethod
     def from_checkpoint(cls, path: str | os.PathLike, layer: int | str, **options: Any) -> Self:
@@ -192,22 +194,24 @@ class MlaAttention(torch.nn.Module):
         selected: Selection | None = None,
         *,
         cache: MlaCache | None = None,
+        index_cache: IndexCache | None = None,
     ) -> torch.Tensor:
         """Add x's tokens to the cache, and return their output. A padding token's is zeros.
 
         A sparse model attends to what its indexer chooses. `selected` [..., topk] overrides that,
         and makes any model sparse: it holds the positions in its request that each token attends
-        to, or is a function that gets them from the low-rank query [..., rank]. `cache` stands in
-        for the layer's own.
+        to, or is a function that gets them from the low-rank query [..., rank]. `cache` and
+        `index_cache` stand in for the layer's own.
         """
         cache = self._cache if cache is None else cache
-        self._check_step(x, step, selected, cache)
+        keys = self.index_cache if index_cache is None else index_cache
+        self._check_step(x, step, selected, cache, keys)
         is_dense = selected is None and not self._exceeds_topk(step)
         expands = is_dense and self.expanded.pays_off(step)
-        if is_dense and not expands and self.context_group is None and self.index_cache is None:
+        if is_dense and not expands and self.context_group is None and keys is None:
             y = self._in_one_call(x, step, cache)
         else:
-            y = self._in_stages(x, step, cache, selected, expands)
+            y = self._in_stages(x, step, cache, keys, selected, expands)
         if self.head_group is not None:
             dist.all_reduce(y, group=self.head_group)
         return step.restored(y)
@@ -233,6 +237,7 @@ class MlaAttention(torch.nn.Module):
         x: torch.Tensor,
         step: Step,
         cache: MlaCache,
+        keys: IndexCache | None,
         selected: Selection | None,
         expands: bool,
     ) -> torch.Tensor:
@@ -242,7 +247,7 @@ class MlaAttention(torch.nn.Module):
         w = self.expanded.prolog if expands else self.prolog
         x = step.arranged(x)
         q_nope, q_rope, cq = mla_prolog(x, w, step.cos, step.sin, step.slots, cache)
-        self._run_indexer(x, cq, step, chooses)
+        self._run_indexer(x, cq, step, keys, chooses)
         if chooses:
             slots, counts = step.chosen
         if callable(selected):
@@ -254,11 +259,13 @@ class MlaAttention(torch.nn.Module):
         return self._attend_and_project(q_nope, q_rope, cache, step, slots, counts)
 
     def _exceeds_topk(self, step: Step) -> bool:
-        return self.config.topk is not None and step.capacity > self.config.topk
+        most_keys = step.most_keys or step.capacity
+        return self.config.topk is not None and most_keys > self.config.topk
 
-    def _run_indexer(self, x: torch.Tensor, cq: torch.Tensor, step: Step, chooses: bool) -> None:
+    def _run_indexer(
+        self, x: torch.Tensor, cq: torch.Tensor, step: Step, keys: IndexCache | None, chooses: bool
+    ) -> None:
         """Write the new keys, which later steps need even if this one chooses none."""
-        keys = self.index_cache
         if self.indexer is None or keys is None or self.config.topk is None:
             return
         q, weights = index_prolog(x, cq, self.indexer, step.cos, step.sin, step.slots, keys)
@@ -316,7 +323,12 @@ class MlaAttention(torch.nn.Module):
         return self.cache
 
     def _check_step(
-        self, x: torch.Tensor, step: Step, selected: Selection | None, cache: MlaCache
+        self,
+        x: torch.Tensor,
+        step: Step,
+        selected: Selection | None,
+        cache: MlaCache,
+        keys: IndexCache | None,
     ) -> None:
         checks.check_instance("cache", cache, MlaCache)
         checks.check_instance("step", step, Step)
@@ -327,25 +339,26 @@ class MlaAttention(torch.nn.Module):
             )
         if selected is not None and not callable(selected):
             checks.check_instance("selected", selected, torch.Tensor)
-        if (keys := self.index_cache) is not None:
+        if keys is not None:
             checks.check_instance("index_cache", keys, IndexCache)
             if (keys.pages, keys.page_size) != (cache.pages, cache.page_size):
                 raise ValueError(
                     f"index_cache has {keys.pages} pages of {keys.page_size}, and cache "
                     f"{cache.pages} of {cache.page_size}; they share a block table, so must agree"
                 )
-        if selected is None and self._exceeds_topk(step) and (lack := self._indexer_lacks(step)):
+        chooses = selected is None and self._exceeds_topk(step)
+        if chooses and (lack := self._indexer_lacks(step, keys)):
             raise ValueError(
                 f"block_table holds {step.capacity} tokens, and this model attends to the "
                 f"{self.config.topk} that its indexer selects; pass them as `selected`, or {lack}"
             )
 
-    def _indexer_lacks(self, step: Step) -> str | None:
+    def _indexer_lacks(self, step: Step, keys: IndexCache | None) -> str | None:
         if self.shares_selection:
             return None if step.chosen else "first run the layer that has the indexer on this step"
         if self.indexer is None:
             return "build the layer with its indexer's tensors and no context_group"
-        if self.index_cache is None:
+        if keys is None:
             return f"give the layer an index_cache, with pages of a multiple of {INDEX_PAGE_STEP}"
         return None
 

@@ -63,12 +63,22 @@ MLA_CONFIGS = {
     "glm4_moe_lite": lambda: transformers.Glm4MoeLiteConfig(**_MLA, **_EXPERTS),
 }
 
+_INDEXER = {"index_topk": 8, "index_n_heads": 16, "max_position_embeddings": 163840}
+
+SPARSE_CONFIGS = {
+    "deepseek_v32": lambda: transformers.DeepseekV32Config(**_MLA, **_INDEXER, rope_parameters=dict(YARN)),
+    "glm_moe_dsa": lambda: transformers.GlmMoeDsaConfig(
+        **_MLA | {"num_hidden_layers": 3}, **_INDEXER, indexer_types=["full", "shared", "full"]
+    ),
+}
+
 
 def tiny_model(name, implementation, device="cpu", **changes):
-    config = (CONFIGS | MLA_CONFIGS)[name]()
+    config = (CONFIGS | MLA_CONFIGS | SPARSE_CONFIGS)[name]()
     config.update(changes)
     if "num_hidden_layers" in changes and hasattr(config, "layer_types"):
-        config.layer_types = config.layer_types[: config.num_hidden_layers]
+        for field in {"layer_types", "mlp_layer_types", "indexer_types"} & vars(config).keys():
+            setattr(config, field, getattr(config, field)[: config.num_hidden_layers])
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=implementation)
     return randomised(model).to(device)
 

@@ -35,6 +35,9 @@ def compiled(model, backend="aot_eager"):
     [
         ("qwen3", "eager", {}),
         ("deepseek_v3", "eager", {}),
+        ("deepseek_v32", "eager", {}),
+        pytest.param("deepseek_v32", "inductor", {}, marks=full),
+        pytest.param("deepseek_v32", "aot_eager", {"prefill_chunk_size": 3}, marks=full),
         pytest.param("qwen3", "inductor", {}, marks=full),
         pytest.param("deepseek_v3", "inductor", {}, marks=full),
         pytest.param("qwen3", "aot_eager", {"prefill_chunk_size": 3}, marks=full),
@@ -49,6 +52,9 @@ def test_generate_decodes_in_one_graph_on_the_static_cache_itself(monkeypatch, n
     if name == "qwen3":
         attend = reference.attention
         monkeypatch.setattr(reference, "attention", lambda q, k, *a, **o: read.append(k) or attend(q, k, *a, **o))
+    elif name == "deepseek_v32":
+        select = reference.select_keys
+        monkeypatch.setattr(reference, "select_keys", lambda *a, **o: read.append(a[2].pool) or select(*a, **o))
     else:
         attend = reference.mla_decode
         monkeypatch.setattr(reference, "mla_decode", lambda *a, **o: read.append(a[2].latent) or attend(*a, **o))
@@ -62,7 +68,9 @@ def test_generate_decodes_in_one_graph_on_the_static_cache_itself(monkeypatch, n
     assert_rows_within(torch.stack(result.logits), torch.stack(expected.logits), ONE_STEP)
     assert counter.frame_count == (2 if options else 1)
     if backend != "aot_eager":  # which copies whatever a graph writes
-        assert [keys.data_ptr() for keys in read] == [result.cache.layers[0].keys.data_ptr()] * 4
+        (layer,) = result.cache.layers
+        held = layer.compressed_states["indexer"] if name == "deepseek_v32" else layer.keys
+        assert [keys.data_ptr() for keys in read] == [held.data_ptr()] * 4
 
 
 @pytest.mark.parametrize(
@@ -70,11 +78,12 @@ def test_generate_decodes_in_one_graph_on_the_static_cache_itself(monkeypatch, n
     [
         *(
             pytest.param(name, is_static, "aot_eager", marks=full)
-            for name in ("gemma3", "llama4", "deepseek_v3", "deepseek_v2_lite")
+            for name in ("gemma3", "llama4", "deepseek_v3", "deepseek_v2_lite", "glm_moe_dsa")
             for is_static in (True, False)
         ),
         pytest.param("gemma3", False, "inductor", marks=full),
         pytest.param("deepseek_v3", False, "inductor", marks=full),
+        pytest.param("glm_moe_dsa", False, "inductor", marks=full),
     ],
 )
 def test_a_graph_may_make_its_own_masks_and_fill_its_own_cache(name, is_static, backend):

@@ -196,7 +196,9 @@ def of_type(model_type, **changes):
         ("deepseek_v3", {}, torch.int8, "only torch.float8_e4m3fn rows"),
         ("deepseek_v3", {"attention_bias": True}, E4M3, r"layers\.0\.self_attn\.kv_a_proj_with_mqa has bias"),
         ("deepseek_v3", {"kv_lora_rank": 256}, E4M3, "kv_lora_rank"),
-        ("deepseek_v32", {"index_n_heads": 1}, E4M3, "its indexer selects"),
+        ("deepseek_v32", {"index_n_heads": 1}, None, "its indexer selects, which only the MLA kernels do"),
+        ("deepseek_v32", {"index_n_heads": 1, "index_head_dim": 64}, E4M3, "indexer has heads of 64 channels"),
+        ("glm_moe_dsa", {"indexer_types": ["shared"]}, E4M3, "shares the selection of an earlier layer"),
         ("minicpm3", {}, E4M3, "is a MiniCPM3Attention"),
     ],
 )

@@ -6,9 +6,10 @@ import pytest
 import torch
 import transformers
 
-from cute_kernels.nn import huggingface, scaled_rows
+from cute_kernels.nn import huggingface, mla_attention, scaled_rows
 from tests.helpers.accuracy import BOUND, assert_rows_within
-from tests.helpers.tiny_models import RoundingCache, generated, padding_mask, tiny_model
+from tests.helpers.indexers import breaking_near_ties, scoring_in_e4m3
+from tests.helpers.tiny_models import RoundingCache, generated, logits, padding_mask, tiny_model
 from tests.kernels.attention_cases import E4M3
 from tests.kernels.cases import BF16, DEVICE, also
 
@@ -44,12 +45,12 @@ def test_generate_on_a_padded_batch(launching, mask):
     transformers.AttentionInterface.register(huggingface.NAME, check)
     try:
         with launching(*LAYER * 4, sms=4, reads_on_host=True):
-            logits = generated(model, mask, max_new_tokens=2).logits[0]
+            first = generated(model, mask, max_new_tokens=2).logits[0]
     finally:
         huggingface.register()
     assert checked == [0, 1] * 2
     plain = tiny_model("qwen3", "eager", DEVICE)
-    assert_rows_within(logits, generated(plain, mask).logits[0], BOUND[E4M3])
+    assert_rows_within(first, generated(plain, mask).logits[0], BOUND[E4M3])
 
 
 @pytest.mark.parametrize("options", [{}, also(STATIC)], ids=["dynamic", "static"])
@@ -66,6 +67,36 @@ def test_an_mla_model_generates_on_the_fused_layer(launching, options):
     expected = generated(plain, mask, cache=RoundingCache(plain), max_new_tokens=2)
     assert torch.equal(result.sequences, expected.sequences)
     assert_rows_within(torch.stack(result.logits), torch.stack(expected.logits), BOUND[E4M3])
+
+
+@pytest.mark.parametrize(("name", "layers", "is_static"), [("glm_moe_dsa", 2, False), also("deepseek_v32", 1, True)])
+def test_a_sparse_model_selects_and_attends_past_topk(launching, monkeypatch, name, layers, is_static):
+    """A padded prompt and two decode steps. GLM-5's second layer shares the first's selection."""
+    plain = tiny_model(name, "eager", DEVICE, num_hidden_layers=layers, hidden_size=256)
+    model = huggingface.enable(copy.deepcopy(plain).to(BF16))
+    plain.load_state_dict(model.state_dict())
+    scoring_in_e4m3(plain)
+    mask, steps = padding_mask(16, (0, 16), (7, 16)), [14, 1, 1]
+
+    chosen, select = [], mla_attention.select_keys
+    monkeypatch.setattr(mla_attention, "select_keys", lambda *a, **o: chosen.append(select(*a, **o)) or chosen[-1])
+    prolog, attention = ("mla_prolog_down", "mla_prolog_up"), ("mla_decode", "linear", "linear")
+    indexer = ("linear", "linear", "index_finish", "index_scores", "select_keys")
+    step = (*prolog, *indexer, *attention, *(prolog + attention) * (layers - 1))
+    with launching(*step * len(steps), sms=2, reads_on_host=True):
+        result = logits(model, mask, steps, transformers.StaticCache(model.config, 20) if is_static else None)
+
+    positions = [(slots % 64).where(slots >= 0, -1) for slots, _ in chosen]  # a sequence's start on a page
+    is_real = mask[:, : steps[0]].bool().to(DEVICE)
+    prompt = positions[0].new_full((*is_real.shape, 8), -1)
+    prompt[is_real] = positions[0][: is_real.sum()]
+    with breaking_near_ties(plain, [prompt, *positions[1:]], margin=4 * BOUND[BF16]):
+        assert_rows_within(result, logits(plain, mask, steps, RoundingCache(plain)), BOUND[E4M3])
+
+    # The same margin does not excuse a wrong selection, here that of the lowest scores.
+    plain.model.layers[0].self_attn.indexer.weights_proj.weight.data.neg_()
+    with breaking_near_ties(plain, [prompt, *positions[1:]], margin=4 * BOUND[BF16]), pytest.raises(AssertionError):
+        assert_rows_within(result, logits(plain, mask, steps, RoundingCache(plain)), 5 * BOUND[E4M3])
 
 
 @pytest.mark.full

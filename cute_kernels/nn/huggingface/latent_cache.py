@@ -6,6 +6,7 @@ transformers still counts padded columns, and `values`, bool [batch, 1, tokens, 
 them were real. Cropping and beam search treat both as any keys and values.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -118,14 +119,17 @@ class StaticLatentLayer(_LatentRows, StaticLayer):
         return self.max_cache_len if self.is_initialized else tokens
 
 
-def latent_layer(cache: Cache, index: int) -> LatentLayer | StaticLatentLayer:
+LatentRows = LatentLayer | StaticLatentLayer
+_LATENT: dict[type, type] = {DynamicLayer: LatentLayer, StaticLayer: StaticLatentLayer}
+
+
+def latent_layer(cache: Cache, index: int, kinds: Mapping[type, type] = _LATENT) -> LatentRows:
     """Returns the cache's layer, after putting one of ours in the place of an empty one."""
     if cache.offloading:
         raise ValueError(
             "the cache is offloaded, but the MLA kernels write their rows in place; "
             "keep it on the GPU, or use cache_dtype=None"
         )
-    kinds = {DynamicLayer: LatentLayer, StaticLayer: StaticLatentLayer}
     quantise_layer(cache, index, E4M3.dtype, kinds)
     layer = cache.layers[index]
     if not isinstance(layer, (LatentLayer, StaticLatentLayer)):

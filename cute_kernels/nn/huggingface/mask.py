@@ -110,6 +110,30 @@ def as_mask(given: Mask | torch.Tensor, sizes: tuple[int, int, int], causal: boo
     return _from_reading(read_mask(given, sizes, causal), may_skip=True, holes_are_free=False)
 
 
+def from_counts(
+    counts: torch.Tensor, sizes: tuple[int, int, int], first: int | torch.Tensor
+) -> Mask:
+    """Returns the causal mask of a model with an indexer, which never calls `make_mask`.
+
+    Such a model gives its layers `create_compression_mask`'s [batch, keys + 1]: how many real
+    tokens precede each column, aligned to the right. `first` columns are cached already.
+    """
+    batch, tokens, key_count = sizes
+    if counts.shape != (batch, key_count + 1):
+        raise ValueError(
+            f"attention_mask gave counts of shape {list(counts.shape)} for {batch} sequences of "
+            f"{key_count} keys; give the model a padding mask [batch, keys]"
+        )
+    room = key_count - tokens - first
+    demand(room >= 0, "the cache has no room for the new tokens")
+    increments = counts.diff(dim=1)
+    demand((increments <= 1).all(), NO_PATTERN)
+    columns = torch.arange(key_count, device=counts.device) + room
+    keys = (increments[:, columns.clamp(max=key_count - 1)] > 0) & (columns < key_count)
+    reading = Reading(Pattern(causal=True), queries=increments[:, -tokens:] > 0, keys=keys)
+    return _from_reading(reading, may_skip=True, holes_are_free=True)
+
+
 def _announced(is_causal: bool, local_size: int | None, config: Any) -> Pattern:
     if local_size is None:
         return Pattern(is_causal)

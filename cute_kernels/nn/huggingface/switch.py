@@ -11,9 +11,9 @@ from cute_kernels.formats import E4M3, QUANTISED
 from cute_kernels.nn.huggingface import trial
 from cute_kernels.nn.huggingface.attention import NAME, attention_forward
 from cute_kernels.nn.huggingface.cache import quantise_layer
-from cute_kernels.nn.huggingface.latent_cache import StaticLatentLayer, latent_layer
 from cute_kernels.nn.huggingface.mask import make_mask
-from cute_kernels.nn.huggingface.mla import FusedForward, is_mla, own_forward_of
+from cute_kernels.nn.huggingface.mla import FusedForward, is_mla, is_sparse, own_forward_of
+from cute_kernels.nn.huggingface.sparse_mla import SparseForward
 from cute_kernels.ops.checks import either
 
 
@@ -41,7 +41,7 @@ def enable(model: Any, cache_dtype: torch.dtype | None = torch.float8_e4m3fn) ->
             f"{name} must be a decoder whose attention goes through transformers' "
             "AttentionInterface"
         )
-    fused = {} if cache_dtype is None else _fused_forwards(model, layers, cache_dtype)
+    fused = _fused_forwards(model, layers, cache_dtype)
 
     with ExitStack() as undo:
         _set_attention(model, register(), undo)
@@ -69,15 +69,25 @@ def _attention_layers(model: Any) -> dict[str, Any]:
 
 
 def _fused_forwards(
-    model: Any, layers: dict[str, Any], cache_dtype: torch.dtype
+    model: Any, layers: dict[str, Any], cache_dtype: torch.dtype | None
 ) -> dict[str, FusedForward]:
     mla_layers = {name: layer for name, layer in layers.items() if is_mla(layer)}
+    if cache_dtype is not E4M3.dtype and any(map(is_sparse, mla_layers.values())):
+        raise ValueError(
+            f"cache_dtype is {cache_dtype}, but {type(model).__name__} attends to the keys that "
+            f"its indexer selects, which only the MLA kernels do; it must be {E4M3.dtype}"
+        )
+    if cache_dtype is None:
+        return {}
     if mla_layers and cache_dtype is not E4M3.dtype:
         raise ValueError(
             f"cache_dtype is {cache_dtype}, but {type(model).__name__} has MLA layers, and only "
             f"{E4M3.dtype} rows of theirs hold their own scales; it must be that, or None"
         )
-    return {name: FusedForward(layer, name) for name, layer in mla_layers.items()}
+    return {
+        name: (SparseForward if is_sparse(layer) else FusedForward)(layer, name)
+        for name, layer in mla_layers.items()
+    }
 
 
 def _runs_on_eager_attention(model: Any) -> bool:
@@ -156,9 +166,7 @@ def _static_cache(model: Any, *arguments: Any, **options: Any) -> Cache:
     for layer in filter(_has_our_cache, _attention_layers(model).values()):
         index = layer.layer_idx
         if is_mla(layer):
-            rows = latent_layer(cache, index)
-            if isinstance(rows, StaticLatentLayer) and not rows.is_initialized:
-                rows.allocate(options["batch_size"], layer.o_proj.weight.device)
+            layer.forward.allocate(cache, options["batch_size"])
         elif index < len(cache.layers) and cache.layers[index].is_initialized:
             quantise_layer(cache, index, layer.ck_cache_dtype)
     return cache
