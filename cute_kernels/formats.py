@@ -78,6 +78,7 @@ class Blocks:
 NVFP4 = Blocks(16, E4M3)  # of e2m1 codes
 NVFP4_WIDTHS = (64, 128, 256, 512)  # the channels of a head of K or V
 SCALE_INTERLEAVE = 4  # tokens whose V scales alternate, in the form that engines keep on SM100
+INTERLEAVED_PAGE_STEP = 16  # attention on that form needs pages of a multiple of this
 
 
 def log2(power_of_two: int) -> int:

@@ -10,7 +10,8 @@ from collections.abc import Sequence
 import torch
 
 import cute_kernels as ck
-from cute_kernels.formats import INDEX_CHANNELS, LARGEST, LATENT, ROPE, UE8M0
+from cute_kernels.formats import INDEX_CHANNELS, LARGEST, LATENT, ROPE, SCALE_INTERLEAVE, UE8M0
+from cute_kernels.reference.blocks import encoded_nvfp4
 from cute_kernels.reference.cache import OptionalScale, quantise, scale_for
 from cute_kernels.reference.glm import HEAD_DIM
 from cute_kernels.reference.index_cache import as_stored, encoded
@@ -223,6 +224,30 @@ class Inputs:
         amax = rows.abs().amax((0, 2), keepdim=True) if scales == "head" else rows.abs().max()
         scale = scale_for(amax, dtype)
         return pool(quantise(rows, scale, dtype)), scale[None] if scales == "head" else scale
+
+    def nvfp4_cache(
+        self, pages: int, page_size: int, heads: int, dim: int, scales: str, interleaved: bool
+    ) -> tuple[torch.Tensor, torch.Tensor, OptionalScale]:
+        """Returns standard normal rows as codes, block scales and a global scale.
+
+        `scales` is "tensor", "number" or "head". A head's tokens follow each other in its page.
+        """
+        number = 0.01
+        shape = (1, 1, heads, 1) if scales == "head" else ()
+        spread = 0.0 if scales == "number" else 0.001
+        scale = self.normal(*shape, std=spread, mean=number, dtype=FP32)
+        rows = self._rows(pages * page_size, heads, dim)
+        codes, block_scales = (
+            _tiled(part, pages * page_size).unflatten(0, (pages, page_size)).transpose(1, 2)
+            for part in encoded_nvfp4(rows, scale.view(-1, 1), tries_four=False)
+        )
+        if interleaved:
+            in_fours = block_scales.unflatten(2, (-1, SCALE_INTERLEAVE)).mT.contiguous().mT
+            block_scales = in_fours.movedim(1, 3)
+        else:
+            block_scales = block_scales.contiguous().transpose(1, 2)
+        codes = codes.contiguous().transpose(1, 2)
+        return codes, block_scales, number if scales == "number" else scale
 
     def _rows(self, count: int, *row: int) -> torch.Tensor:
         """As many distinct fp32 rows as a pool of `count` needs."""

@@ -34,8 +34,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=sorted({*FORMATS, *KV_CACHES}),
         help=f"default: {DEFAULT_FORMAT} for MLA, otherwise fp8",
     )
+    add(
+        "--extra-cache",
+        choices=FORMATS,
+        help="of DeepSeek-V4's compressed rows (default: the model's)",
+    )
     add("--index-cache", choices=INDEX_FORMATS, help=f"default: {DEFAULT_INDEX_FORMAT}")
     add("--page-size", type=positive, help="default: 64 for MLA, otherwise 16")
+    add("--extra-page-size", type=positive, help="of those compressed rows (default: --page-size)")
     add("--dtype", choices=list(_DTYPES)[:2], help="of the activations (default: the model's)")
     add("--weights", choices=WEIGHTS, help="of the attention's projections (default: the model's)")
     add("--rope-dtype", choices=_DTYPES, help="of cos and sin (default: float32)")
@@ -48,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--fp8-query",
         action="store_true",
         default=None,
-        help="queries are e4m3; needs --cache fp8",
+        help="queries are e4m3; needs --cache fp8, or nvfp4",
     )
     add("--arch", choices=ARCHITECTURES.values(), help="default: this machine's GPU, or sm_100a")
     add(
@@ -59,10 +65,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    fields = {
-        name: getattr(options, name)
-        for name in ("cache", "index_cache", "weights", "page_size", "kv_scales", "fp8_query")
-    }
+    caches = ("cache", "extra_cache", "index_cache", "page_size", "extra_page_size", "kv_scales")
+    fields = {name: getattr(options, name) for name in (*caches, "weights", "fp8_query")}
     fields |= {name: _DTYPES.get(getattr(options, name)) for name in ("dtype", "rope_dtype")}
     try:
         layers = layers_of(options.model, options.tp, **fields)

@@ -4,7 +4,7 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from cute_kernels.bench.layers import KV_CACHES, GqaLayer, Layer, MlaLayer
+from cute_kernels.bench.layers import KV_CACHES, GqaLayer, Layer, MlaLayer, TwoPoolLayer
 from cute_kernels.formats import FORMATS
 from cute_kernels.models import GqaKind, IndexerKind, MlaKind, Model, read_json
 from cute_kernels.models.quantisation import FORMATS as WEIGHT_FORMATS
@@ -14,6 +14,8 @@ from cute_kernels.ops.checks import check_choice
 PRESETS: dict[str, Layer] = {
     "deepseek-v3": MlaLayer(7168, 1536, 128, weights="fp8-blocks"),
     "deepseek-v3.2": MlaLayer(7168, 1536, 128, topk=2048, index_heads=64, weights="fp8-blocks"),
+    "deepseek-v4-flash": TwoPoolLayer(),
+    "deepseek-v4.1-flash": TwoPoolLayer(cache="mxfp8_ds_v41", extra_cache="nvfp4_ds_v41"),
     "kimi-k2": MlaLayer(7168, 1536, 64, weights="fp8-blocks"),
     "glm-5": MlaLayer(6144, 2048, 64, nope=192, value=256, topk=2048, index_heads=32),
     "glm-4.5": GqaLayer(96, 8, hidden=5120, weights="int8"),
@@ -21,6 +23,7 @@ PRESETS: dict[str, Layer] = {
     "llama-3-70b": GqaLayer(64, 8),
     "gpt-oss": GqaLayer(64, 8, head_dim=64, sinks=True),
 }
+_KINDS = {MlaLayer: "an MLA", GqaLayer: "a grouped-query", TwoPoolLayer: "a DeepSeek-V4"}
 
 
 def layers_of(model: str, ranks: int = 1, **options: Any) -> dict[str, Layer]:
@@ -43,10 +46,9 @@ def layers_of(model: str, ranks: int = 1, **options: Any) -> dict[str, Layer]:
 
 
 def _shard(layer: Layer, ranks: int, given: dict[str, Any]) -> Layer:
-    is_mla = isinstance(layer, MlaLayer)
+    is_mla = not isinstance(layer, GqaLayer)
     for name in given.keys() - vars(layer).keys():
-        kind = "an MLA" if is_mla else "a grouped-query"
-        raise ValueError(f"--{name.replace('_', '-')} is not for {kind} model")
+        raise ValueError(f"--{name.replace('_', '-')} is not for {_KINDS[type(layer)]} model")
     check_choice("--cache", given.get("cache", layer.cache), FORMATS if is_mla else KV_CACHES)
     if layer.heads % ranks:
         raise ValueError(f"--tp is {ranks}; it must divide the model's {layer.heads} heads")

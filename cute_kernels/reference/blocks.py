@@ -1,5 +1,6 @@
 """Codes that have a scale of one byte for each block of channels: e2m1 and e4m3, as bytes."""
 
+import functools
 import math
 
 import torch
@@ -24,9 +25,10 @@ def to_e2m1(values: torch.Tensor) -> torch.Tensor:
 
 
 def from_e2m1(codes: torch.Tensor) -> torch.Tensor:
-    magnitudes = torch.tensor(_E2M1_MAGNITUDES, device=codes.device)
-    nibbles = torch.stack((codes & 15, codes >> 4), -1).flatten(-2)
-    return torch.cat((magnitudes, -magnitudes))[nibbles.int()]
+    """A code is the sign and the three bits from the mantissa's top on, of a small fp16."""
+    nibbles = torch.stack((codes & 15, codes >> 4), -1).flatten(-2).to(torch.int16)
+    bits = (nibbles & _E2M1_SIGN) << 12 | (nibbles & 7) << 9
+    return bits.view(torch.float16).float() * 2.0**14
 
 
 def power_of_two_scales(amax: torch.Tensor, element: Element, least_amax: float) -> torch.Tensor:
@@ -76,27 +78,31 @@ def encoded_nvfp4(
     """Returns the codes of fp32 rows [..., D] of K or V, and the bytes of their blocks' scales.
 
     `scale` [..., 1] multiplies those. A block's amax becomes the code 6, or with `tries_four` the
-    code 4 if that leaves a smaller squared error.
+    code 4 if that leaves a smaller squared error. Each step is rounded as in FlashInfer's writer.
     """
     values = rows.unflatten(-1, (-1, NVFP4.channels))
-    amax = values.abs().amax(-1, keepdim=True)
     scale = scale[..., None]
+    for_six = _quotient(values.abs().amax(-1, keepdim=True), 6 * scale.abs())
 
-    def with_largest(code: float) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        own = _rounded_to_e4m3(torch.where(scale == 0, 0.0, amax / (code * scale)))
-        whole = own * scale
-        codes = to_e2m1(torch.where(whole == 0, 0.0, values / whole))
-        errors = (from_e2m1(codes) * whole - values).square()
-        while errors.shape[-1] > 1:  # in pairs, so that the kernel's sum has the same bits
-            errors = errors[..., 0::2] + errors[..., 1::2]
-        return codes, own, errors
+    def encoded(unrounded: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        own = _rounded_to_e4m3(unrounded)
+        return to_e2m1(values * _quotient(torch.ones_like(own), own * scale)), own
 
-    codes, own, error = with_largest(6.0)
+    def squared_error(codes: torch.Tensor, own: torch.Tensor) -> torch.Tensor:
+        errors = (from_e2m1(codes) * own * scale - values).square()
+        return functools.reduce(torch.add, errors.split(1, -1))  # in order, as the kernel sums
+
+    codes, own = encoded(for_six)
     if tries_four:
-        other_codes, other, other_error = with_largest(4.0)
-        codes = torch.where(other_error < error, other_codes, codes)
-        own = torch.where(other_error < error, other, own)
+        other_codes, other = encoded(for_six * 1.5)
+        is_better = squared_error(other_codes, other) < squared_error(codes, own)
+        codes = torch.where(is_better, other_codes, codes)
+        own = torch.where(is_better, other, own)
     return codes.flatten(-2), own[..., 0].to(E4M3.dtype).view(torch.uint8)
+
+
+def _quotient(dividend: torch.Tensor, divisor: torch.Tensor) -> torch.Tensor:
+    return torch.where(divisor == 0, 0.0, dividend / divisor)
 
 
 def _rounded_to_e4m3(values: torch.Tensor) -> torch.Tensor:

@@ -14,6 +14,7 @@ from cute_kernels.bench.cases.mla_layer import MlaDecodeStep
 from cute_kernels.bench.cases.mla_output import MlaOutput
 from cute_kernels.bench.cases.mla_prolog import MlaProlog
 from cute_kernels.bench.cases.sparse_mla import SelectedAttention, SparseMla
+from cute_kernels.bench.cases.two_pools import TwoPools
 from cute_kernels.reference.accuracy import BOUND
 
 DECODE = partial(MlaDecode.random, batch=2, heads=8, keys=150)
@@ -32,8 +33,11 @@ TINY = {
     "decode in fp16": partial(DECODE, format="auto", dtype=torch.float16),
     "decode in e4m3": partial(DECODE, format="fp8", dtype=torch.float8_e4m3fn, page_size=32),
     "sparse": partial(SparseMla.random, tokens=3, heads=8, topk=70),
+    "sparse in 4 bits": partial(SparseMla.random, tokens=3, heads=8, topk=70, format="nvfp4_ds_mla"),
+    "two pools": partial(TwoPools.random, tokens=3, heads=8, window=20, topk=70),
     "selected": partial(SelectedAttention.random, batch=2, tokens=2, heads=8, topk=70),
     "gqa decode": partial(GQA, group=128),
+    "gqa decode in 4 bits": partial(GQA, kv_dtype=torch.float4_e2m1fn_x2, interleaved_scales=True),
     "gqa decode in a window": partial(GQA, page_size=16, window=40),
     "gqa prefill": partial(GQA, tokens=20),
     "gqa prefill, causal": partial(GQA, tokens=150, value_dim=64, causal=True),

@@ -121,7 +121,11 @@ WEIGHTS = RANDOM.prolog_weights(64, 32, 2)
     "build, error, message",
     [
         (lambda: ck.MlaCache.wrap(BYTES, "fp4"), ValueError, "format is 'fp4'"),
-        (lambda: ck.MlaCache.wrap(BYTES, "fp8"), ValueError, r"pool has shape .* must be \[pages, page, 576 or 512 or 320\]"),
+        (
+            lambda: ck.MlaCache.wrap(BYTES, "fp8"),
+            ValueError,
+            r"pool has shape .* must be \[pages, page, 576 or 512 or 320\]",
+        ),
         (lambda: ck.MlaCache.wrap(BYTES, "auto"), TypeError, "pool has dtype"),
         (lambda: ck.MlaCache.wrap(BYTES, "fp8_ds_mla", 2.0), ValueError, "hold their own scales"),
         (lambda: ck.MlaCache.wrap(BYTES, "fp8_ds_mla", scale_rule="ceil"), ValueError, "scale_rule is 'ceil'"),

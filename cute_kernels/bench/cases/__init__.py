@@ -20,6 +20,7 @@ from cute_kernels.bench.cases.mla_output import MlaOutput
 from cute_kernels.bench.cases.mla_prolog import MlaProlog
 from cute_kernels.bench.cases.problem import BenchProblem, Case, WrongResult
 from cute_kernels.bench.cases.sparse_mla import SelectedAttention, SparseMla
+from cute_kernels.bench.cases.two_pools import TwoPools
 
 __all__ = ["CASES", "BenchProblem", "Case", "WrongResult"]
 
@@ -100,6 +101,11 @@ _add("decode-fp8-b1", "e4m3 Q, batch 1, 128 heads, 8192 keys", 0.76, 11, _fp8, b
 _sparse = partial(SparseMla.random, tokens=128, heads=128, topk=2048)
 _add("sparse-656", "128 tokens, 128 heads, topk 2048", 48.7, 56, _sparse)
 _add("sparse-656-tp8", "128 tokens, 16 heads, topk 2048", 24.6, None, _sparse, heads=16)
+_nvfp4 = partial(_sparse, tokens=15, heads=16, format="nvfp4_ds_mla")
+_add("sparse-352", "`nvfp4_ds_mla` cache, 15 tokens, 16 heads, topk 2048", 1.6, 10, _nvfp4)
+_V41_SHAPE = "64 heads, 128 rows of 528 bytes and 512 of 288"
+_add("v41", f"128 tokens, {_V41_SHAPE}", 7.2, 15, TwoPools.random, tokens=128)
+_add("v41-b1", f"1 token, {_V41_SHAPE}", 0.056, 8.5, TwoPools.random, tokens=1)
 _selected = partial(SelectedAttention.random, batch=32, tokens=4, heads=128, topk=2048)
 _add("selected", "fp16, 128 tokens, 128 heads, topk 2048", 84, 92, _selected)
 
@@ -117,6 +123,9 @@ _add("index-b1", "batch 1, 32 heads, 131,072 keys, top 2048", 2.4, 12, _index, b
 
 _gqa = partial(Attention.random, batch=64, heads=64, group=128)  # a scale for each token and head
 _add("gqa-decode", "e4m3, batch 64, 8192 keys, 64 heads on 8, D 128", 151, 160, _gqa)
+# V's scales are interleaved, as the engines keep them on a B200.
+_gqa4 = partial(_gqa, kv_dtype=torch.float4_e2m1fn_x2, group=None, interleaved_scales=True)
+_add("gqa-nvfp4", "NVFP4, batch 64, 8192 keys, 64 heads on 8, D 128", 84.2, 98, _gqa4)
 _window = partial(_gqa, batch=128, keys=1024, dim=64, group=None, page_size=16, window=128)
 _add("gqa-window", "e4m3, batch 128, a window of 128, 64 heads on 8, D 64", 2.6, 8, _window)
 

@@ -13,9 +13,12 @@ from cute_kernels.bench.cases.problem import BenchProblem, Device, Outputs, chec
 from cute_kernels.bench.cases.stock import gather_pages
 from cute_kernels.bench.inputs import PAGE_SIZE, Inputs
 from cute_kernels.bench.layers import KV_CACHES, GqaLayer
+from cute_kernels.formats import NVFP4
 from cute_kernels.reference.accuracy import BOUND
+from cute_kernels.reference.attention import channels_of
+from cute_kernels.reference.blocks import decoded
 
-_OPTIONS = ("k_scale", "v_scale", "block_table", "seq_lens")
+_OPTIONS = ("k_scale", "v_scale", "k_block_scale", "v_block_scale", "block_table", "seq_lens")
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +28,8 @@ class Attention(BenchProblem):
     v: torch.Tensor
     k_scale: torch.Tensor | None
     v_scale: torch.Tensor | None
+    k_block_scale: torch.Tensor | None
+    v_block_scale: torch.Tensor | None
     block_table: torch.Tensor | None
     seq_lens: torch.Tensor | None
     sizes: dict[str, Any]
@@ -49,6 +54,7 @@ class Attention(BenchProblem):
         window: int | None = None,
         value_dim: int | None = None,
         causal: bool = False,
+        interleaved_scales: bool = False,
     ) -> Self:
         """`group` channels of a token share a bf16 scale; None means one for the tensor.
 
@@ -68,6 +74,7 @@ class Attention(BenchProblem):
             kv_scales=group or "tensor",
             page_size=page_size or keys,
             paged=page_size is not None,
+            interleaved_scales=interleaved_scales,
         )
         call = layer.attention(Inputs(device), Batch(batch, tokens, keys, shorter_by=0))
         arguments = call.arguments
@@ -97,17 +104,23 @@ class Attention(BenchProblem):
     def _seen_keys(self) -> int:
         return min(self.window or self.sizes["keys"], self.sizes["keys"])
 
+    @property
+    def _value_dim(self) -> int:
+        return channels_of(self.v, self.v_block_scale)
+
     def run(self) -> Outputs:
         return (ck.attention(self.q, self.k, self.v, **self.options),)  # type: ignore[return-value]
 
     def unfused(self) -> Outputs:
         q = self.q.to(torch.bfloat16).transpose(1, 2)
-        k = self._dequantised(self.k, self.k_scale).transpose(1, 2)
-        v = self._dequantised(self.v, self.v_scale).transpose(1, 2)
+        k = self._dequantised(self.k, self.k_scale, self.k_block_scale).transpose(1, 2)
+        v = self._dequantised(self.v, self.v_scale, self.v_block_scale).transpose(1, 2)
         out = scaled_dot_product_attention(q, k, v, is_causal=self.causal, enable_gqa=True)
         return (out.transpose(1, 2),)
 
-    def _dequantised(self, cache: torch.Tensor, scale: torch.Tensor | None) -> torch.Tensor:
+    def _dequantised(
+        self, cache: torch.Tensor, scale: torch.Tensor | None, block_scale: torch.Tensor | None
+    ) -> torch.Tensor:
         end = self.sizes["keys"]
         if self.block_table is not None:
             unseen_pages = (end - self._seen_keys) // cache.shape[1]
@@ -116,7 +129,12 @@ class Attention(BenchProblem):
             cache = gather_pages(cache, pages).flatten(1, 2)
             if scale is not None and scale.ndim:
                 scale = scale[pages].flatten(1, 2)
-        values = cache.to(torch.bfloat16)
+            if block_scale is not None:
+                block_scale = block_scale[pages].flatten(1, -3)
+        if block_scale is None:
+            values = cache.to(torch.bfloat16)
+        else:
+            values = decoded(cache, block_scale, NVFP4, torch.bfloat16)
         if scale is not None:
             values.unflatten(-1, (scale.shape[-1] if scale.ndim else 1, -1)).mul_(scale[..., None])
         return values[:, end - self._seen_keys : end]
@@ -132,12 +150,13 @@ class Attention(BenchProblem):
     @property
     def least_bytes(self) -> int:
         """A last page counts whole; the cases' lengths fill theirs."""
-        cached = total_bytes(self.k, self.v, self.k_scale, self.v_scale, self.block_table)
+        scales = total_bytes(self.k_scale, self.v_scale, self.k_block_scale, self.v_block_scale)
+        cached = total_bytes(self.k, self.v, self.block_table) + scales
         read = total_bytes(self.q, self.seq_lens) + cached * self._seen_keys // self.sizes["keys"]
-        written = self.q[..., 0].numel() * self.v.shape[-1] * torch.bfloat16.itemsize
+        written = self.q[..., 0].numel() * self._value_dim * torch.bfloat16.itemsize
         return read + written
 
     @property
     def flops(self) -> dict[int, int]:
         pairs = self.q[..., 0].numel() * (self._seen_keys + self.causal) // (1 + self.causal)
-        return {8 * self.q.itemsize: 2 * pairs * (self.q.shape[-1] + self.v.shape[-1])}
+        return {8 * self.q.itemsize: 2 * pairs * (self.q.shape[-1] + self._value_dim)}

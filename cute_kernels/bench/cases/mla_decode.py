@@ -15,17 +15,21 @@ from cute_kernels.bench.inputs import PAGE_SIZE, Inputs
 from cute_kernels.bench.layers.mla import SOFTMAX_SCALE, MlaLayer
 from cute_kernels.formats import LATENT, ROPE, SCALE_GROUP
 from cute_kernels.reference.accuracy import BOUND
+from cute_kernels.reference.blocks import decoded
 
 FLOPS_PER_SCORE = 2 * (2 * LATENT + ROPE)  # in both products
 
 
 def dequantised(cache: ck.MlaCache, dtype: torch.dtype) -> torch.Tensor:
-    """[pages, page, 576] in stock operators, of a cache with no static scale."""
-    latent = cache.latent.to(dtype)
+    """[pages, page, channels] in stock operators, of a cache with no static scale."""
+    blocks = cache.row.value.blocks
+    if blocks is not None and cache.block_scales is not None:
+        latent = decoded(cache.latent, cache.block_scales, blocks, dtype)
+    else:
+        latent = cache.latent.to(dtype)
     if cache.token_scales is not None:
         latent.unflatten(2, (-1, SCALE_GROUP)).mul_(cache.token_scales[..., None])
-    assert cache.rope is not None
-    return torch.cat((latent, cache.rope.to(dtype)), 2)
+    return latent if cache.rope is None else torch.cat((latent, cache.rope.to(dtype)), 2)
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,7 +4,16 @@ from cute_kernels.bench.layers.engines import engine_recipes
 from cute_kernels.bench.layers.gqa import KV_CACHES, GqaLayer
 from cute_kernels.bench.layers.indexer import Indexer
 from cute_kernels.bench.layers.mla import MlaLayer
+from cute_kernels.bench.layers.two_pools import TwoPoolLayer
 
-__all__ = ["KV_CACHES", "GqaLayer", "Indexer", "Layer", "MlaLayer", "engine_recipes"]
+__all__ = [
+    "KV_CACHES",
+    "GqaLayer",
+    "Indexer",
+    "Layer",
+    "MlaLayer",
+    "TwoPoolLayer",
+    "engine_recipes",
+]
 
-Layer = MlaLayer | GqaLayer
+Layer = MlaLayer | GqaLayer | TwoPoolLayer

@@ -6,14 +6,18 @@ from cute_kernels.bench.calls import Recipe
 from cute_kernels.bench.inputs import FP32
 from cute_kernels.bench.layers.gqa import GqaLayer
 from cute_kernels.bench.layers.mla import MlaLayer
-from cute_kernels.formats import ROPE
+from cute_kernels.bench.layers.two_pools import TwoPoolLayer
+from cute_kernels.formats import INTERLEAVED_PAGE_STEP
 
 # FlashMLA's callers pad a rank's heads to 64 or 128, and context parallelism gathers several ranks'
 # heads.
 _MORE_HEADS = (32, 64, 128)
 
 
-def engine_recipes(layer: MlaLayer | GqaLayer) -> list[Recipe]:
+def engine_recipes(layer: MlaLayer | GqaLayer | TwoPoolLayer) -> list[Recipe]:
+    if isinstance(layer, TwoPoolLayer):
+        padded = [replace(layer, heads=heads) for heads in _MORE_HEADS if heads > layer.heads]
+        return [recipe for form in padded for recipe in form.recipes()]
     return _mla(layer) if isinstance(layer, MlaLayer) else _gqa(layer)
 
 
@@ -23,11 +27,17 @@ def _gqa(layer: GqaLayer) -> list[Recipe]:
     forms = [layer]
     if layer.kv_scales in ("tensor", "head"):
         forms.append(replace(layer, kv_scales="number"))
-    if layer.cache == "fp8" and layer.kv_scales != "token":  # vLLM then rounds the queries too
+    writers: list[Recipe] = []
+    if layer.is_nvfp4 and layer.page_size % INTERLEAVED_PAGE_STEP == 0:
+        interleaved = [replace(form, interleaved_scales=True) for form in forms]
+        forms += interleaved
+        writers += [form.append_kv for form in interleaved]
+    # On these, vLLM rounds the queries too.
+    if layer.is_nvfp4 or (layer.cache == "fp8" and layer.kv_scales != "token"):
         forms += [replace(form, fp8_query=True) for form in forms]
     if layer.sinks:
         forms += [replace(form, sink_dtype=FP32) for form in forms]
-    return [form.attention for form in forms]
+    return [*writers, *(form.attention for form in forms)]
 
 
 def _mla(layer: MlaLayer) -> list[Recipe]:
@@ -48,7 +58,7 @@ def _mla(layer: MlaLayer) -> list[Recipe]:
     expanded = GqaLayer(
         heads=layer.heads,
         kv_heads=layer.heads,
-        head_dim=layer.nope + ROPE,
+        head_dim=layer.nope + layer.widths[1],
         value_dim=layer.value,
         dtype=layer.dtype,
         cache="auto",

@@ -10,10 +10,20 @@ import torch
 import cute_kernels as ck
 from cute_kernels.bench.calls import Batch, Call, Recipe
 from cute_kernels.bench.inputs import E4M3, FP32, Inputs
+from cute_kernels.formats import NVFP4
+from cute_kernels.reference.blocks import decoded
 from cute_kernels.reference.cache import OptionalScale
 from cute_kernels.reference.glm import HEAD_DIM
 
-KV_CACHES = {"auto": None, "fp8": E4M3, "fp8_e5m2": torch.float8_e5m2, "int8": torch.int8}
+E2M1_PAIRS = torch.float4_e2m1fn_x2
+KV_CACHES = {
+    "auto": None,
+    "fp8": E4M3,
+    "fp8_e5m2": torch.float8_e5m2,
+    "int8": torch.int8,
+    "nvfp4": E2M1_PAIRS,
+    "nvfp4_4over6": E2M1_PAIRS,
+}
 ROTARY_PAIRS = 32  # GLM-4.5 turns half of each head
 
 
@@ -38,6 +48,7 @@ class GqaLayer:
     value_dim: int | None = None  # if it is not head_dim
     fp8_query: bool = False
     sink_dtype: torch.dtype | None = None  # if it is not dtype
+    interleaved_scales: bool = False  # of an NVFP4 cache's V
 
     def recipes(self) -> list[Recipe]:
         has_projection = self.hidden and self.weights == "int8"
@@ -49,24 +60,34 @@ class GqaLayer:
         """Of a key and of a value."""
         return self.head_dim, self.value_dim or self.head_dim
 
+    @property
+    def is_nvfp4(self) -> bool:
+        return KV_CACHES[self.cache] is E2M1_PAIRS
+
     def attention(self, inputs: Inputs, batch: Batch) -> Call:
         q_dtype = E4M3 if self.fp8_query else self.dtype
         q = inputs.normal(*batch.leading, self.heads, self.head_dim, dtype=q_dtype)
         paging = batch.paging(inputs, self.page_size) if self.paged or batch.ragged else {}
         if not self.paged:
             paging.pop("block_table", None)
-        k, k_scale = self._cache(inputs, batch, self.widths[0])
-        v, v_scale = self._cache(inputs, batch, self.widths[1])
+        if self.is_nvfp4:
+            cache = self._nvfp4_cache(inputs, batch)
+        else:
+            k, k_scale = self._cache(inputs, batch, self.widths[0])
+            v, v_scale = self._cache(inputs, batch, self.widths[1])
+            cache = {"k": k, "v": v, "k_scale": k_scale, "v_scale": v_scale}
         sinks = None
         if self.sinks:
             sinks = inputs.normal(self.heads, dtype=self.sink_dtype or self.dtype)
-        tensors = {"q": q, "k": k, "v": v, "k_scale": k_scale, "v_scale": v_scale, "sinks": sinks}
+        tensors = {"q": q, **cache, "sinks": sinks}
         options = {"causal": self.causal, "softcap": self.softcap}
         return Call(ck.attention, {**tensors, **options, **paging})
 
     def append_kv(self, inputs: Inputs, batch: Batch) -> Call:
         k = inputs.normal(*batch.leading, self.kv_heads, self.widths[0], dtype=self.dtype)
         v = inputs.normal(*batch.leading, self.kv_heads, self.widths[1], dtype=self.dtype)
+        if self.is_nvfp4:
+            return self._append_nvfp4(k, v, inputs, batch)
         return self._writing(ck.append_kv, {"k": k, "v": v}, inputs, batch)
 
     def merge_states(self, inputs: Inputs, batch: Batch) -> Call:
@@ -82,7 +103,10 @@ class GqaLayer:
     def glm_qkv(self, inputs: Inputs, batch: Batch) -> Call:
         """With the weight as `linear.weight.T`."""
         flat = replace(batch, ragged=True)
-        return self._writing(ck.glm_qkv, self.glm_inputs(inputs, flat.leading[0]), inputs, flat)
+        arguments = self.glm_inputs(inputs, flat.leading[0])
+        if self.is_nvfp4:  # which only append_kv writes
+            return Call(ck.glm_qkv, arguments)
+        return self._writing(ck.glm_qkv, arguments, inputs, flat)
 
     def attention_pre_quant(self, inputs: Inputs, batch: Batch) -> Call:
         """With the weight contiguous, as PyPTO has it."""
@@ -109,10 +133,45 @@ class GqaLayer:
     def _cache(
         self, inputs: Inputs, batch: Batch, width: int
     ) -> tuple[torch.Tensor, OptionalScale]:
-        pages = batch.pages(self.page_size) if self.paged else batch.requests
-        page_size = self.page_size if self.paged else batch.keys
+        pages, page_size = self._pool_size(batch)
         dtype = KV_CACHES[self.cache] or self.dtype
         return inputs.kv_cache(pages, page_size, self.kv_heads, width, dtype, self.kv_scales)
+
+    def _pool_size(self, batch: Batch) -> tuple[int, int]:
+        """The pages, and the tokens of each."""
+        if self.paged:
+            return batch.pages(self.page_size), self.page_size
+        return batch.requests, batch.keys
+
+    def _nvfp4_cache(self, inputs: Inputs, batch: Batch) -> dict[str, Any]:
+        """The cache's arguments of `attention`."""
+        if self.kv_scales not in ("tensor", "number", "head"):
+            raise ValueError(
+                f"kv_scales is {self.kv_scales!r}; an NVFP4 cache takes tensor, number or head"
+            )
+        pages, page_size = self._pool_size(batch)
+        arguments: dict[str, Any] = {}
+        for name, width in zip("kv", self.widths, strict=True):
+            interleaved = self.interleaved_scales and name == "v"
+            cache = inputs.nvfp4_cache(
+                pages, page_size, self.kv_heads, width, self.kv_scales, interleaved
+            )
+            names = (name, f"{name}_block_scale", f"{name}_scale")
+            arguments |= dict(zip(names, cache, strict=True))
+        return arguments
+
+    def _append_nvfp4(self, k: torch.Tensor, v: torch.Tensor, inputs: Inputs, batch: Batch) -> Call:
+        cache = self._nvfp4_cache(inputs, batch)
+
+        def written() -> list[torch.Tensor]:
+            scales = [cache[f"{name}_block_scale"].flatten(1, -3) for name in "kv"]
+            pairs = zip((cache["k"], cache["v"]), scales, strict=True)
+            return [decoded(codes, by, NVFP4, FP32) for codes, by in pairs]
+
+        arguments = cache | {"k": k, "v": v, "k_cache": cache["k"], "v_cache": cache["v"]}
+        arguments["slots"] = batch.slots(inputs, self.page_size)
+        arguments["block_scale_rule"] = "4over6" if self.cache == "nvfp4_4over6" else "amax"
+        return Call(ck.append_kv, arguments, written)
 
     def _writing(
         self, operator: Callable[..., Any], arguments: dict[str, Any], inputs: Inputs, batch: Batch

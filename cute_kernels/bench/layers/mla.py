@@ -51,8 +51,11 @@ class MlaLayer:
     rope_dtype: torch.dtype = FP32
     fp8_query: bool = False
     static_scales: bool = True  # whether e4m3 queries and an "fp8" or "int8" cache are given any
+    widths: tuple[int, int] = (LATENT, ROPE)  # with others, the projections are not ours
 
     def recipes(self) -> list[Recipe]:
+        if self.widths != (LATENT, ROPE):
+            return [self.append_mla, self.mla_decode, *([self.sparse_mla] if self.topk else [])]
         sparse = [self.sparse_mla, self.sparse_mla_output] if self.topk else []
         indexer = self._indexer_recipes()
         # For a context that ranks share.
@@ -94,8 +97,10 @@ class MlaLayer:
         return _writing(ck.mla_prolog, arguments, slots, self._empty_cache(inputs, batch))
 
     def append_mla(self, inputs: Inputs, batch: Batch) -> Call:
-        latent = inputs.normal(*batch.leading, LATENT, dtype=self.dtype)
-        rope = inputs.normal(*batch.leading, ROPE, dtype=self.dtype)
+        latent, rope = (
+            inputs.normal(*batch.leading, width, dtype=self.dtype) if width else None
+            for width in self.widths
+        )
         slots = batch.slots(inputs, self.page_size)
         cache = self._empty_cache(inputs, batch)
         return _writing(ck.append_mla, {"latent": latent, "rope": rope}, slots, cache)
@@ -156,6 +161,20 @@ class MlaLayer:
             layer.with_arguments(slots=slots), {}, lambda: cache.read(slots.flatten()), poison
         )
 
+    def empty_cache(self, inputs: Inputs, pages: int) -> ck.MlaCache:
+        format = FORMATS[self.cache]
+        is_scaled = format.dtype is not None and not format.has_scales and self.static_scales
+        return ck.MlaCache.allocate(
+            pages,
+            self.page_size,
+            self.cache,
+            dtype=self.dtype,
+            device=inputs.device,
+            scale=inputs.normal(std=0.002, mean=0.04, dtype=FP32) if is_scaled else None,
+            layout=self.layout,
+            widths=self.widths,
+        )
+
     @property
     def _formats(self) -> tuple[str, str, str]:
         if isinstance(self.weights, str):
@@ -190,30 +209,25 @@ class MlaLayer:
 
     def _queries(self, inputs: Inputs, leading: tuple[int, ...]) -> dict[str, Any]:
         dtype = E4M3 if self.fp8_query else self.dtype
+        q_nope, q_rope = (
+            inputs.normal(*leading, self.heads, width, std=0.5, dtype=dtype) if width else None
+            for width in self.widths
+        )
         return {
-            "q_nope": inputs.normal(*leading, self.heads, LATENT, std=0.5, dtype=dtype),
-            "q_rope": inputs.normal(*leading, self.heads, ROPE, std=0.5, dtype=dtype),
+            "q_nope": q_nope,
+            "q_rope": q_rope,
             "softmax_scale": SOFTMAX_SCALE,
             **self._q_scale(inputs),
         }
 
     def _empty_cache(self, inputs: Inputs, batch: Batch) -> ck.MlaCache:
-        format = FORMATS[self.cache]
-        is_scaled = format.dtype is not None and not format.has_scales and self.static_scales
-        return ck.MlaCache.allocate(
-            batch.pages(self.page_size),
-            self.page_size,
-            self.cache,
-            dtype=self.dtype,
-            device=inputs.device,
-            scale=inputs.normal(std=0.002, mean=0.04, dtype=FP32) if is_scaled else None,
-            layout=self.layout,
-        )
+        return self.empty_cache(inputs, batch.pages(self.page_size))
 
 
 def _writing(
     operator: Callable[..., Any], arguments: dict[str, Any], slots: torch.Tensor, cache: ck.MlaCache
 ) -> Call:
-    return Call(
-        operator, arguments | {"slots": slots, "cache": cache}, lambda: cache.read(slots.flatten())
-    )
+    def written() -> list[torch.Tensor]:
+        return [part for part in cache.read(slots.flatten()) if part.shape[1]]
+
+    return Call(operator, arguments | {"slots": slots, "cache": cache}, written)

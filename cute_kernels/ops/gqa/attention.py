@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from cute_kernels import reference
-from cute_kernels.formats import E2M1, E4M3, NVFP4, Part, Row
+from cute_kernels.formats import E2M1, E4M3, INTERLEAVED_PAGE_STEP, NVFP4, Part, Row
 from cute_kernels.kernels.calls import ATTENTION_KERNELS, AttentionCall, Paged, Ragged, Scalar
 from cute_kernels.ops import backend, checks
 from cute_kernels.ops.checks import FLOATS, INDICES, check_tensor
@@ -16,8 +16,6 @@ from cute_kernels.ops.registry import operator
 from cute_kernels.reference.attention import channels_of
 from cute_kernels.reference.masks import Reach, Window
 from cute_kernels.reference.mla_attention import output_dtype
-
-_INTERLEAVED_PAGE_STEP = 16  # tokens
 
 
 def _fake(
@@ -241,10 +239,10 @@ def _check_keys(
 def _check_interleaved(
     scales: torch.Tensor, v: torch.Tensor, block_table: torch.Tensor | None
 ) -> None:
-    if scales.ndim == 5 and (block_table is None or v.shape[1] % _INTERLEAVED_PAGE_STEP):
+    if scales.ndim == 5 and (block_table is None or v.shape[1] % INTERLEAVED_PAGE_STEP):
         raise ValueError(
             f"v_block_scale has shape {list(scales.shape)}; interleaved scales need a block_table, "
-            f"and pages of a multiple of {_INTERLEAVED_PAGE_STEP} tokens"
+            f"and pages of a multiple of {INTERLEAVED_PAGE_STEP} tokens"
         )
 
 
