@@ -10,7 +10,8 @@ from collections.abc import Sequence
 import torch
 
 import cute_kernels as ck
-from cute_kernels.formats import INDEX_CHANNELS, LARGEST, LATENT, ROPE, UE8M0
+from cute_kernels.formats import INDEX_CHANNELS, LARGEST, LATENT, ROPE, SCALE_INTERLEAVE, UE8M0
+from cute_kernels.reference.blocks import encoded_nvfp4
 from cute_kernels.reference.cache import OptionalScale, quantise, scale_for
 from cute_kernels.reference.glm import HEAD_DIM
 from cute_kernels.reference.index_cache import as_stored, encoded
@@ -26,6 +27,7 @@ WEIGHTS = ("16-bit", "fp8-blocks", "fp8", "int8")
 KV_SCALES = ("tensor", "number", "head", "token")
 
 _CODE_STD = 32.0  # of 8-bit weights, so that int8 ends at four deviations
+_ROWS_AT_ONCE = 2**16
 _ROW_PERIOD = 8209
 
 
@@ -174,7 +176,9 @@ class Inputs:
         latent, rope = rows.split(cache.widths, 1)
         cache.write(torch.arange(len(rows), device=self.device), latent, rope)
         if cache.pool is not None:
-            _repeat(cache.pool.flatten(0, 1), len(rows))
+            # Each part for itself, since a pool's own rows may have no meaning.
+            for name in cache.written_parts:
+                _repeat_in_pages(getattr(cache, name), len(rows))
         return cache
 
     def index_keys(self, pages: int, page_size: int, format: str) -> ck.IndexCache:
@@ -221,6 +225,30 @@ class Inputs:
         scale = scale_for(amax, dtype)
         return pool(quantise(rows, scale, dtype)), scale[None] if scales == "head" else scale
 
+    def nvfp4_cache(
+        self, pages: int, page_size: int, heads: int, dim: int, scales: str, interleaved: bool
+    ) -> tuple[torch.Tensor, torch.Tensor, OptionalScale]:
+        """Returns standard normal rows as codes, block scales and a global scale.
+
+        `scales` is "tensor", "number" or "head". A head's tokens follow each other in its page.
+        """
+        number = 0.01
+        shape = (1, 1, heads, 1) if scales == "head" else ()
+        spread = 0.0 if scales == "number" else 0.001
+        scale = self.normal(*shape, std=spread, mean=number, dtype=FP32)
+        rows = self._rows(pages * page_size, heads, dim)
+        codes, block_scales = (
+            _tiled(part, pages * page_size).unflatten(0, (pages, page_size)).transpose(1, 2)
+            for part in encoded_nvfp4(rows, scale.view(-1, 1), tries_four=False)
+        )
+        if interleaved:
+            in_fours = block_scales.unflatten(2, (-1, SCALE_INTERLEAVE)).mT.contiguous().mT
+            block_scales = in_fours.movedim(1, 3)
+        else:
+            block_scales = block_scales.contiguous().transpose(1, 2)
+        codes = codes.contiguous().transpose(1, 2)
+        return codes, block_scales, number if scales == "number" else scale
+
     def _rows(self, count: int, *row: int) -> torch.Tensor:
         """As many distinct fp32 rows as a pool of `count` needs."""
         return self._drawn(min(count, _ROW_PERIOD), *row).to(self.device)
@@ -235,6 +263,18 @@ def _tiled(block: torch.Tensor, count: int) -> torch.Tensor:
         result[: len(block)] = block[:count]
         _repeat(result, len(block))
     return result
+
+
+def _repeat_in_pages(part: torch.Tensor, period: int) -> None:
+    """`_repeat` for the rows of [pages, page, ·], whose pages may be padded apart."""
+    part = part.view(torch.uint8)
+    pages, page_size = part.shape[:2]
+    first = part[: math.ceil(period / page_size)].flatten(0, 1)[:period].clone()
+    step = math.ceil(_ROWS_AT_ONCE / page_size)
+    for page in range(0, pages, step):
+        some = part[page : page + step]
+        slots = page * page_size + torch.arange(len(some) * page_size, device=part.device)
+        some.copy_(first[slots % period].view(some.shape))
 
 
 def _repeat(rows: torch.Tensor, period: int) -> None:
