@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import cutlass
 import cutlass.cute as cute
 import torch
-from cutlass import Float32, Int8, Int16, Int32, Uint8, Vector, if_generate, select_
+from cutlass import Float16, Float32, Int8, Int16, Int32, Uint8, Vector, if_generate, select_
 
 from cute_kernels.pipelines import floats
 from cute_kernels.pipelines.convert import PAIRS
@@ -86,6 +86,14 @@ def to_bytes(scaled: Sequence[Float32], stored: torch.dtype) -> Vector:
         return vector([_to_int8(value) for value in scaled]).bitcast(Uint8)
     pairs = zip(scaled[::2], scaled[1::2], strict=True)
     return vector([_to_fp8_pair(first, second, stored) for first, second in pairs]).bitcast(Uint8)
+
+
+def rounded_to_e4m3(value: Float32) -> tuple[Uint8, Float32]:
+    """Return the byte of `to_bytes`, and the value that it holds."""
+    pair = _to_fp8_pair(value, value, torch.float8_e4m3fn)
+    code = "cvt.rn.f16x2.e4m3x2 {$w0}, {$r0};"
+    halves = cute.arch.inline_ptx(code, write_only_types=[Int32], read_only_args=[pair])
+    return Uint8(pair), vector([halves]).bitcast(Float16)[0].to(Float32)
 
 
 def _to_int8(value: Float32) -> Int8:

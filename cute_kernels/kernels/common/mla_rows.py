@@ -30,7 +30,7 @@ LANE_CHANNELS = SCALE_GROUP // cute.arch.WARP_SIZE
 
 
 def _storable_elements() -> tuple[Element, ...]:
-    """Return the activations' types, and every element that some format gives to a part."""
+    """Return the activations' types, and every element of a part in a format without blocks."""
     elements = [FP16, BF16]
     for format in FORMATS.values():
         for part in ("latent", "rope"):
@@ -43,23 +43,21 @@ def _storable_elements() -> tuple[Element, ...]:
 _ELEMENTS = _storable_elements()
 
 
-def latent_channels(lane: Int32) -> list[Int32]:
+def latent_channels(lane: Int32, width: int = LATENT) -> list[Int32]:
     """Return a lane's first channel in each scale group."""
-    return [first + lane * LANE_CHANNELS for first in range(0, LATENT, SCALE_GROUP)]
+    return [first + lane * LANE_CHANNELS for first in range(0, width, SCALE_GROUP)]
 
 
 @dataclass(frozen=True)
 class MlaParts:
-    """A kernel argument, which is of one type for every MLA cache."""
+    """A kernel argument, which is of one type for every MLA cache that has no block scales."""
 
     latent: PartWriter
-    rope: PartWriter
+    rope: PartWriter | None
     pool: SlotPool
 
     @classmethod
     def of(cls, executor: Executor, cache: CacheViews) -> Self:
-        if cache.block_scales is not None or cache.rope is None or cache.latent.shape[2] != LATENT:
-            raise ValueError(f"no kernel writes these {cache.format!r} rows yet")
         has_token_scales = cache.token_scales is not None
         static_scale = None if has_token_scales else cache.scale
         latent = replace(
@@ -68,26 +66,29 @@ class MlaParts:
             largest=ELEMENTS[cache.latent.dtype].largest if has_token_scales else 0.0,
             rounds_to_pow2=int(cache.scale_rule == "pow2"),
         )
-        rope = _part_writer(executor, cache, "rope", cache.rope_scale)
+        rope = None
+        if cache.rope is not None:
+            rope = _part_writer(executor, cache, "rope", cache.rope_scale)
         return cls(latent, rope, SlotPool.of(cache.latent))
 
     def write(
-        self, slot: Int32 | Int64, lane: Int32, latent: Sequence[Vector], rope: ChannelRun
+        self, slot: Int32 | Int64, lane: Int32, latent: Sequence[Vector], rope: ChannelRun | None
     ) -> None:
         """Write a row to its slot. `latent` has the values from each of `latent_channels`."""
         groups = [
             ScaleGroup([ChannelRun(latent[number], first)], number, cute.arch.WARP_SIZE, lane)
-            for number, first in enumerate(latent_channels(lane))
+            for number, first in enumerate(latent_channels(lane, len(latent) * SCALE_GROUP))
         ]
-        rope_group = ScaleGroup([rope])
+        rope_group = ScaleGroup([] if rope is None else [rope])
         # These loads overlap each other and the slot's, since nothing has used the slot yet.
         latent_scales = [self.latent.load_scales(group) for group in groups]
-        rope_scales = self.rope.load_scales(rope_group)
+        rope_scales = [] if self.rope is None else self.rope.load_scales(rope_group)
 
         row = self.pool.row_of(slot)
         for group, scales in zip(groups, latent_scales, strict=True):
             self.latent.write(_ELEMENTS, row, group, scales)
-        self.rope.write(_ELEMENTS, row, rope_group, rope_scales)
+        if self.rope is not None:
+            self.rope.write(_ELEMENTS, row, rope_group, rope_scales)
 
 
 def _part_writer(

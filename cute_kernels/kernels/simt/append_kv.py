@@ -22,6 +22,7 @@ from cute_kernels.kernels.common.cache_writer import (
     ScaleGroup,
     SlotPool,
 )
+from cute_kernels.kernels.simt import append_nvfp4
 from cute_kernels.pipelines import pdl
 from cute_kernels.pipelines.integers import divide
 from cute_kernels.pipelines.memory import GlobalTensor
@@ -153,6 +154,8 @@ class _AppendKvThread:
 def prepare(executor: Executor, call: AppendKvCall) -> list[Start]:
     if call.slots.numel() == 0 or call.k.cache.numel() == 0:
         return []
+    if call.k.block_scales is not None:
+        return append_nvfp4.prepare(executor, call)
     kernel = AppendKv(_layout_of(call.k), _layout_of(call.v))
     threads_per_token = kernel.threads_per_token(heads=call.k.cache.shape[2])
     threads = call.slots.numel() * threads_per_token

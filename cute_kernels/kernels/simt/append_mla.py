@@ -9,8 +9,9 @@ import cutlass.cute as cute
 from cutlass import Int64, select_
 
 from cute_kernels.kernels.calls import AppendMlaCall
+from cute_kernels.kernels.common.block_rows import writer_of
 from cute_kernels.kernels.common.cache_writer import ChannelRun
-from cute_kernels.kernels.common.mla_rows import LANE_CHANNELS, MlaParts, latent_channels
+from cute_kernels.kernels.common.mla_rows import LANE_CHANNELS, latent_channels
 from cute_kernels.pipelines import pdl
 from cute_kernels.pipelines.integers import divide
 from cute_kernels.runtime.executor import Executor, Start
@@ -21,6 +22,7 @@ WARPS = 4
 
 @dataclass(frozen=True)
 class AppendMla:
+    latent_width: int
     name: str = "append_mla"
 
     def describe(self, arguments: Mapping[str, Any]) -> Launch:
@@ -40,19 +42,22 @@ class AppendMla:
         loaded_slot = Int64(params["slots"].load(index))
         slot = Int64(select_(token < params["tokens"], loaded_slot, Int64(-1)))
         latent = [
-            params["latent"].load((*index, first), LANE_CHANNELS) for first in latent_channels(lane)
+            params["latent"].load((*index, first), LANE_CHANNELS)
+            for first in latent_channels(lane, self.latent_width)
         ]
-        rope = ChannelRun(params["rope"].load((*index, 2 * lane), 2), first=2 * lane)
+        rope = None
+        if params["rope"] is not None:
+            rope = ChannelRun(params["rope"].load((*index, 2 * lane), 2), first=2 * lane)
         params["cache"].write(slot, lane, latent, rope)
 
 
 def prepare(executor: Executor, call: AppendMlaCall) -> list[Start]:
-    cache = MlaParts.of(executor, call.cache)  # first, so that an empty call is checked too
+    cache = writer_of(executor, call.cache)  # first, so that an empty call is checked too
     tokens = call.slots.numel()
     if tokens == 0 or call.cache.pages == 0:
         return []
     start = executor.prepare(
-        AppendMla(),
+        AppendMla(latent_width=call.latent.shape[2]),
         latent=call.latent,
         rope=call.rope,
         slots=call.slots,

@@ -11,13 +11,14 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import BFloat16, Float32, Int32, Vector, select_
 
-from cute_kernels.formats import FP32, IndexFormat
+from cute_kernels.formats import FP32, Element, IndexFormat
 from cute_kernels.pipelines.convert import scale_pairs
 from cute_kernels.pipelines.memory import vector
 from cute_kernels.pipelines.quantise import largest_magnitude
 
 _MANTISSA_BITS = 23
 _MANTISSA = (1 << _MANTISSA_BITS) - 1
+_ALL_BUT_SIGN = 0x7FFFFFFF
 _BIAS = 127
 _NAN_EXPONENT = 255
 _INFINITY_BITS = _NAN_EXPONENT << _MANTISSA_BITS
@@ -30,10 +31,15 @@ WORD_CODES = 8  # of e2m1
 
 def scale_exponent(values: Sequence[Float32], lanes: int, format: IndexFormat) -> Int32:
     """Return the ue8m0 scale of a group that is spread over an aligned run of `lanes` threads."""
-    assert format.element.largest is not None
-    amax = cutlass.max(largest_magnitude(values, lanes).bitcast(Int32), _bits(format.least_amax))
+    return exponent_for(largest_magnitude(values, lanes), format.element, format.least_amax)
+
+
+def exponent_for(magnitude: Float32, element: Element, least: float) -> Int32:
+    """Return the least ue8m0 scale that brings a magnitude, or `least`, within the codes."""
+    assert element.largest is not None
+    amax = cutlass.max(magnitude.bitcast(Int32), _bits(least))
     # The difference of two floats' bits has their quotient's exponent. This rounds it up.
-    exponent = ((amax - _bits(format.element.largest) + _MANTISSA) >> _MANTISSA_BITS) + _BIAS
+    exponent = ((amax - _bits(element.largest) + _MANTISSA) >> _MANTISSA_BITS) + _BIAS
     return Int32(select_(amax < _INFINITY_BITS, exponent, _NAN_EXPONENT))
 
 
@@ -61,6 +67,21 @@ def to_e2m1(value: Float32) -> Int32:
     """Return the nearest code of a value that is at most 6 in magnitude."""
     bits = _rounded_bits(value)
     return ((bits >> _E2M1_SHIFT) & 7) | ((bits >> 28) & 8)
+
+
+def saturated(value: Float32) -> Float32:
+    """Return a value for `to_e2m1` that has the code of this one, which may be any."""
+    bits = value.bitcast(Int32)
+    size = cutlass.min(bits & _ALL_BUT_SIGN, _bits(6.0))
+    # The product with 2^-126 drops up to two bits, which could make a tie of what was near one.
+    # So they are folded into the third.
+    size = (size | ((size & 3) + 3)) & ~3
+    return (size | (bits & ~_ALL_BUT_SIGN)).bitcast(Float32)
+
+
+def packed_e2m1(values: Sequence[Float32]) -> Int32:
+    """Return the nearest codes of up to eight values of any size, the first lowest."""
+    return sum(to_e2m1(saturated(value)) << (4 * i) for i, value in enumerate(values))
 
 
 def rounded_to_e2m1(value: Float32) -> Float32:

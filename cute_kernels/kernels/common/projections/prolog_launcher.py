@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from cute_kernels.kernels.calls import PrologCall
+from cute_kernels.kernels.common.block_rows import writer_of
 from cute_kernels.kernels.common.gemm.config import CHAIN_SLAB, Input
 from cute_kernels.kernels.common.gemm.inputs import Activations
 from cute_kernels.kernels.common.gemm.norm import Norm
@@ -22,7 +23,6 @@ from cute_kernels.kernels.common.gemm.plan import (
     scratch,
     weight_scales,
 )
-from cute_kernels.kernels.common.mla_rows import MlaParts
 from cute_kernels.kernels.common.next_keys import NextKeys
 from cute_kernels.kernels.common.optional import OptionalTensor
 from cute_kernels.kernels.common.projections.amax import PartialAmax
@@ -202,7 +202,7 @@ def _prepare_up(
         query=query,
         gamma_ckv=w.gamma_ckv,
         slots=call.slots,
-        cache=MlaParts.of(executor, call.cache),
+        cache=writer_of(executor, call.cache),
         q_nope=as_bytes(call.q_nope),
         q_rope=as_bytes(call.q_rope),
         cq=call.cq,

@@ -18,6 +18,7 @@ import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Vector, if_generate, select_
 
 from cute_kernels.formats import E4M3, LATENT, ROPE
+from cute_kernels.kernels.common.block_rows import BlockParts
 from cute_kernels.kernels.common.cache_writer import ChannelRun
 from cute_kernels.kernels.common.gemm.block_scales import BlockScales
 from cute_kernels.kernels.common.gemm.config import ROWS, GemmConfig
@@ -81,7 +82,7 @@ class _UpOperator(Operator):
     rope_factors: GlobalTensor  # [token, pair, PAIR_FACTORS], from the down projection
     gamma_ckv: GlobalTensor
     slots: GlobalTensor  # [outer, inner]
-    cache: MlaParts
+    cache: MlaParts | BlockParts
     q_nope: GlobalTensor  # [token, head, 512]: 16-bit, or the bytes of e4m3 values
     q_rope: GlobalTensor
     cq: GlobalTensor
