@@ -6,7 +6,7 @@ from typing import Any
 
 from cute_kernels.bench.layers import KV_CACHES, GqaLayer, Layer, MlaLayer, TwoPoolLayer
 from cute_kernels.formats import FORMATS
-from cute_kernels.models import GqaKind, IndexerKind, MlaKind, Model, read_json
+from cute_kernels.models import GqaKind, IndexerKind, MlaKind, Model, V4Kind, read_json
 from cute_kernels.models.quantisation import FORMATS as WEIGHT_FORMATS
 from cute_kernels.models.quantisation import PLAIN
 from cute_kernels.ops.checks import check_choice
@@ -14,7 +14,7 @@ from cute_kernels.ops.checks import check_choice
 PRESETS: dict[str, Layer] = {
     "deepseek-v3": MlaLayer(7168, 1536, 128, weights="fp8-blocks"),
     "deepseek-v3.2": MlaLayer(7168, 1536, 128, topk=2048, index_heads=64, weights="fp8-blocks"),
-    "deepseek-v4-flash": TwoPoolLayer(),
+    "deepseek-v4-flash": TwoPoolLayer(index_heads=64),
     "deepseek-v4.1-flash": TwoPoolLayer(cache="mxfp8_ds_v41", extra_cache="nvfp4_ds_v41"),
     "kimi-k2": MlaLayer(7168, 1536, 64, weights="fp8-blocks"),
     "glm-5": MlaLayer(6144, 2048, 64, nope=192, value=256, topk=2048, index_heads=32),
@@ -79,6 +79,8 @@ def _from_config(model: Model, weights: str | None) -> dict[str, Layer]:
             places.setdefault(_gqa_layer(model, index, kind), []).append(index)
         elif isinstance(kind, MlaKind):
             places.setdefault(_mla_layer(model, index, kind, weights), []).append(index)
+        elif isinstance(kind, V4Kind):
+            places.setdefault(_v4_layer(model, kind), []).append(index)
     return {
         f"layer {first}" + (f" and {len(others)} like it" if others else ""): layer
         for layer, (first, *others) in places.items()
@@ -102,6 +104,12 @@ def _gqa_layer(model: Model, index: int, kind: GqaKind) -> GqaLayer:
     formats = (model.weight_format(index, module) for module in ("q_proj", "k_proj", "v_proj"))
     weights = "int8" if all(format == "int8" for format in formats) else PLAIN
     return dataclasses.replace(layer, hidden=model.text.size("hidden_size"), weights=weights)
+
+
+def _v4_layer(model: Model, kind: V4Kind) -> TwoPoolLayer:
+    """Its projections are not ours, and only an indexer's kernels depend on the count of keys."""
+    layer = TwoPoolLayer(heads=kind.heads, window=kind.window, dtype=model.dtype)
+    return dataclasses.replace(layer, topk=kind.topk or layer.topk, index_heads=kind.index_heads)
 
 
 def _mla_layer(model: Model, index: int, kind: MlaKind, weights: str | None) -> MlaLayer:

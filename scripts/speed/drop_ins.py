@@ -12,7 +12,7 @@ E4M3, BF16 = torch.float8_e4m3fn, torch.bfloat16
 
 
 def calls() -> dict[str, partial]:
-    return _trtllm_calls() | _flash_mla_calls() | _vllm_calls()
+    return _trtllm_calls() | _flash_mla_calls() | _v4_calls() | _vllm_calls()
 
 
 def _zeros(*shape: int, dtype: torch.dtype = torch.int32) -> torch.Tensor:
@@ -71,6 +71,51 @@ def _flash_mla_calls() -> dict[str, partial]:
         "`flash_mla_with_kvcache`, sparse, SGLang's": partial(sglang.flash_mla_with_kvcache, **sparse),
         "`flash_mla_sparse_fwd`": partial(flashmla.flash_mla_sparse_fwd, **prefill),
         "`flash_mla_sparse_fwd`, SGLang's": partial(sglang.flash_mla_sparse_fwd, **prefill),
+    }
+
+
+def _v4_calls() -> dict[str, partial]:
+    """These have one query row, since a torch operator on the queries or the output would here do a GPU's work."""
+    sinks = _zeros(1, dtype=torch.float32)
+    window, compressed = (_zeros(PAGES, 72, 1, 584, dtype=torch.uint8) for _ in range(2))
+    decode = partial(
+        flashmla.flash_mla_with_kvcache,
+        q=_zeros(1, 1, 1, 512, dtype=BF16),
+        k_cache=window,
+        block_table=None,
+        cache_seqlens=None,
+        head_dim_v=512,
+        tile_scheduler_metadata=flashmla.get_mla_metadata()[0],
+        indices=_zeros(1, 1, 128),
+        topk_length=_zeros(1),
+        softmax_scale=0.1,
+        attn_sink=sinks,
+        extra_k_cache=compressed,
+        extra_indices_in_kvcache=_zeros(1, 1, 512),
+        extra_topk_length=_zeros(1),
+    )
+    trtllm = partial(
+        flashinfer.trtllm_batch_decode_sparse_mla_dsv4,
+        query=_zeros(1, 1, 512, dtype=E4M3),
+        swa_kv_cache=_zeros(PAGES, 2, PAGE, 512, dtype=E4M3)[:, 0],
+        workspace_buffer=_zeros(16),
+        sparse_indices=_zeros(1, 640),
+        sparse_indices_are_storage_offsets=True,
+        compressed_kv_cache=_zeros(PAGES, 2, PAGE, 512, dtype=E4M3)[:, 0],
+        sparse_topk_lens=_zeros(1),
+        seq_lens=_zeros(1),
+        bmm1_scale=0.1,
+        bmm2_scale=0.75,
+        sinks=sinks,
+        cum_seq_lens_q=_zeros(2),
+        max_q_len=1,
+        out=_zeros(1, 1, 512, dtype=BF16),
+    )
+    return {
+        "`flash_mla_with_kvcache`, V4": decode,
+        "`flash_mla_with_kvcache`, V4, SGLang's": partial(sglang.flash_mla_with_kvcache, **decode.keywords),
+        "`flash_mla_with_kvcache`, V4, `return_lse=False`": partial(decode, return_lse=False),
+        "`trtllm_batch_decode_sparse_mla_dsv4`, e4m3": trtllm,
     }
 
 

@@ -22,10 +22,13 @@ dsv4 = flashinfer.trtllm_batch_decode_sparse_mla_dsv4
 trtllm = flashinfer.trtllm_batch_decode_with_kv_cache_mla
 
 
-@pytest.fixture(params=["reference", "kernels"])
+@pytest.fixture(params=["reference", also("kernels")])
 def attending(request, launching):
     """The kernels must be launched once, and nothing read on the host."""
     return (lambda: launching("mla_decode")) if request.param == "kernels" else contextlib.nullcontext
+
+
+ON_BOTH = pytest.mark.parametrize("attending", ["reference", "kernels"], indirect=True)  # even in the quick suite
 
 
 def as_bytes(tensor):
@@ -150,9 +153,10 @@ def flash_mla_arguments(window, compressed):
         (flashmla, ("V4", "V4"), {}),
         also(flashmla, ("V41", "V41"), {}),
         (sglang, ("V4", "V4"), {"return_lse": False}),
-        (sglang, ("V41", "V41_FP4"), {"use_legacy": False}),
+        also(sglang, ("V41", "V41_FP4"), {"use_legacy": False}),
     ],
 )
+@ON_BOTH
 def test_vllm_deepseek_v4_flashmla_and_sglang_deepseek_v4_backend(attending, module, layouts, options):
     window, compressed = Pool.of(layouts[0], 16, 0, whole_rows), Pool.of(layouts[1], 2, 1, whole_rows)
     arguments = flash_mla_arguments(window, compressed) | options
@@ -226,6 +230,7 @@ def test_vllm_deepseek_v4_flashinfer_sparse_on_sm100(attending, dtype):
     check(q, both(window, compressed, recent, older), out, sinks=SINKS, gain=0.75)
 
 
+@ON_BOTH
 def test_sglang_deepseek_v4_trtllm_backend(attending):
     window, compressed, q = Pool.of((E4M3, 512), 16), Pool.of((E4M3, 512), 2, 1), query(4, 1, dtype=E4M3)
     arguments = dsv4_arguments(window, compressed, **one_table(), seq_lens=lengths(RECENT))
@@ -377,7 +382,7 @@ def test_the_nvfp4_row_of_352_bytes(attending, caller):
 
 @pytest.mark.parametrize(
     ("kv_cache_dtype", "latent", "rope", "width"),
-    [("auto", 512, 0, 512), ("auto", 256, 64, 320), ("fp8_ds_mla", 512, 0, 656), ("nvfp4_ds_mla", 512, 64, 352)],
+    [("auto", 512, 0, 512), also("auto", 256, 64, 320), ("fp8_ds_mla", 512, 0, 656), ("nvfp4_ds_mla", 512, 64, 352)],
 )
 def test_vllm_writes_those_rows(launching, kv_cache_dtype, latent, rope, width):
     """Every format holds these values exactly, so a token that attends to one row gets it back."""

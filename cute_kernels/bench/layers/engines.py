@@ -16,8 +16,7 @@ _MORE_HEADS = (32, 64, 128)
 
 def engine_recipes(layer: MlaLayer | GqaLayer | TwoPoolLayer) -> list[Recipe]:
     if isinstance(layer, TwoPoolLayer):
-        padded = [replace(layer, heads=heads) for heads in _MORE_HEADS if heads > layer.heads]
-        return [recipe for form in padded for recipe in form.recipes()]
+        return _two_pools(layer)
     return _mla(layer) if isinstance(layer, MlaLayer) else _gqa(layer)
 
 
@@ -38,6 +37,16 @@ def _gqa(layer: GqaLayer) -> list[Recipe]:
     if layer.sinks:
         forms += [replace(form, sink_dtype=FP32) for form in forms]
     return [*writers, *(form.attention for form in forms)]
+
+
+def _two_pools(layer: TwoPoolLayer) -> list[Recipe]:
+    # FlashInfer's callers put a cache's scale into the softmax's and the output's.
+    unscaled = replace(layer, static_scales=False)
+    more_heads = [heads for heads in _MORE_HEADS if heads > layer.heads]
+    forms = [unscaled, *(replace(unscaled, heads=heads) for heads in more_heads)]
+    # `flash_mla_sparse_fwd` is given the keys of both pools widened, in one buffer.
+    buffers = [replace(form, cache="auto", page_size=1, topk=0).sparse_mla for form in forms]
+    return [*(recipe for form in forms for recipe in form.recipes()), *buffers]
 
 
 def _mla(layer: MlaLayer) -> list[Recipe]:

@@ -9,8 +9,9 @@ import torch
 import cute_kernels as ck
 from cute_kernels.bench.calls import Batch, Call, Recipe
 from cute_kernels.bench.inputs import FP32, PAGE_SIZE, Inputs
+from cute_kernels.bench.layers.indexer import Indexer
 from cute_kernels.bench.layers.mla import MlaLayer
-from cute_kernels.formats import LATENT
+from cute_kernels.formats import DEFAULT_INDEX_FORMAT, LATENT
 
 SOFTMAX_SCALE = LATENT**-0.5
 
@@ -27,11 +28,20 @@ class TwoPoolLayer:
     extra_cache: str | None = None  # of the compressed rows, if it is another
     page_size: int = PAGE_SIZE
     extra_page_size: int | None = None  # if it is not page_size
+    index_heads: int | None = None  # if it selects with `select_keys`
+    index_cache: str = DEFAULT_INDEX_FORMAT
+    static_scales: bool = True  # whether an "fp8" cache is given any
 
     def recipes(self) -> list[Recipe]:
         # Some of a model's layers have only the window.
         attention = [self.sparse_mla, replace(self, topk=0).sparse_mla]
-        return [self._window.append_mla, self._compressed.append_mla, *attention]
+        recipes: list[Recipe] = [self._window.append_mla, self._compressed.append_mla, *attention]
+        if self.index_heads:
+            indexer = Indexer(
+                heads=self.index_heads, topk=self.topk, dtype=self.dtype, cache=self.index_cache
+            )
+            recipes.append(indexer.select_keys)
+        return recipes
 
     def sparse_mla(self, inputs: Inputs, batch: Batch) -> Call:
         """No two tokens share a row."""
@@ -51,7 +61,11 @@ class TwoPoolLayer:
     @property
     def _window(self) -> MlaLayer:
         return MlaLayer(
-            dtype=self.dtype, cache=self.cache, page_size=self.page_size, widths=(LATENT, 0)
+            dtype=self.dtype,
+            cache=self.cache,
+            page_size=self.page_size,
+            static_scales=self.static_scales,
+            widths=(LATENT, 0),
         )
 
     @property

@@ -13,7 +13,6 @@ from cute_kernels.ops.indexer.cache import IndexCache
 from cute_kernels.ops.mla.cache import MlaCache
 
 WIDTHS = (LATENT, 0)  # of a row that is both key and value, as `MlaCache` gives them
-_RING_STEP = 16  # rows. Pages of a multiple of this are aligned in every format
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -59,7 +58,7 @@ class V4Cache:
             shape = (requests, span_of(kind) + drafts, _projected_channels(kind, width))
             return torch.zeros(shape, **options)
 
-        ring_size = -(-(kind.window + drafts) // _RING_STEP) * _RING_STEP
+        ring_size = kind.window + drafts
         window = MlaCache.allocate(requests, ring_size, format, widths=WIDTHS, **options)
         cache = cls(page_size=page_size, window=window)
         if kind.ratio:

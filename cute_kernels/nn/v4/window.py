@@ -34,9 +34,10 @@ def append(rows: torch.Tensor, step: V4Step, rings: MlaCache, size: int) -> Wind
 def _copy_with_rows(rings: MlaCache, step: V4Step, rows: torch.Tensor) -> MlaCache:
     assert rings.pool is not None
     batch = len(step.rings)
-    # The pages for the new rows start as further copies, of any ring.
-    pages = torch.nn.functional.pad(step.rings, (0, -(-step.tokens // rings.page_size)))
-    pool = rings.pool.view(torch.uint8)[pages].view(rings.pool.dtype)
+    pages = batch + -(-step.tokens // rings.page_size)
+    # With the same strides, it takes the same kernels.
+    pool = rings.pool.new_empty_strided((pages, *rings.pool.shape[1:]), rings.pool.stride())
+    pool.view(torch.uint8)[:batch] = rings.pool.view(torch.uint8)[step.rings]
     copy = MlaCache.wrap(pool, rings.format, rings.scale)
     slots = torch.arange(step.tokens, device=rows.device) + batch * rings.page_size
     append_mla(rows, None, slots, copy)

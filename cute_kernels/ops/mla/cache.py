@@ -326,9 +326,10 @@ def _zeroed_pool(
     dtype: torch.dtype,
     device: torch.device | str | None,
 ) -> torch.Tensor:
-    """Returns a pool whose pages are padded apart only if they would not be aligned."""
+    """Returns a pool whose pages are a whole number of rows apart, as TMA's gathers need."""
     size = page_size * format.width
-    padding = -size % (checks.ALIGNMENT // dtype.itemsize)
+    scales_apart = format.length_of("scale") if format.keeps_scales_apart else 0
+    padding = -size % (format.width - scales_apart)
     if padding == 0:
         return padded_zeros((pages, page_size, format.width), dtype, device)
     padded = padded_zeros((pages, size + padding), dtype, device)
