@@ -217,6 +217,16 @@ def _width(field: Field) -> int:
     return field.length if field.element is None else field.element.bytes_for(field.length)
 
 
+_V41_FP8 = Format(
+    "mxfp8_ds_v41",
+    (Field("latent", LATENT, E4M3), Field("scale", 16, UE8M0)),
+    blocks=Blocks(32, UE8M0),
+)
+_V41_FP4 = Format(
+    "nvfp4_ds_v41",
+    (Field("latent", LATENT, E2M1), Field("scale", 32, E4M3)),
+    blocks=NVFP4,
+)
 _TABLE = (
     Format("auto", (Field("latent", LATENT, None), Field("rope", ROPE, None))),
     Format("fp8", (Field("latent", LATENT, E4M3), Field("rope", ROPE, E4M3))),
@@ -243,12 +253,11 @@ _TABLE = (
         keeps_scales_apart=True,
         is_all_value=True,
     ),
-    Format(
-        "mxfp8_ds_v41",
-        (Field("latent", LATENT, E4M3), Field("scale", 16, UE8M0)),
-        blocks=Blocks(32, UE8M0),
-    ),
-    Format("nvfp4_ds_v41", (Field("latent", LATENT, E2M1), Field("scale", 32, E4M3)), blocks=NVFP4),
+    _V41_FP8,
+    _V41_FP4,
+    # As FlashMLA first had them, and as SGLang keeps them unless it is told otherwise.
+    replace(_V41_FP8, name="mxfp8_ds_v41_split", keeps_scales_apart=True),
+    replace(_V41_FP4, name="nvfp4_ds_v41_split", keeps_scales_apart=True),
 )
 FORMATS = {format.name: format for format in _TABLE}
 PLAIN_FORMAT = "auto"

@@ -183,6 +183,30 @@ def _append_mla() -> object:
     return caches
 
 
+def _append_whole_rows() -> object:
+    formats = ("auto", "fp8_ds_v4", "mxfp8_ds_v41", "nvfp4_ds_v41")
+    caches = [ck.MlaCache.allocate(2, 4, format, widths=(512, 0)) for format in formats]
+    for cache in caches:
+        ck.append_mla(_random(5, 512), None, torch.tensor([6, -1, 0, 8, 3]), cache)
+    return caches
+
+
+def _append_nvfp4() -> object:
+    """To both kinds of NVFP4 cache. K has a global scale for each head, and V a number."""
+    slots = torch.tensor([6, -1, 0, 8, 3])
+    cache = ck.MlaCache.allocate(2, 4, "nvfp4_ds_mla")
+    ck.append_mla(_random(5, 512), _random(5, 64), slots, cache)
+
+    pools = torch.zeros(2, 2, 6, 4, 36, dtype=torch.uint8)
+    k = _random(5, 3, 64)
+    for pool, rule in zip(pools, ("amax", "4over6"), strict=True):
+        views = ck.nvfp4_views(pool, interleaved_v_scales=rule == "amax")
+        scales: dict[str, Any] = {"k_block_scale": views.k_block_scale, "v_block_scale": views.v_block_scale}
+        scales |= {"k_scale": _random(1, 1, 3, 1), "v_scale": 0.3}
+        ck.append_kv(k, -k, views.k, views.v, slots, **scales, block_scale_rule=rule)
+    return cache, pools
+
+
 def _glm(tokens: int, hidden: int, depth_innermost: bool, cached: bool = False, heads: int = 3) -> object:
     """`heads` counts the key's and the value's too."""
     arguments = GqaLayer(heads - 2, 1, hidden=hidden, rope_dtype=torch.bfloat16).glm_inputs(
@@ -338,6 +362,8 @@ WORKLOADS = (
     Workload("normalise and stage", 1, _normalise_stage_and_merge),
     Workload("append to an e4m3 cache", 1, partial(_append, torch.float8_e4m3fn, 128)),
     Workload("append to MLA caches", 1, _append_mla),
+    Workload("append rows with no rotary part", 1, _append_whole_rows, full=True),
+    Workload("append to NVFP4 caches", 1, _append_nvfp4),
     Workload("append to an int8 cache", 1, partial(_append, torch.int8, 192)),
     Workload("output on one SM", 1, partial(_output, tokens=18, heads=3, value=128, hidden=520)),
     Workload("int8 output on one SM", 1, partial(_FP16_INT8, 18, heads=3, value=256, hidden=768)),

@@ -6,7 +6,7 @@ import torch
 
 from cute_kernels.bench.calls import Batch, Call, Recipe
 from cute_kernels.bench.inputs import E4M3, Inputs
-from cute_kernels.bench.layers import GqaLayer, Indexer, MlaLayer
+from cute_kernels.bench.layers import GqaLayer, Indexer, MlaLayer, TwoPoolLayer
 from cute_kernels.bench.ring_copy import ring_copy
 from cute_kernels.reference.accuracy import BOUND
 from cute_kernels.runtime.target import Target
@@ -70,6 +70,10 @@ _WIDE = replace(_MLA, heads=128)
 _INDEXER = Indexer(512, 256, heads=32, topk=64)
 _GQA = GqaLayer(8, 2, hidden=1024, weights="int8")
 _GQA_INT8 = replace(_GQA, cache="int8", kv_scales="token")
+_GQA_NVFP4 = replace(_GQA, cache="nvfp4", interleaved_scales=True)
+_MLA_NVFP4 = replace(_MLA, cache="nvfp4_ds_mla")
+_V4 = TwoPoolLayer(heads=16, topk=100)
+_V41 = replace(_V4, cache="mxfp8_ds_v41", extra_cache="nvfp4_ds_v41")
 
 _FEW = Batch(4)
 _MANY = Batch(2, 150, ragged=True)
@@ -82,6 +86,9 @@ CHECKS = {
     "append_kv": Check(replace(_GQA, kv_scales="token").append_kv, _FEW),
     "append_mla": Check(_MLA.append_mla, _FEW),
     "ring_copy": Check(_ring_copy, Batch(1, keys=300), bound=0.0),
+    "append_kv-nvfp4": Check(replace(_GQA_NVFP4, cache="nvfp4_4over6").append_kv, _FEW),
+    "append_mla-nvfp4": Check(_MLA_NVFP4.append_mla, _FEW),
+    "append_mla-v4": Check(replace(_MLA, cache="fp8_ds_v4", widths=(512, 0)).append_mla, _FEW),
     "second-thread": Check(_MLA.mla_decode, _FEW, second_thread=True),
     "mla_output": Check(_MLA.mla_output, _FEW),
     "mla_output-fp16": Check(_MLA_FP16.mla_output, _FEW, BOUND[FP16]),
@@ -99,6 +106,7 @@ CHECKS = {
     "mla_prolog-fp16-many": Check(_MLA_FP16.mla_prolog, _MANY, BOUND[FP16]),
     "mla_prolog-blocks": Check(_BLOCKS.mla_prolog, _FEW, BOUND[E4M3]),
     "mla_prolog-blocks-many": Check(_BLOCKS.mla_prolog, _MANY, BOUND[E4M3]),
+    "mla_prolog-nvfp4": Check(_MLA_NVFP4.mla_prolog, _FEW),
     "glm_qkv": Check(_GQA.glm_qkv, _FEW, BOUND[torch.int8]),
     "attention_pre_quant-many": Check(_GQA.attention_pre_quant, _MANY, BOUND[torch.int8]),
     "mla_decode-narrow": Check(_MLA.mla_decode, _LONG),
@@ -114,10 +122,14 @@ CHECKS = {
     "mla_decode-wide-fp8": Check(
         replace(_MLA_FP8, heads=128).mla_decode, _LONG, BOUND[E4M3], backend="sm100"
     ),
+    "mla_decode-latent-256": Check(replace(_MLA, cache="fp8", widths=(256, 64)).mla_decode, _FEW),
     "mla_decode-128-heads": Check(_WIDE.mla_decode, Batch(2), backend="warp_mma"),
     "sparse_mla": Check(_WIDE.sparse_mla, _FEW),
     # Hopper has no TMA gather, so there this loads by cp.async.
     "sparse_mla-narrow": Check(_MLA.sparse_mla, _FEW),
+    "sparse_mla-nvfp4": Check(_MLA_NVFP4.sparse_mla, _FEW),
+    "sparse_mla-v4": Check(_V4.sparse_mla, Batch(2)),
+    "sparse_mla-v41": Check(_V41.sparse_mla, Batch(2)),
     "selected_attention": Check(_MLA.selected_attention, _FEW),
     "index_prolog": Check(_INDEXER.index_prolog, _FEW),
     "select_keys": Check(_in_whole_numbers(_INDEXER.select_keys), _LONG, bound=0.0),
@@ -134,12 +146,16 @@ CHECKS = {
         replace(_GQA_INT8, dtype=FP16).attention, _LONG, BOUND[FP16]
     ),
     "attention-decode-strided": Check(_strided(_GQA.attention, "q"), _FEW),
+    "attention-decode-nvfp4": Check(_GQA_NVFP4.attention, _FEW),
     "attention-prefill": Check(_on_prefill_kernel(_GQA.attention), _PROMPT, backend="sm100"),
     "attention-prefill-fp8": Check(
         _on_prefill_kernel(replace(_GQA, fp8_query=True).attention),
         _PROMPT,
         BOUND[E4M3],
         backend="sm100",
+    ),
+    "attention-prefill-nvfp4": Check(
+        _on_prefill_kernel(_GQA_NVFP4.attention), _PROMPT, backend="sm100"
     ),
     "attention-prompt": Check(_GQA.attention, _PROMPT, backend="warp_mma"),
     "mla_decode_output": Check(_MLA.mla_decode_output, _LONG),

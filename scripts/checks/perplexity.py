@@ -5,23 +5,48 @@ import hashlib
 import math
 import platform
 from collections import Counter
+from collections.abc import Callable
+from functools import partial
 from pydoc_data.topics import topics
 from typing import Any
 
 import torch
 from tqdm import tqdm
 
-from examples.generate import CACHE_TYPES, MODEL, PagedCache, forward, load
+import cute_kernels as ck
+from examples.generate import CACHE_TYPES, MODEL, PAGE_SIZE, PagedCache, forward, load
 from scripts.docs_tables import markdown, publish
 
 CONTEXT = 1024
 BASELINE = "none: transformers' eager attention"
-CACHES = {
-    "bf16": ("bf16", False),
-    "e4m3, a scale a token and head": ("e4m3", True),
-    "e4m3, no scale": ("e4m3", False),
-    "e5m2, no scale": ("e5m2", False),
-    "int8, a scale a token and head": ("int8", True),
+
+
+class Nvfp4Cache(PagedCache):
+    """With no global scale, as the engines have it for a checkpoint that was not calibrated."""
+
+    def __init__(self, model: Any, capacity: int, rule: str) -> None:
+        super().__init__(model, capacity, torch.uint8, scaled=False)
+        layers, _, pages, _, heads, dim = self.pool.shape
+        self.pool = self.pool.new_empty(layers, pages, 2 * heads, PAGE_SIZE, 9 * dim // 16)
+        self.rule = rule
+
+    def attend(self, layer: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> Any:
+        views = ck.nvfp4_views(self.pool[layer], interleaved_v_scales=False)
+        scales: Any = {"k_block_scale": views.k_block_scale, "v_block_scale": views.v_block_scale}
+        ck.append_kv(k, v, views.k, views.v, self.slots, **scales, block_scale_rule=self.rule)
+        return ck.attention(
+            q, views.k, views.v, **scales, causal=True, block_table=self.block_table, seq_lens=self.seq_lens
+        )
+
+
+CACHES: dict[str, Callable[[Any, int], PagedCache]] = {
+    "bf16": partial(PagedCache, dtype=CACHE_TYPES["bf16"]),
+    "e4m3, a scale a token and head": partial(PagedCache, dtype=CACHE_TYPES["e4m3"]),
+    "e4m3, no scale": partial(PagedCache, dtype=CACHE_TYPES["e4m3"], scaled=False),
+    "e5m2, no scale": partial(PagedCache, dtype=CACHE_TYPES["e5m2"], scaled=False),
+    "int8, a scale a token and head": partial(PagedCache, dtype=CACHE_TYPES["int8"]),
+    "NVFP4": partial(Nvfp4Cache, rule="amax"),
+    "NVFP4, `4over6`": partial(Nvfp4Cache, rule="4over6"),
 }
 
 
@@ -42,8 +67,8 @@ def measure(model: Any, contexts: list[list[int]]) -> dict[str, tuple[float, flo
         targets = torch.tensor([*tokens[1:], last], device=model.device)
         baseline = eager_logits(model, tokens).float().log_softmax(-1)
         losses[BASELINE] += torch.nn.functional.nll_loss(baseline, targets).item()
-        for name, (stored, scaled) in CACHES.items():
-            cache = PagedCache(model, len(tokens), CACHE_TYPES[stored], scaled)
+        for name, make_cache in CACHES.items():
+            cache = make_cache(model, len(tokens))
             ours = forward(model, tokens, cache, len(tokens)).float().log_softmax(-1)
             losses[name] += torch.nn.functional.nll_loss(ours, targets).item()
             divergences[name] += torch.nn.functional.kl_div(

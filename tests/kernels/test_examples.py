@@ -14,6 +14,8 @@ EXAMPLES = {
     "mla_output": (["linear"] * 4, {r"result by (\d+)%": (1, 1)}),
     "append_mla": (["append_mla"] * 4, {r"fp8_ds_mla: .* (\d+)%": (3, 3), r"int8: .* (\d+)%": (1, 1)}),
     "sparse_mla": (["append_mla", "mla_decode", "mla_decode"], {r"result to (\S+)%": (0.8, 1.2)}),
+    "two_pools": (["append_mla", "append_mla", "mla_decode"], {r"result to (\d+)%": (5, 11)}),
+    "nvfp4": (["append_kv_nvfp4", "attention_decode", "attention_decode"], {r"result to (\d+)%": (9, 15)}),
     "indexer": (
         ["linear", "linear", "index_finish", "index_scores", "select_keys", "mla_decode"],
         {r"are (\d+)% of": (90, 100)},
@@ -23,7 +25,9 @@ EXAMPLES = {
 }
 
 
-@pytest.mark.parametrize("name", [also(name) if name == "indexer" else name for name in EXAMPLES])
+@pytest.mark.parametrize(
+    "name", [also(name) if name in ("indexer", "two_pools", "nvfp4") else name for name in EXAMPLES]
+)
 def test_example(name, launching, capsys, monkeypatch):
     launched, figures = EXAMPLES[name]
     with launching(*launched, sms=8, reads_on_host=name == "attention"):  # it also runs the reference

@@ -35,6 +35,7 @@ class Calls:
     rope_dtype: torch.dtype | None = None
     stored: torch.dtype = E4M3
     widths: tuple = (512, 64)
+    nvfp4: bool = False
     dims: tuple = (128, 128)
     group: int | None = None
     value_group: int | None = None
@@ -80,7 +81,8 @@ class Calls:
         ck.sparse_mla_output(*self._queries(), *keys, self._output_weights(), softmax_scale=1.0)
 
     def append_mla(self):
-        ck.append_mla(*map(self._rows, self.widths), empty(self.tokens), self._cache())
+        rows = (self._rows(width) if width else None for width in self._cache().widths)
+        ck.append_mla(*rows, empty(self.tokens), self._cache())
 
     def mla_decode(self):
         ck.mla_decode(*self._queries(), self._cache(), empty(1, self.table), empty(1), softmax_scale=1.0)
@@ -105,13 +107,16 @@ class Calls:
     def attention(self):
         for kernel in self.forced:
             paged = {"block_table": empty(1, self.table), "seq_lens": empty(1), "k_scale": self._scale()}
+            paged |= self._block_scales(1)
             if self.value_group:
                 paged["v_scale"] = empty(1, 1, 1, self.dims[1] // self.value_group, dtype=torch.float32)
             ck.attention(self._rows(self.heads, self.dims[0])[None], *self._pools(1), **paged, kernel=kernel)
 
     def append_kv(self):
         k, v = (self._rows(self.heads, dim) for dim in self.dims)
-        ck.append_kv(k, v, *self._pools(self.heads), empty(self.tokens), k_scale=self._scale())
+        ck.append_kv(
+            k, v, *self._pools(self.heads), empty(self.tokens), k_scale=self._scale(), **self._block_scales(self.heads)
+        )
 
     def merge_states(self):
         ck.merge_states(*[self._rows(self.heads, self.value), empty(self.tokens, self.heads, dtype=torch.float32)] * 2)
@@ -134,7 +139,7 @@ class Calls:
         return empty(self.tokens, *row, dtype=self.dtype)
 
     def _queries(self):
-        return (self._rows(self.heads, width)[None] for width in self.widths)
+        return (self._rows(self.heads, width)[None] if width else None for width in self._cache().widths)
 
     def _matrix(self, name, shape):
         scale = torch.ones([-(-size // 128) for size in shape] if self.blocks else shape[1:]) if self.weights else None
@@ -144,14 +149,23 @@ class Calls:
         }
 
     def _cache(self):
-        cache = ck.MlaCache.allocate(self.pages, self.page, self.format, device="meta", layout=self.layout)
+        widths = None if self.widths == (512, 64) else self.widths  # the format's own
+        cache = ck.MlaCache.allocate(
+            self.pages, self.page, self.format, device="meta", layout=self.layout, widths=widths
+        )
         return cache if self.rope_dtype is None else ck.MlaCache(cache.latent, cache.rope.to(self.rope_dtype))
 
     def _keys(self):
         return ck.IndexCache.allocate(self.pages, self.page, self.index_format, device="meta")
 
     def _pools(self, heads):
+        if self.nvfp4:
+            return (empty(self.pages, self.page, heads, dim // 2, dtype=torch.float4_e2m1fn_x2) for dim in self.dims)
         return (empty(self.pages, self.page, heads, dim, dtype=self.stored) for dim in self.dims)
+
+    def _block_scales(self, heads):
+        scales = (empty(self.pages, self.page, heads, dim // 16, dtype=E4M3) for dim in self.dims)
+        return dict(zip(("k_block_scale", "v_block_scale"), scales, strict=True)) if self.nvfp4 else {}
 
     def _scale(self):
         return self.group and empty(1, 1, 1, self.dims[0] // self.group, dtype=torch.float32)
@@ -191,7 +205,12 @@ TRIALS = {
     "Index cache format": named("index_format", {name: name for name in (*INDEX_FORMATS, "auto")}),
     "Cache layout": named("layout", {name: name for name in (*LAYOUTS, "HND")}, format="fp8"),
     "Cache, besides the activations' type": named("stored", BYTES | {"fp16": torch.float16}),
-    "Latent/rotary width": pairs("widths", (512, 64), (256, 64), (512, 32), (512, 0)),
+    "Latent/rotary width": pairs("widths", (512, 64), (256, 64), (512, 32), (512, 0), (256, 0), format="auto"),
+    "Key width, value width, in NVFP4": {size: [{"dims": dims, "nvfp4": True} for dims in ((size, 64), (64, size))] for size in SIZES[2:]},
+    "Queries on an NVFP4 cache": named("dtype", TYPES, nvfp4=True, forced=BOTH),
+    "Key/value width, in NVFP4": pairs(
+        "dims", *((key, value) for key in WIDTHS for value in WIDTHS), forced=BOTH, nvfp4=True
+    ),
     "Non-rotary query width": sized("nope"),
     "Hidden size": sized("hidden"),
     "Hidden size, query rank": sized("hidden", "rank"),
@@ -262,7 +281,8 @@ def test_a_row_lists_what_is_accepted_and_nothing_else(operator, what, values):
     listed = [value for value, _ in tried if is_listed(value, values)]
     accepted = [[is_accepted(operator, changes, arch) for arch in ARCHITECTURES.values()] for _, changes in tried]
     assert [value for (value, _), by_target in zip(tried, accepted, strict=True) if all(by_target)] == listed
-    if "several" not in what:  # there the decode kernel takes more than the prefill kernel, which only some have
+    # Of such pairs, the decode kernel takes more than the prefill kernel, which only some have.
+    if "several" not in what and what != "Key/value width, in NVFP4":
         assert all(len(set(by_target)) == 1 for by_target in accepted)
     assert len(set(listed)) >= len(values.split(", ")), "a listed value was not tried"
     assert values == "any" or len(listed) < len(tried), "no other value was tried"

@@ -21,6 +21,8 @@ PRINTED = {
     "mla_output": "y is [3, 1024], and differs from the 16-bit result by 1%",
     "append_mla": "fp8_ds_mla: the latent is off by 3%\nint8: the latent is off by 1%",
     "sparse_mla": "64 of 1024 keys give the dense result to 0.9%",
+    "two_pools": "128 + 64 rows give the unquantised result to",
+    "nvfp4": "288 bytes a token, in place of 1024, give the result to",
     "indexer": "32 of 512 keys were chosen, which are 97% of the unquantised choice",
     "attention_pre_quant": "q has an RMS of 1.00, and the residual now 1.4",
     "glm_qkv": "q is [8, 12, 128], and the cached keys are off k by 3%",

@@ -7,6 +7,7 @@ import cute_kernels as ck
 
 BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn
 WIDTHS = {"nvfp4_ds_mla": 352, "fp8_ds_v4": 584, "mxfp8_ds_v41": 528, "nvfp4_ds_v41": 288}
+WIDTHS |= {"mxfp8_ds_v41_split": 528, "nvfp4_ds_v41_split": 288}
 # Sixteen values whose amax is 6, with every tie of e2m1, and their codes in bytes.
 BLOCK = torch.tensor([6, 0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, -6, -0.5, -1, -1.5, -2, -3, -4, 0])
 BLOCK_BYTES = [0x07, 0x22, 0x44, 0x66, 0x9F, 0xBA, 0xDC, 0x0E]
@@ -44,15 +45,17 @@ def test_the_bytes_of_nvfp4_ds_mla():
 
 def test_the_bytes_of_nvfp4_ds_v41():
     scales = 2.0 ** (torch.arange(32) % 11 - 5)
-    row = BLOCK_BYTES * 32 + e4m3_bytes(scales)
-    assert written_page("nvfp4_ds_v41", (scales[:, None] * BLOCK).flatten()) == only_row(row)
+    latent, parts = (scales[:, None] * BLOCK).flatten(), (BLOCK_BYTES * 32, e4m3_bytes(scales))
+    assert written_page("nvfp4_ds_v41", latent) == only_row(parts[0] + parts[1])
+    assert written_page("nvfp4_ds_v41_split", latent) == only_row(parts[0]) + only_row(parts[1])
 
 
 def test_the_bytes_of_mxfp8_ds_v41():
     codes = BLOCK.repeat(2) * 64  # up to 384, which is more than half of 448
     latent = 2.0 ** (torch.arange(16.0)[:, None] - 9) * codes
-    row = e4m3_bytes(codes) * 16 + list(range(118, 134))
-    assert written_page("mxfp8_ds_v41", latent.flatten()) == only_row(row)
+    parts = (e4m3_bytes(codes) * 16, list(range(118, 134)))
+    assert written_page("mxfp8_ds_v41", latent.flatten()) == only_row(parts[0] + parts[1])
+    assert written_page("mxfp8_ds_v41_split", latent.flatten()) == only_row(parts[0]) + only_row(parts[1])
 
 
 def test_the_bytes_of_fp8_ds_v4():
@@ -85,6 +88,20 @@ def test_the_bytes_of_an_nvfp4_page(interleaved):
         stored[1, :, mixed if interleaved else in_order] = (2 * scales[:, block]).to(E4M3).view(torch.uint8)
     assert torch.equal(pool[1].flatten(), torch.cat((codes.flatten(1), stored.flatten(1)), 1).flatten())
     assert (pool[0] == 0xFF).all()
+
+
+def test_4over6_takes_the_scale_with_the_smaller_error():
+    """With 6 as the largest code, 3 of 4 falls between two codes. With 4 as the largest, 1 of 6 does."""
+    rows = torch.tensor([[4.0, 3] * 8, [6, 1] * 8]).repeat(2, 1).view(1, 1, 64)
+
+    def scales(rule):
+        views = ck.nvfp4_views(unused(1, 2, 4, 36), interleaved_v_scales=False)
+        block_scales = {"k_block_scale": views.k_block_scale, "v_block_scale": views.v_block_scale}
+        ck.append_kv(rows, rows, views.k, views.v, torch.tensor([0]), **block_scales, block_scale_rule=rule)
+        return views.v_block_scale[0, 0, 0].view(E4M3).tolist()
+
+    assert scales("amax") == [0.6875, 1] * 2
+    assert scales("4over6") == [1, 1] * 2
 
 
 def filled(format, page, **options):

@@ -13,15 +13,15 @@ def typed(
     name: str, cache: torch.Tensor, kv_dtype: torch.dtype | None, plain: torch.dtype
 ) -> torch.Tensor:
     """View the cache as the type that it holds. `plain` is the type of an unquantised one."""
+    if torch.float4_e2m1fn_x2 in (kv_dtype, getattr(cache, "dtype", None)):
+        raise TypeError(
+            f"{name} holds {torch.float4_e2m1fn_x2}; only attention and append_kv take NVFP4, "
+            "and they need k_block_scale and v_block_scale"
+        )
     dtypes = (*QUANTISED, plain)
     if kv_dtype is not None and kv_dtype not in dtypes:
         raise TypeError(f"kv_dtype is {kv_dtype!r}; it must be {checks.either(dtypes)}")
     checks.check_instance(name, cache, torch.Tensor)
-    if cache.dtype is torch.float4_e2m1fn_x2:
-        raise TypeError(
-            f"{name} has dtype {cache.dtype}; only attention and append_kv take NVFP4, "
-            "with k_block_scale and v_block_scale"
-        )
     if cache.dtype is torch.uint8:
         if kv_dtype not in QUANTISED:
             raise TypeError(
