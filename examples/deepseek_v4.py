@@ -55,4 +55,4 @@ whole = layer(torch.cat((x, x[:-1])), step)[tokens - 1].float()
 # The second goes on alone, so it must say which rings are its own.
 step = layer.plan(block_table[1:], integers(tokens), tokens=1, rings=integers(1))
 decoded = layer(x[None, -1:], step)[0, 0].float()
-print(f"{layer}: decoding differs from the prompt by {(decoded - whole).norm() / whole.norm():.0%}")
+print(f"{layer}: decoding differs from the prompt by {(decoded - whole).norm() / whole.norm():.1%}")

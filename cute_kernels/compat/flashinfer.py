@@ -114,6 +114,7 @@ def trtllm_batch_decode_with_kv_cache_mla(
         kv_cache,
         kv_lora_rank,
         qk_rope_head_dim,
+        kv_scale_format,
         block_tables,
         seq_lens,
         cum_seq_lens_q,
@@ -150,6 +151,7 @@ def _attend(
     kv_cache: torch.Tensor,
     latent: int,
     rope: int,
+    scale_format: str,
     block_tables: torch.Tensor,
     seq_lens: torch.Tensor | None,
     starts: torch.Tensor | None,
@@ -175,7 +177,8 @@ def _attend(
     q_nope, q_rope = split_query("query", query, widths, *tokens.names)
     checks.check_instance("kv_cache", kv_cache, torch.Tensor)
     if widths == WITHOUT_ROPE and kv_cache.itemsize == 1 and kv_cache.shape[-1] > LATENT:
-        cache = wrap_fp32_scales("kv_cache", kv_cache)  # never V4's rows, which have their own call
+        require(kv_scale_format=(scale_format, "arbitrary_fp32"))  # V4's rows have their own call
+        cache = wrap_fp32_scales("kv_cache", kv_cache)
     else:
         cache = wrap_pool("kv_cache", kv_cache, widths)
     lse_shape: tuple[int, ...] = (tokens.count, query.shape[-2])

@@ -16,7 +16,8 @@ LEAST_E4M3 = 2.0**-9  # and no e4m3 scale of one is smaller than this
 
 def to_e2m1(values: torch.Tensor) -> torch.Tensor:
     """Round to the nearest code, with ties to the even one, saturate, and pack two to a byte."""
-    magnitudes = values.new_tensor(_E2M1_MAGNITUDES)
+    # Filled on the device, since a graph cannot capture a copy from the host.
+    magnitudes = torch.stack([values.new_full((), each) for each in _E2M1_MAGNITUDES])
     ties = (magnitudes[1:] + magnitudes[:-1]) / 2
     down = torch.bucketize(values.abs().contiguous(), ties)
     up = torch.bucketize(values.abs().contiguous(), ties, right=True)

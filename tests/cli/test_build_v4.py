@@ -16,6 +16,14 @@ from tests.helpers.v4_models import CONFIG, HIDDEN, V4Model
 THREE_KINDS = CONFIG | {"num_hidden_layers": 3, "compress_ratios": [0, 4, 128]}
 
 
+class NoHostCopies(torch.overrides.TorchFunctionMode):
+    """Fails where a tensor is made from the host's values, which a graph could not capture."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        assert getattr(function, "__name__", "") not in ("tensor", "as_tensor", "new_tensor")
+        return function(*args, **(kwargs or {}))
+
+
 @pytest.mark.parametrize("arch", BACK_ENDS)
 @pytest.mark.parametrize(
     ("cache", "index_cache"), [("fp8_ds_v4", "fp8"), pytest.param("fp8", "mxfp4", marks=pytest.mark.full)]
@@ -30,8 +38,9 @@ def test_the_layer_serves_with_what_was_built(tmp_path, cache, index_cache, arch
         dense = layers[0].plan(table, lengths, tokens=tokens)
         ragged = layers[0].plan(table, lengths, tokens=requests * tokens, cu_seqlens_q=index(requests + 1))
         for layer in layers:
-            layer(empty(requests, tokens, HIDDEN), dense)
-            layer(empty(requests * tokens, HIDDEN), ragged)
+            with NoHostCopies():
+                layer(empty(requests, tokens, HIDDEN), dense)
+                layer(empty(requests * tokens, HIDDEN), ragged)
 
     built = layers_of(write_config(tmp_path, THREE_KINDS), cache=cache, index_cache=index_cache)
     assert not left_out_of_serving(built, arch, serve)

@@ -334,6 +334,8 @@ def test_flashinfer_on_rows_without_rope(attending, layout):
     pool, q = Pool.of(layout, 16), query(4, 1)
     arguments = trtllm_arguments(pool, 512, 0) | {"block_tables": table(RECENT, 16)[:, None], "sparse_mla_top_k": 16}
     if layout == "V32_NO_ROPE":
+        with pytest.raises(ValueError, match=r"^kv_scale_format "):
+            trtllm(q, seq_lens=None, **arguments)
         arguments |= {"seq_lens": lengths(RECENT), "kv_scale_format": "arbitrary_fp32"}
     else:
         arguments |= {"seq_lens": indices([99] * 4), "sparse_mla_top_k_lens": lengths(RECENT)}

@@ -18,15 +18,21 @@ EXAMPLES = {
         ["linear", "linear", "index_finish", "index_scores", "select_keys", "mla_decode"],
         {r"are (\d+)% of": (90, 100)},
     ),
+    "deepseek_v4": (
+        [*["append_mla"] * 3, "index_scores", "select_keys", "mla_decode"]
+        + [*["append_mla"] * 2, "index_scores", "select_keys", "mla_decode"],
+        {r"prompt by (\S+)%": (0, 1)},
+    ),
     "attention_pre_quant": (["glm_norm", "glm_qkv"], {r"an RMS of (\S+),": (0.99, 1.01)}),
     "glm_qkv": (["glm_qkv"], {r"off k by (\d+)%": (3, 3)}),
 }
+READ_ON_HOST = ("attention", "deepseek_v4")  # the first also runs the reference, and the second reads a config
 
 
-@pytest.mark.parametrize("name", [also(name) if name == "indexer" else name for name in EXAMPLES])
+@pytest.mark.parametrize("name", [also(name) if name in ("indexer", "deepseek_v4") else name for name in EXAMPLES])
 def test_example(name, launching, capsys, monkeypatch):
     launched, figures = EXAMPLES[name]
-    with launching(*launched, sms=8, reads_on_host=name == "attention"):  # it also runs the reference
+    with launching(*launched, sms=8, reads_on_host=name in READ_ON_HOST):
         run_example(name, monkeypatch)
     printed = capsys.readouterr().out
     for pattern, (least, most) in figures.items():

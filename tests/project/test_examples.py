@@ -22,6 +22,7 @@ PRINTED = {
     "append_mla": "fp8_ds_mla: the latent is off by 3%\nint8: the latent is off by 1%",
     "sparse_mla": "64 of 1024 keys give the dense result to 0.9%",
     "indexer": "32 of 512 keys were chosen, which are 97% of the unquantised choice",
+    "deepseek_v4": "ratio 4, fp8_ds_v4 cache): decoding differs from the prompt by 0.",
     "attention_pre_quant": "q has an RMS of 1.00, and the residual now 1.4",
     "glm_qkv": "q is [8, 12, 128], and the cached keys are off k by 3%",
 }

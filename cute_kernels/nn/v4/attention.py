@@ -21,7 +21,6 @@ from cute_kernels.nn.distributed import Group, place_in
 from cute_kernels.nn.step import StepPlanner
 from cute_kernels.nn.v4 import window
 from cute_kernels.nn.v4.cache import V4Cache
-from cute_kernels.nn.v4.indexer import append_keys
 from cute_kernels.nn.v4.rows import Rotation, normalised
 from cute_kernels.nn.v4.step import V4Step
 from cute_kernels.nn.v4.weights import MARKS, V4Tensors, V4Weights
@@ -216,7 +215,7 @@ class V4Attention(torch.nn.Module):
         if w.indexer is not None:
             assert cache.index_projected is not None and cache.index_keys is not None
             rows = rotation.apply_(w.indexer.compressor(x, step, cache.index_projected))
-            append_keys(rows, groups.slots, cache.index_keys)
+            w.indexer.append(rows, step, cache.index_keys)
 
     def _compressed_keys(
         self, x: torch.Tensor, cq: torch.Tensor, rotation: Rotation, step: V4Step, cache: V4Cache
@@ -236,12 +235,8 @@ class V4Attention(torch.nn.Module):
 
     def _rotation(self, step: V4Step, name: str, positions: torch.Tensor) -> Rotation:
         gain = self.rotary.gain
-
-        def compute() -> Rotation:
-            angles = positions[:, None] * self.frequencies
-            return Rotation(angles.cos() * gain, angles.sin() * gain)
-
-        return step.shared((name, self.rotary.frequencies, gain), compute)
+        key = (name, self.rotary.frequencies, gain)
+        return step.shared(key, lambda: Rotation.of(positions[:, None] * self.frequencies, gain))
 
     @property
     def _cache(self) -> V4Cache:

@@ -9,11 +9,36 @@ and the first for the next group's.
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
-from cute_kernels.nn.v4.rows import normalised, put_rows
+from cute_kernels.nn.v4.rows import Scatter, normalised
 from cute_kernels.nn.v4.step import V4Step
+
+
+class _Members(NamedTuple):
+    """Where the tokens are that each completed group draws on. All broadcast to [groups, span]."""
+
+    rings: torch.Tensor
+    places: torch.Tensor  # in those rings
+    rows: torch.Tensor  # among the step's tokens
+    is_earlier: torch.Tensor  # than the step, so that it is in its ring
+    exists: torch.Tensor  # a request's first group has none before it
+
+    @classmethod
+    def of(cls, step: V4Step, ratio: int, span: int, ring_size: int) -> "_Members":
+        groups = step.completed_groups(ratio)
+        requests = groups.requests[:, None]
+        from_start = torch.arange(ratio - span, ratio, device=requests.device)
+        positions = groups.starts[:, None] + from_start
+        return cls(
+            rings=step.rings[requests],
+            places=positions % ring_size,
+            rows=(step.offsets[requests] + positions).clamp(0, step.tokens - 1),
+            is_earlier=positions < step.earlier[requests],
+            exists=positions >= 0,
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,34 +48,34 @@ class Compressor:
     gamma: torch.Tensor  # fp32 [width]
     eps: float
 
+    @property
+    def ratio(self) -> int:
+        return len(self.bias)
+
     def __call__(self, x: torch.Tensor, step: V4Step, rings: torch.Tensor) -> torch.Tensor:
         """Returns the fp32 keys of `step.completed_groups`, before RoPE, and updates the rings."""
-        ratio = len(self.bias)
-        width = len(self.gamma)
-        sets = self.bias.shape[1] // width
-        groups = step.completed_groups(ratio)
-        requests = groups.requests[:, None]
-        positions = groups.starts[:, None] + torch.arange(
-            -(sets - 1) * ratio, ratio, device=x.device
+        sets = self.bias.shape[1] // len(self.gamma)
+        count, size, _ = rings.shape
+        sizes = (self.ratio, sets * self.ratio, size)
+        members = step.shared(("members", *sizes), lambda: _Members.of(step, *sizes))
+        scatter = step.shared(
+            ("rings", size), lambda: Scatter.of(step.kept_slots(size), count, size)
         )
 
         projected = torch.nn.functional.linear(x, self.weight)
-        ring_size = rings.shape[1]
-        old = rings[step.rings[requests], positions % ring_size]
-        new = projected[(step.offsets[requests] + positions).clamp(0, step.tokens - 1)]
-        members = old.where((positions < step.earlier[requests])[..., None], new)
-        put_rows(rings, step.kept_slots(ring_size), projected)
+        earlier = rings[members.rings, members.places]
+        new = projected[members.rows]
+        values, gates = earlier.where(members.is_earlier[..., None], new).chunk(2, -1)
+        scatter.put(projected, rings)
 
-        values, gates = members.chunk(2, -1)
-        gates = gates + self.bias.repeat(sets, 1)
+        gates = (gates.unflatten(1, (sets, -1)) + self.bias).flatten(1, 2)
         if sets > 1:
-            # A request's first group has none before it, and there its ring may hold anything.
-            exists = (positions >= 0)[..., None]
-            values = _own_sets(values, ratio, width).where(exists, 0)
-            gates = _own_sets(gates, ratio, width).where(exists, -math.inf)
+            # Where there is no such token, the ring holds whatever another request left.
+            values = self._own_sets(values).where(members.exists[..., None], 0)
+            gates = self._own_sets(gates).where(members.exists[..., None], -math.inf)
         return normalised((gates.softmax(1) * values).sum(1), self.gamma, self.eps)
 
-
-def _own_sets(members: torch.Tensor, ratio: int, width: int) -> torch.Tensor:
-    """From [groups, 2 · ratio, 2 · width], the set that each token gives to this group."""
-    return torch.cat((members[:, :ratio, :width], members[:, ratio:, width:]), 1)
+    def _own_sets(self, both: torch.Tensor) -> torch.Tensor:
+        """From [groups, 2 · ratio, 2 · width], the set that each token gives to this group."""
+        first, second = both.chunk(2, -1)
+        return torch.cat((first[:, : self.ratio], second[:, self.ratio :]), 1)

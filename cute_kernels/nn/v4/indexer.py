@@ -6,7 +6,7 @@ import torch
 
 from cute_kernels.formats import INDEX_CHANNELS
 from cute_kernels.nn.v4.compressor import Compressor
-from cute_kernels.nn.v4.rows import Rotation, put_rows
+from cute_kernels.nn.v4.rows import Rotation, Scatter
 from cute_kernels.nn.v4.step import V4Step
 from cute_kernels.ops.indexer.cache import IndexCache
 from cute_kernels.ops.indexer.select import select_keys
@@ -20,6 +20,17 @@ class Indexer:
     w_q: torch.Tensor  # [heads · 128, rank]
     w_w: torch.Tensor  # [heads, hidden]
     topk: int
+
+    def append(self, rows: torch.Tensor, step: V4Step, keys: IndexCache) -> None:
+        """Store the completed groups' keys as `keys.write` would, with no read on the host."""
+        ratio = self.compressor.ratio
+        scatter = step.shared(
+            ("index keys", ratio, keys.pages),
+            lambda: Scatter.of(step.completed_groups(ratio).slots, keys.pages, keys.page_size),
+        )
+        codes, scales = encoded(rows, keys.described)
+        scatter.put(codes, keys.codes)
+        scatter.put(as_stored(scales, keys.described), keys.scales)
 
     def select(
         self, x: torch.Tensor, cq: torch.Tensor, rotation: Rotation, step: V4Step, keys: IndexCache
@@ -35,14 +46,7 @@ class Indexer:
             weights[:, None],
             keys,
             step.table_by_token(),
-            step.compressed_counts(len(self.compressor.bias)),
+            step.compressed_counts(self.compressor.ratio),
             topk=self.topk,
         )
         return slots[:, 0], counts[:, 0]
-
-
-def append_keys(rows: torch.Tensor, slots: torch.Tensor, keys: IndexCache) -> None:
-    """Store what `keys.write` would, with no read on the host."""
-    codes, scales = encoded(rows, keys.described)
-    put_rows(keys.codes, slots, codes)
-    put_rows(keys.scales, slots, as_stored(scales, keys.described))

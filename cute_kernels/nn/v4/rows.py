@@ -10,8 +10,13 @@ from cute_kernels.formats import ROPE
 class Rotation(NamedTuple):
     """RoPE for each of some tokens. It turns channels 2i and 2i + 1 of a row's last 64."""
 
-    cos: torch.Tensor  # [tokens, 32]
-    sin: torch.Tensor
+    cos: torch.Tensor  # [tokens, 32, 1]
+    sin: torch.Tensor  # [tokens, 32, 2]: what each channel takes of the other in its pair
+
+    @classmethod
+    def of(cls, angles: torch.Tensor, gain: float) -> "Rotation":
+        sin = angles.sin() * gain
+        return cls(angles.cos()[..., None] * gain, torch.stack((-sin, sin), -1))
 
     def inverse(self) -> "Rotation":
         return Rotation(self.cos, -self.sin)
@@ -20,9 +25,8 @@ class Rotation(NamedTuple):
         """Turn rows [tokens, channels] or [tokens, heads, channels] in place."""
         cos = self.cos if rows.ndim == 2 else self.cos[:, None]
         sin = self.sin if rows.ndim == 2 else self.sin[:, None]
-        even, odd = rows[..., -ROPE:].unflatten(-1, (-1, 2)).unbind(-1)
-        turned = torch.stack((even * cos - odd * sin, odd * cos + even * sin), -1)
-        rows[..., -ROPE:] = turned.flatten(-2)
+        pairs = rows[..., -ROPE:].unflatten(-1, (-1, 2))
+        pairs.copy_(torch.addcmul(pairs * cos, pairs.flip(-1), sin))
         return rows
 
 
@@ -31,15 +35,26 @@ def normalised(rows: torch.Tensor, gamma: torch.Tensor, eps: float) -> torch.Ten
     return torch.nn.functional.rms_norm(rows.float(), gamma.shape, gamma, eps)
 
 
-def put_rows(pool: torch.Tensor, slots: torch.Tensor, rows: torch.Tensor) -> None:
-    """Write rows [n, width] to `slots` [n] of a pool [pages, page, width], or skip them if outside.
+class Scatter(NamedTuple):
+    """Writes rows to their slots in a pool [pages, page, width], and skips those outside it.
 
-    To leave a row out, its count would have to be read on the host. So it repeats the write of the
-    first valid row instead, or if there is none writes back what slot 0 holds.
+    To leave rows out, their count would have to be read on the host. So each such row repeats the
+    write of a valid one instead, or if there is none writes back what slot 0 holds.
     """
-    pages, page_size, _ = pool.shape
-    is_valid = (slots >= 0) & (slots < pages * page_size)
-    has_valid, first = is_valid.max(0, keepdim=True)
-    slots = slots.where(is_valid, slots[first].where(has_valid, 0))
-    rows = rows.where(is_valid[:, None], rows[first].where(has_valid, pool[0, 0]))
-    pool[slots // page_size, slots % page_size] = rows
+
+    sources: torch.Tensor  # the row that each write takes
+    pages: torch.Tensor
+    places: torch.Tensor  # in those pages
+    has_valid: torch.Tensor  # [1]
+
+    @classmethod
+    def of(cls, slots: torch.Tensor, pages: int, page_size: int) -> "Scatter":
+        is_valid = (slots >= 0) & (slots < pages * page_size)
+        any_valid = is_valid.int().argmax(0, keepdim=True)
+        has_valid = is_valid[any_valid]
+        sources = torch.arange(len(slots), device=slots.device).where(is_valid, any_valid)
+        slots = slots[sources].where(has_valid, 0)
+        return cls(sources, slots // page_size, slots % page_size, has_valid)
+
+    def put(self, rows: torch.Tensor, pool: torch.Tensor) -> None:
+        pool[self.pages, self.places] = rows[self.sources].where(self.has_valid, pool[0, 0])
