@@ -120,7 +120,7 @@ def jobs_of_model(layers: Mapping[str, Layer], targets: Sequence[Target]) -> dic
 
 def _on_other_scales(layer: Layer) -> list[Recipe]:
     """Only a checkpoint's values tell whether its block scales are powers of two."""
-    if not isinstance(layer, MlaLayer):
+    if not isinstance(layer, MlaLayer) or layer.mla_prolog not in layer.recipes():
         return []
     other = dataclasses.replace(layer, any_scale=not layer.any_scale)
     return [other.mla_prolog, other.mla_output]

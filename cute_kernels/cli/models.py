@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from cute_kernels.bench.layers import KV_CACHES, GqaLayer, Layer, MlaLayer, TwoPoolLayer
-from cute_kernels.formats import FORMATS
+from cute_kernels.formats import FORMATS, LATENT, ROPE
 from cute_kernels.models import GqaKind, IndexerKind, MlaKind, Model, V4Kind, read_json
 from cute_kernels.models.quantisation import FORMATS as WEIGHT_FORMATS
 from cute_kernels.models.quantisation import PLAIN
@@ -114,6 +114,14 @@ def _v4_layer(model: Model, kind: V4Kind) -> TwoPoolLayer:
 
 def _mla_layer(model: Model, index: int, kind: MlaKind, weights: str | None) -> MlaLayer:
     """As `nn.MlaAttention` packs it."""
+    if kind.widths != (LATENT, ROPE):  # the projections are then the engine's
+        sizes: dict[str, Any] = {
+            "heads": kind.heads,
+            "nope": kind.nope,
+            "value": kind.value,
+            "topk": kind.topk,
+        }
+        return MlaLayer(**sizes, dtype=model.dtype, cache="fp8", widths=kind.widths)
 
     def format_of(module: str) -> str:
         format = weights or model.weight_format(index, module)

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from cute_kernels.formats import LATENT, ROPE
+from cute_kernels.formats import LATENT, MLA_WIDTHS, ROPE
 from cute_kernels.models import defaults, v4
 from cute_kernels.models.fields import Fields
 from cute_kernels.models.v4 import V4Kind
@@ -47,6 +47,7 @@ class MlaKind:
     nope: int
     value: int
     topk: int | None = None  # how many keys a sparse model's indexer selects
+    widths: tuple[int, int] = (LATENT, ROPE)  # a row's latent channels and its rotary ones
 
 
 Kind = GqaKind | MlaKind | V4Kind
@@ -159,9 +160,12 @@ def _kind(config: Fields, family: str, layer_type: str) -> Kind | None:
 
 
 def _mla(config: Fields, layer_type: str) -> MlaKind:
-    for name, width in (("kv_lora_rank", LATENT), ("qk_rope_head_dim", ROPE)):
-        if config.get(name) != width:
-            raise config.wrong(name, str(width))
+    by_latent = [each for each in MLA_WIDTHS if each[0] == config.get("kv_lora_rank")]
+    if not by_latent:
+        raise config.wrong("kv_lora_rank", " or ".join(map(str, dict(MLA_WIDTHS))))
+    widths = next((each for each in by_latent if each[1] == config.get("qk_rope_head_dim")), None)
+    if widths is None:
+        raise config.wrong("qk_rope_head_dim", " or ".join(str(rope) for _, rope in by_latent))
     # vLLM makes any MLA model sparse that has this field, so it counts even where transformers
     # drops it.
     read_topk = config.size if layer_type in _SPARSE else config.optional_size
@@ -172,6 +176,7 @@ def _mla(config: Fields, layer_type: str) -> MlaKind:
         nope=config.size("qk_nope_head_dim"),
         value=config.size("v_head_dim"),
         topk=read_topk("index_topk"),
+        widths=widths,
     )
 
 

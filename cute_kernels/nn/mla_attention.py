@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 import torch.distributed as dist
 
-from cute_kernels.formats import DEFAULT_FORMAT, DEFAULT_INDEX_FORMAT, INDEX_PAGE_STEP, ROPE
+from cute_kernels.formats import DEFAULT_FORMAT, DEFAULT_INDEX_FORMAT, INDEX_PAGE_STEP, LATENT, ROPE
 from cute_kernels.models import IndexerKind, MlaKind, Model, Rotary
 from cute_kernels.nn import checkpoint
 from cute_kernels.nn.distributed import Group, merge_across, place_in
@@ -413,4 +413,7 @@ def _read(config: Mapping[str, Any]) -> tuple[MlaKind, Rotary, IndexerKind | Non
     kind, *others = model.kinds
     if others or not isinstance(kind, MlaKind):
         raise ValueError(f"the config's layers are {model.kinds}; they must all be one kind of MLA")
+    for name, width in (("kv_lora_rank", LATENT), ("qk_rope_head_dim", ROPE)):
+        if model.text.get(name) != width:  # attention takes some others, but the prolog does not
+            raise model.text.wrong(name, str(width))
     return kind, model.rotary(), IndexerKind.of(model.text, model.family)

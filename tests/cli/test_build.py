@@ -90,7 +90,7 @@ def test_layers_that_are_quantised_differently_are_each_built(tmp_path):
         ([], "{", "is not valid JSON"),
         ([], {"hidden_size": 64}, "has no num_attention_heads"),
         ([], {"hidden_size": 2048, "num_attention_heads": 2}, "1024 channels"),
-        ([], {"model_type": "deepseek_v3", "kv_lora_rank": 256}, "kv_lora_rank is 256; it must be 512"),
+        ([], {"model_type": "deepseek_v3", "kv_lora_rank": 1024}, "kv_lora_rank is 1024; it must be 512 or 256"),
         ([], {"model_type": "gemma4_text", "global_head_dim": 1024}, "layer 5 and 4 like it cannot be built"),
         (
             [],

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from cute_kernels.cli.models import layers_of
-from cute_kernels.compat import flashinfer, flashmla
+from cute_kernels.compat import flashinfer, flashmla, vllm
 from tests.cli.test_build import BACK_ENDS, BF16, E4M3, FP32, empty, index, left_out_of_serving, write_config
 from tests.helpers.v4_models import CONFIG, HIDDEN, V4Model
 
@@ -95,3 +95,21 @@ def trtllm(dtype, heads, requests, tokens):
 def test_the_engines_serve_with_what_was_built(cache, serve, arch):
     servers = [functools.partial(serve, heads) for heads in (8, 64, 128)]
     assert not left_out_of_serving(layers_of("deepseek-v4-flash", 8, cache=cache), arch, *servers)
+
+
+@pytest.mark.parametrize(("latent", "rope", "topk"), [(256, 64, None), (512, 0, 2048)])
+def test_so_they_do_on_rows_of_other_widths(tmp_path, latent, rope, topk):
+    def serve(requests, tokens):
+        count, pool = requests * tokens, empty(99, 64, latent + rope, dtype=E4M3)
+        slots = index(count, dtype=torch.int64)
+        vllm.concat_and_cache_mla(empty(count, latent), empty(count, rope), pool, slots, "fp8", empty(1, dtype=FP32))
+        q, table = (
+            empty(requests, tokens, 16, latent + rope, dtype=E4M3),
+            index(count, topk) if topk else index(requests, 128),
+        )
+        flashinfer.trtllm_batch_decode_with_kv_cache_mla(
+            q, pool, None, 128, latent, rope, table, index(requests), 9, topk or 0
+        )
+
+    config = {"model_type": "deepseek_v3", "kv_lora_rank": latent, "qk_rope_head_dim": rope, "index_topk": topk}
+    assert not left_out_of_serving(layers_of(write_config(tmp_path, config), 8), "sm_100a", serve)

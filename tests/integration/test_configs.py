@@ -113,6 +113,11 @@ def test_the_defaults_are_those_of_transformers():
         assert ours and ours == {name: fields.get(name) for name in ours}, model_type
 
 
+def test_every_fourth_layer_of_mistral_large_4_caches_no_rotary_part():
+    widths = [kind.widths for kind in Model.parse({"model_type": "mistral_large4"}).layers[:5]]
+    assert widths == [(512, 64)] * 3 + [(512, 0), (512, 64)]
+
+
 def test_a_published_mimo_config_has_two_kinds_of_layer():
     """Its fields are those of the model's own code, which the engines read."""
     config = LLAMA | {"model_type": "mimo_v2", "head_dim": 192, "v_head_dim": 128, "hybrid_layer_pattern": [0, 1, 1]}
@@ -256,7 +261,7 @@ def test_a_weights_format_follows_the_ignore_lists(quantisation, format):
             DEEPSEEK | {"per_layer_config": {"01": {"kv_lora_rank": 1024}}},
             "layer 1 (full_attention): the config's kv_l",
         ),
-        ({"model_type": "mistral_large4"}, "layer 3 (indexed_attention): the config's qk_rope_head_dim is 0"),
+        (DEEPSEEK | {"kv_lora_rank": 256, "qk_rope_head_dim": 0}, "qk_rope_head_dim is 0; it must be 64"),
         (DEEPSEEK | {"index_topk": -1}, "index_topk is -1"),
         (DEEPSEEK | {"rope_scaling": "yarn"}, "rope_scaling is 'yarn'; it must be an object"),
         (DEEPSEEK | {"rope_theta": 1}, "rope_theta is 1; it must be more than 1"),

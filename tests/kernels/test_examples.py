@@ -7,6 +7,7 @@ import pytest
 from tests.kernels.cases import also
 from tests.project.test_examples import run_example
 
+V4_STEP = ["append_mla", "append_mla", "index_scores", "select_keys", "mla_decode"]
 # The kernels of a B200, merges aside, and the figures that are printed, each with its range.
 EXAMPLES = {
     "attention": (["append_kv", "attention_decode", "attention_prefill"], {r"reference by (\S+)": (0, 1e-2)}),
@@ -18,11 +19,7 @@ EXAMPLES = {
         ["linear", "linear", "index_finish", "index_scores", "select_keys", "mla_decode"],
         {r"are (\d+)% of": (90, 100)},
     ),
-    "deepseek_v4": (
-        [*["append_mla"] * 3, "index_scores", "select_keys", "mla_decode"]
-        + [*["append_mla"] * 2, "index_scores", "select_keys", "mla_decode"],
-        {r"prompt by (\S+)%": (0, 1)},
-    ),
+    "deepseek_v4": (["append_mla", *V4_STEP, *V4_STEP], {r"prompt by (\S+)%": (0, 1)}),
     "attention_pre_quant": (["glm_norm", "glm_qkv"], {r"an RMS of (\S+),": (0.99, 1.01)}),
     "glm_qkv": (["glm_qkv"], {r"off k by (\d+)%": (3, 3)}),
 }
