@@ -66,6 +66,7 @@ def passes(kernels, name, *arguments, sms=4, kernel_options=None, **options):
         (MXFP8, NVFP4, 64, BF16),
         also("auto", "fp8", 24, FP16),
         also(V4, V4, 64, BF16),
+        also(f"{MXFP8}_split", f"{NVFP4}_split", 16, BF16),
         also(V4, NVFP4, 32, BF16),
         also(MXFP8, MXFP8, 128, BF16),
         also("auto", "auto", 64, BF16),

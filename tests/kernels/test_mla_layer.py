@@ -26,6 +26,7 @@ CASES = {
     "many tokens on int8 weights": also(Batch(35, 2, 40), {"weights": "int8"}),
     "fp16 on small pages": also(Batch(2, keys=300), {"dtype": FP16, "page_size": 8}),
     "e4m3 queries": also(Batch(2, keys=300), {"cache": "fp8", "fp8_query": True}),
+    "an NVFP4 cache": also(Batch(2, keys=300), {"cache": "nvfp4_ds_mla"}),
     "a pair kernel": also(Batch(1, 3, 300), {"heads": 24}),
 }
 

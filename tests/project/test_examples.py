@@ -24,6 +24,7 @@ PRINTED = {
     "two_pools": "128 + 64 rows give the unquantised result to",
     "nvfp4": "288 bytes a token, in place of 1024, give the result to",
     "indexer": "32 of 512 keys were chosen, which are 97% of the unquantised choice",
+    "deepseek_v4": "ratio 4, fp8_ds_v4 cache): decoding differs from the prompt by 0.",
     "attention_pre_quant": "q has an RMS of 1.00, and the residual now 1.4",
     "glm_qkv": "q is [8, 12, 128], and the cached keys are off k by 3%",
 }
