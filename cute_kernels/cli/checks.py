@@ -147,6 +147,7 @@ CHECKS = {
     ),
     "attention-decode-strided": Check(_strided(_GQA.attention, "q"), _FEW),
     "attention-decode-nvfp4": Check(_GQA_NVFP4.attention, _FEW),
+    "attention-decode-nvfp4-fp8": Check(replace(_GQA_NVFP4, fp8_query=True).attention, _FEW),
     "attention-prefill": Check(_on_prefill_kernel(_GQA.attention), _PROMPT, backend="sm100"),
     "attention-prefill-fp8": Check(
         _on_prefill_kernel(replace(_GQA, fp8_query=True).attention),

@@ -169,3 +169,18 @@ def test_a_bad_step_launches_nothing(launching, batch, options, message):
     layer, options = batch.layer(), {name: indices(values) for name, values in options.items()}
     with launching(), pytest.raises(ValueError, match=message):
         layer(batch.x[1][:, None], layer.plan(batch.table, tokens=2, **options))
+
+
+@pytest.mark.full
+def test_a_layer_on_an_nvfp4_cache_is_as_near_as_the_reference_is(launching, batch):
+    def prompt_and_step(device):
+        layer = MlaAttention.from_huggingface(batch.model.attention, dtype=BF16, device=device)
+        layer.allocate_cache(6, 16, format="nvfp4_ds_mla", index_format=None).cache.pool.fill_(0xFF)
+        x, table = batch.x[0].to(device)[None], batch.table[:1].to(device)
+        steps = (layer.plan(table, table.new_tensor([end]), tokens=tokens) for end, tokens in ((20, 20), (21, 1)))
+        return torch.cat([layer(part, step)[0] for part, step in zip(x.split(20, 1), steps, strict=True)])
+
+    bound = 1.25 * row_errors(prompt_and_step("cpu"), batch.expected[0].cpu()).max().item()
+    with launching(*NARROW, *NARROW):
+        assert_rows_within(prompt_and_step(DEVICE), batch.expected[0], bound)
+    assert bound < 0.25

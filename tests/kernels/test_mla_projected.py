@@ -47,6 +47,7 @@ CASES = {
     "a pair's partial results": also([500, 300], 3, 48, {"heads": 24, "value": 64}),
     "fp16": also([700, 90], 1, 4, {"dtype": FP16, "cache": "auto"}),
     "e4m3 queries": also([700, 90], 1, 4, {"cache": "fp8", "fp8_query": True}),
+    "no rotary part": also([700, 90], 1, 4, {"cache": "nvfp4_ds_v41", "widths": (512, 0)}),
 }
 
 

@@ -207,7 +207,7 @@ TRIALS = {
     "Cache, besides the activations' type": named("stored", BYTES | {"fp16": torch.float16}),
     "Latent/rotary width": pairs("widths", (512, 64), (256, 64), (512, 32), (512, 0), (256, 0), format="auto"),
     "Key width, value width, in NVFP4": {
-        size: [{"dims": dims, "nvfp4": True} for dims in ((size, 64), (64, size))] for size in SIZES[2:]
+        size: [{"dims": dims, "nvfp4": True} for dims in ((size, 64), (64, size))] for size in WIDTHS
     },
     "Queries on an NVFP4 cache": named("dtype", TYPES, nvfp4=True, forced=BOTH),
     "Key/value width, in NVFP4": pairs(

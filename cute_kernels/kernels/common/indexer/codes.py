@@ -1,5 +1,7 @@
 """The arithmetic of the indexer's formats: scales that are powers of two, and e2m1.
 
+The writers of the attention caches that have block scales share it.
+
 e2m1 needs no conversion instruction, which only some GPUs have. Its codes are fp32's or bf16's
 three bits from the mantissa's top on, for values that are 2^126 times smaller.
 """
