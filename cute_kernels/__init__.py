@@ -6,6 +6,7 @@ from cute_kernels.ops.gqa.glm import GlmQkvWeights, attention_pre_quant, glm_qkv
 from cute_kernels.ops.gqa.nvfp4 import nvfp4_views
 from cute_kernels.ops.indexer.cache import IndexCache
 from cute_kernels.ops.indexer.prolog import index_prolog
+from cute_kernels.ops.indexer.score import score_keys
 from cute_kernels.ops.indexer.select import select_keys
 from cute_kernels.ops.indexer.weights import IndexWeights
 from cute_kernels.ops.merge_states import merge_states
@@ -47,6 +48,7 @@ __all__ = [
     "mla_prolog",
     "nvfp4_views",
     "quantise_weight",
+    "score_keys",
     "select_keys",
     "selected_attention",
     "sparse_mla",

@@ -37,3 +37,9 @@ exact_q, exact_weights, k = reference.index_prolog(x, cq, *matrices, gamma, beta
 scores = exact_weights[0, -1] @ (exact_q[0, -1].float() @ k[0].float().T).relu()
 share = torch.isin(chosen, slots[0, scores.topk(topk).indices]).float().mean()
 print(f"{counts.item()} of {tokens} keys were chosen, which are {share:.0%} of the unquantised choice")
+
+# For a program that selects by itself, these are the scores that `select_keys` compared.
+own_scores = torch.empty(1, 1, tokens, device=device)
+ck.score_keys(q[:, -1:], weights[:, -1:], keys, block_table, seq_lens[:, None], own_scores)
+agreed = torch.isin(chosen, slots[0, own_scores.topk(topk).indices]).sum()
+print(f"torch.topk on score_keys finds {agreed} of them")

@@ -217,6 +217,13 @@ def _select_among_ties() -> object:
     return call.with_arguments(block_table=table, seq_lens=torch.tensor([33_000, 900, 900]).int())()
 
 
+def _score() -> object:
+    """Two requests of two entries each. The second's 18 tokens lie in two warps' worth of rows."""
+    call = Indexer(heads=32).score_keys(Inputs("cpu"), Batch(4, 9, keys=150, shorter_by=0))
+    table = call.arguments["block_table"][[0, 0, 2, 2]]
+    return call.with_arguments(block_table=table, requests=torch.tensor([0, 0, 1, 1]).int())()
+
+
 def _merge_states() -> object:
     lse = _random(2, 5, 3, dtype=torch.float32)
     lse[0, 0] = lse[1, :, 0] = -torch.inf
@@ -319,6 +326,7 @@ _FULL_WORKLOADS: tuple[tuple[str, int, Callable[[], object]], ...] = (
     ("select in 4 bits", 1, partial(_select, "mxfp4", *_INDEXED)),
     ("select in 4 bits on seven SMs", 7, partial(_select, "mxfp4", [1, *[0] * 33, 5], [200, *[0] * 33, 129])),
     ("select among ties", 1, _select_among_ties),
+    ("score", 2, _score),
     ("index prolog", 1, _index_prolog),
     ("twins on one SM", 1, partial(_gqa_decode, 6, [5100, *_SHORT[1:]], [2, 1, 3, 0, 4, 4, 0], dim=64, softcap=30.0)),
     ("twins in splits", 4, partial(_gqa_decode, 6, [900, 300], [1, 1], dim=64)),

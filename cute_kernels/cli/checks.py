@@ -9,6 +9,7 @@ from cute_kernels.bench.inputs import E4M3, Inputs
 from cute_kernels.bench.layers import GqaLayer, Indexer, MlaLayer
 from cute_kernels.bench.ring_copy import ring_copy
 from cute_kernels.reference.accuracy import BOUND
+from cute_kernels.reference.indexer import SELECTION_BOUND
 from cute_kernels.runtime.target import Target
 
 FP16 = torch.float16
@@ -120,6 +121,7 @@ CHECKS = {
     "sparse_mla-narrow": Check(_MLA.sparse_mla, _FEW),
     "selected_attention": Check(_MLA.selected_attention, _FEW),
     "index_prolog": Check(_INDEXER.index_prolog, _FEW),
+    "score_keys": Check(_INDEXER.score_keys, _LONG, SELECTION_BOUND),
     "select_keys": Check(_in_whole_numbers(_INDEXER.select_keys), _LONG, bound=0.0),
     "select_keys-mxfp4": Check(
         _in_whole_numbers(replace(_INDEXER, cache="mxfp4").select_keys), _LONG, bound=0.0

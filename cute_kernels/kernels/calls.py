@@ -10,7 +10,7 @@ from typing import Any, Self
 import torch
 
 from cute_kernels.formats import Row
-from cute_kernels.kernels.index_calls import IndexPrologCall, SelectCall
+from cute_kernels.kernels.index_calls import IndexPrologCall, ScoreCall, SelectCall
 from cute_kernels.reference.cache import CacheViews
 from cute_kernels.reference.glm import QkvParameters
 from cute_kernels.reference.linear import SCALE_ROWS
@@ -417,6 +417,7 @@ OperatorCall = (
     | AppendMlaCall
     | IndexPrologCall
     | SelectCall
+    | ScoreCall
     | MergeCall
     | CopyCall
     | FenceCall

@@ -8,6 +8,10 @@ from cute_kernels.formats import INDEX_CHANNELS
 from cute_kernels.reference.index_cache import IndexViews
 from cute_kernels.reference.linear import SCALE_ROWS
 
+# Of `select_keys`. It holds a decode step of 512 tokens with room for 200,000 keys each. One row
+# may need more.
+SCRATCH_BYTES = 512 << 20
+
 
 @dataclass(frozen=True, eq=False)
 class IndexParameters:
@@ -67,3 +71,17 @@ class SelectCall:
     cu_seqlens_q: torch.Tensor | None
     slots: torch.Tensor  # [tokens, topk]
     counts: torch.Tensor  # [tokens]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ScoreCall:
+    """`score_keys`."""
+
+    q: torch.Tensor  # [batch, tokens, heads, 128], or 64 bytes of e2m1
+    q_scales: torch.Tensor | None  # [batch, tokens, heads, 4]: the bytes of ue8m0
+    weights: torch.Tensor  # [batch, tokens, heads]
+    keys: IndexViews
+    block_table: torch.Tensor
+    lengths: torch.Tensor  # [batch, tokens]
+    requests: torch.Tensor | None  # [batch]
+    scores: torch.Tensor  # [batch, tokens, width]

@@ -63,6 +63,8 @@ def prepare(executor: Executor, call: calls.OperatorCall) -> list[Start]:
             return index_launcher.prepare(executor, backend.gemm, call)
         case calls.SelectCall():
             return select_launcher.prepare(executor, backend.index_scorer, call)
+        case calls.ScoreCall():
+            return select_launcher.prepare_scores(executor, backend.index_scorer, call)
         case calls.AppendKvCall():
             return append_kv.prepare(executor, call)
         case calls.AppendMlaCall():

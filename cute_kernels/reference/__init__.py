@@ -7,7 +7,7 @@ where shown.
 from cute_kernels.reference.attention import append_kv, attention, merge_states
 from cute_kernels.reference.cache import CacheViews
 from cute_kernels.reference.glm import glm_qkv
-from cute_kernels.reference.indexer import index_prolog, select_keys
+from cute_kernels.reference.indexer import index_prolog, score_keys, select_keys
 from cute_kernels.reference.mla import mla_output, mla_prolog
 from cute_kernels.reference.mla_attention import mla_decode, selected_attention, sparse_mla
 
@@ -21,6 +21,7 @@ __all__ = [
     "mla_decode",
     "mla_output",
     "mla_prolog",
+    "score_keys",
     "select_keys",
     "selected_attention",
     "sparse_mla",

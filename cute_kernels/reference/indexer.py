@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
-from cute_kernels.formats import INDEX_CHANNELS, ROPE
+from cute_kernels.formats import INDEX_CHANNELS, ROPE, UE8M0
+from cute_kernels.reference.blocks import from_e2m1
 from cute_kernels.reference.index_cache import IndexViews, decoded, encoded
 from cute_kernels.reference.linear import linear
 from cute_kernels.reference.masks import query_spans
@@ -110,17 +111,58 @@ def index_scores(
     lengths = seq_lens.long().clamp(0, block_table.shape[1] * keys.page_size).tolist()
 
     for span, length, entries in zip(spans, lengths, block_table.long(), strict=True):
-        positions = torch.arange(length, device=entries.device)
-        pages = entries[positions // keys.page_size]
-        present = (pages >= 0) & (pages < keys.pages)
-        slots = torch.where(present, pages * keys.page_size + positions % keys.page_size, -1)
-        k = weights.new_full((length, INDEX_CHANNELS), math.nan)
-        k[present] = keys.read(slots[present], precision)
+        k, slots = _keys_of(keys, entries, length, precision)
         for token in span:
             seen = max(length - (span.stop - 1 - token), 0)
-            rounded = decoded(*encoded(q[token], keys.described), keys.described, precision)
-            scores = (k[:seen] @ rounded.T).relu() @ weights[token]
-            yield token, scores.nan_to_num(-FP32_MAX).clamp(-FP32_MAX, FP32_MAX), slots[:seen]
+            yield token, _scores(q[token], weights[token], k[:seen], keys), slots[:seen]
+
+
+def score_keys(
+    q: torch.Tensor,
+    weights: torch.Tensor,
+    keys: IndexViews,
+    block_table: torch.Tensor,
+    lengths: torch.Tensor,
+    scores: torch.Tensor,
+    *,
+    q_scales: torch.Tensor | None = None,
+    precision: torch.dtype = torch.float32,
+) -> None:
+    """Write `index_scores`' values for each token's first `lengths` keys, and nothing after them.
+
+    A q of bytes holds e2m1. `q_scales` has the byte of a ue8m0 for each 32 channels.
+    """
+    q = from_e2m1(q) if q.dtype is torch.uint8 else q.float()
+    if q_scales is not None:
+        factors = q_scales.view(UE8M0.dtype).float()
+        q = q * factors.repeat_interleave(INDEX_CHANNELS // q_scales.shape[-1], -1)
+    room = min(block_table.shape[1] * keys.page_size, scores.shape[-1])
+    for entry, own_lengths in enumerate(lengths.long().clamp(0, room).tolist()):
+        k, _ = _keys_of(keys, block_table[entry].long(), max(own_lengths, default=0), precision)
+        for token, seen in enumerate(own_lengths):
+            row = (entry, token)
+            scores[row][:seen] = _scores(q[row], weights[row].to(precision), k[:seen], keys)
+
+
+def _keys_of(
+    keys: IndexViews, entries: torch.Tensor, length: int, precision: torch.dtype
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns a request's keys and their slots. Outside the pool they are NaN and -1."""
+    positions = torch.arange(length, device=entries.device)
+    pages = entries[positions // keys.page_size]
+    present = (pages >= 0) & (pages < keys.pages)
+    slots = torch.where(present, pages * keys.page_size + positions % keys.page_size, -1)
+    k = torch.full((length, INDEX_CHANNELS), math.nan, dtype=precision, device=entries.device)
+    k[present] = keys.read(slots[present], precision)
+    return k, slots
+
+
+def _scores(
+    q: torch.Tensor, weights: torch.Tensor, k: torch.Tensor, keys: IndexViews
+) -> torch.Tensor:
+    rounded = decoded(*encoded(q, keys.described), keys.described, k.dtype)
+    scores = (k @ rounded.T).relu() @ weights
+    return scores.nan_to_num(-FP32_MAX).clamp(-FP32_MAX, FP32_MAX)
 
 
 def selection_errors(

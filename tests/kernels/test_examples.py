@@ -15,8 +15,8 @@ EXAMPLES = {
     "append_mla": (["append_mla"] * 4, {r"fp8_ds_mla: .* (\d+)%": (3, 3), r"int8: .* (\d+)%": (1, 1)}),
     "sparse_mla": (["append_mla", "mla_decode", "mla_decode"], {r"result to (\S+)%": (0.8, 1.2)}),
     "indexer": (
-        ["linear", "linear", "index_finish", "index_scores", "select_keys", "mla_decode"],
-        {r"are (\d+)% of": (90, 100)},
+        ["linear", "linear", "index_finish", "index_scores", "select_keys", "mla_decode", "index_scores"],
+        {r"are (\d+)% of": (90, 100), r"finds (\d+) of": (32, 32)},
     ),
     "attention_pre_quant": (["glm_norm", "glm_qkv"], {r"an RMS of (\S+),": (0.99, 1.01)}),
     "glm_qkv": (["glm_qkv"], {r"off k by (\d+)%": (3, 3)}),

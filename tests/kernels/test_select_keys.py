@@ -88,6 +88,16 @@ def test_draft_tokens_of_long_short_and_empty_requests(launching, format, heads,
     check(given, *results)
 
 
+def test_e4m3_queries_and_slots_in_a_tensor_of_the_callers(kernels):
+    given = problem([200, 30], tokens=[2, 1])
+    given["q"] = given["q"].to(torch.float8_e4m3fn)
+    out = poisoned(5, TOPK, dtype=torch.int32)[1:4]
+    with kernels(sms=2):
+        slots, counts = ck.select_keys(**given, topk=TOPK, out=out)
+    assert slots is out
+    check(given, slots, counts)
+
+
 @pytest.mark.parametrize("format", ["fp8", also("mxfp4")])
 def test_a_ragged_prompt_in_chunks_of_rows(launching, monkeypatch, format):
     """The first request crosses topk, the last follows 33 with no tokens, and two rows are padding."""

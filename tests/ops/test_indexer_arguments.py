@@ -11,7 +11,7 @@ from cute_kernels.bench.layers import Indexer
 from tests.helpers.spoilers import every_other, meta, shifted, zeros
 
 INDEXER = Indexer(128, 64, heads=2, topk=8, page_size=16)
-PROLOG, SELECT = INDEXER.index_prolog, INDEXER.select_keys
+PROLOG, SELECT, SCORE = INDEXER.recipes()
 
 
 def shifted_pool(keys):
@@ -42,12 +42,22 @@ def shifted_pool(keys):
         (SELECT, "topk", lambda _: 0, "topk is 0"),
         (SELECT, "topk", lambda _: 8.0, "topk is a float"),
         (SELECT, "topk", lambda _: 2049, "topk is 2049; the kernels take at most 2048"),
+        (SELECT, "out", lambda _: zeros(2, 1, 16, dtype=torch.int32)[..., :8], "out has strides"),
+        (SELECT, "out", lambda _: zeros(2, 1, 8, dtype=torch.int64), "out has dtype"),
+        (SCORE, "q", lambda q: q.view(torch.uint8), r"q has shape .* 64\]"),
+        (SCORE, "q", lambda q: q.view(torch.uint8)[..., :64], "it needs q_scales"),
+        (SCORE, "q", shifted, "q starts 1 bytes past"),
+        (SCORE, "q_scales", lambda _: zeros(2, 1, 2, 1, dtype=torch.uint8), "q_scales has shape"),
+        (SCORE, "lengths", lambda lengths: lengths[:, 0], "lengths has shape"),
+        (SCORE, "scores", lambda scores: scores.half(), "scores has dtype"),
+        (SCORE, "scores", lambda scores: scores[:1].expand(2, -1, -1), "it is written"),
+        (SCORE, "requests", lambda _: zeros(3, dtype=torch.int32), "requests has shape"),
     ],
 )
 def test_a_bad_argument(recipe, name, spoil, message, launches):
     call = recipe(Inputs("cpu"), Batch(2, keys=32))
     with ptxcheck.checking(), pytest.raises((TypeError, ValueError), match=message):
-        call.with_arguments(**{name: spoil(call.arguments[name])})()
+        call.with_arguments(**{name: spoil(call.arguments.get(name))})()
     assert not launches
 
 

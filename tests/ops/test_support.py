@@ -99,8 +99,13 @@ class Calls:
         ck.index_prolog(self._rows(self.hidden), self._rows(self.rank), w, cos, cos, empty(self.tokens), self._keys())
 
     def select_keys(self):
-        q, weights = self._rows(self.heads, 128)[None], self._rows(self.heads)[None]
+        q, weights = self._rows(self.heads, 128)[None], empty(1, self.tokens, self.heads, dtype=torch.float32)
         ck.select_keys(q, weights, self._keys(), empty(1, self.table), empty(1), topk=self.topk)
+
+    def score_keys(self):
+        q, weights = self._rows(self.heads, 128)[None], empty(1, self.tokens, self.heads, dtype=torch.float32)
+        scores = empty(1, self.tokens, 100, dtype=torch.float32)
+        ck.score_keys(q, weights, self._keys(), empty(1, self.table), empty(1, self.tokens), scores)
 
     def attention(self):
         for kernel in self.forced:

@@ -29,6 +29,7 @@ FP8 = dataclasses.replace(MLA, weights="fp8-blocks", cache="fp8", fp8_query=True
 RECIPES = [*MLA.recipes(), MLA.selected_attention, *GQA.recipes()]
 VARIANTS = [*FP8.recipes(), dataclasses.replace(GQA, kv_scales="number", cache="int8", sinks=True).attention]
 TAKE_OUT = [MLA.mla_decode, MLA.sparse_mla, MLA.selected_attention, GQA.attention, GQA.merge_states]
+TAKE_OUT += [next(recipe for recipe in RECIPES if recipe.__name__ == "select_keys")]
 TAKE_OUT += [MLA.mla_decode_output, MLA.sparse_mla_output, MLA.mla_layer]
 
 

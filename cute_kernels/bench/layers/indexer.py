@@ -1,6 +1,6 @@
 """The indexer of a sparse MLA layer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -8,7 +8,7 @@ import torch
 import cute_kernels as ck
 from cute_kernels.bench.calls import Batch, Call, Recipe
 from cute_kernels.bench.inputs import FP32, PAGE_SIZE, Inputs
-from cute_kernels.formats import DEFAULT_INDEX_FORMAT, INDEX_CHANNELS, ROPE
+from cute_kernels.formats import DEFAULT_INDEX_FORMAT, E4M3, INDEX_CHANNELS, ROPE
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Indexer:
     rope_dtype: torch.dtype = FP32
 
     def recipes(self) -> list[Recipe]:
-        return [self.index_prolog, self.select_keys]
+        return [self.index_prolog, self.select_keys, self.score_keys]
 
     def index_weights(self, inputs: Inputs) -> dict[str, Any]:
         """Returns the keywords that `IndexWeights.pack` and the reference take."""
@@ -71,3 +71,18 @@ class Indexer:
             "topk": self.topk,
         }
         return Call(ck.select_keys, arguments | paging)
+
+    def score_keys(self, inputs: Inputs, batch: Batch) -> Call:
+        """With e4m3 queries, as DeepGEMM's callers have them."""
+        given = self.select_keys(inputs, replace(batch, ragged=False)).arguments
+        later_tokens = inputs.integers(range(batch.tokens)).flip(0)
+        scores = torch.zeros(batch.requests, batch.tokens, batch.keys, device=inputs.device)
+        arguments = {
+            "q": given["q"].to(E4M3.dtype),
+            "weights": given["weights"],
+            "keys": given["keys"],
+            "block_table": given["block_table"],
+            "lengths": given["seq_lens"][:, None] - later_tokens,
+            "scores": scores,
+        }
+        return Call(ck.score_keys, arguments, lambda: [scores])

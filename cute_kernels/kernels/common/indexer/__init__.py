@@ -4,9 +4,12 @@ The *scorer* has a back end's MMAs, in sm100/indexer or warp_mma/indexer. It lea
 scores in scratch, with the maximum of every eight. The *selector* finds the best scores from those
 maxima, and so reads few of the others. A row is one query token, with all its heads.
 
+`score_keys` is the scorer alone, on a tensor of the caller's.
+
     launcher.py            chunks of rows, each with the two launches
     requests.py            which request a row belongs to, and how many keys it sees
     scores.py              the scratch between the launches
+    given_rows.py          what `score_keys` has in the place of those two
     config.py, cta.py      what a scorer fixes at compile time, and what its roles share
     load.py, query.py      the roles that both scorers have
     heads.py               the weighted sum over a token's heads

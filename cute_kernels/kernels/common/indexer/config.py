@@ -26,6 +26,7 @@ _WEIGHTS_BYTES = 1024  # room for 256 columns, which keeps the next tile on its 
 class ScorerConfig:
     format_name: str
     heads: int  # padded
+    query_bits: int  # of q as it is given: 16, or 8 for e4m3 and 4 for e2m1
     dtype: torch.dtype  # that the MMAs multiply. It holds the rounded queries and keys exactly
     columns: int  # the most heads of an item, over all its tokens
     pass_columns: int  # the most in one pass over a tile: all of those, or half

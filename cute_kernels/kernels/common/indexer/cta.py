@@ -16,6 +16,7 @@ from cute_kernels.kernels.common.indexer.config import (
     SWIZZLE,
     ScorerConfig,
 )
+from cute_kernels.kernels.common.indexer.given_rows import GivenRows, GivenScores
 from cute_kernels.kernels.common.indexer.requests import Requests
 from cute_kernels.kernels.common.indexer.scores import Scores
 from cute_kernels.kernels.common.items import Items
@@ -31,12 +32,13 @@ _NO_SWIZZLE = 0
 
 @dataclass(frozen=True, kw_only=True)
 class Params:
-    q: TensorArgument  # [outer, inner, head, channel]
+    q: TensorArgument  # [outer, inner, head, channel]: 16 bits, e4m3, or bytes of e2m1
+    q_scales: TensorArgument | None  # [outer, inner, head, group]: the bytes of ue8m0
     weights: TensorArgument  # [outer, inner, head]
     codes: TensorArgument  # [page, row, byte]; a tensor map on the device
     scales: TensorArgument  # [page, row], as words; a tensor map on the device
-    scores: Scores
-    requests: Requests
+    scores: Scores | GivenScores
+    requests: Requests | GivenRows
     first_row: Int32  # of the chunk
     end_row: Int32
     heads: Int32
@@ -72,7 +74,7 @@ class Item:
     start: Int32  # a multiple of the tile
     end: Int32
     row: Int32  # the first
-    seen: Int32  # the keys that it sees. Each further row sees one more
+    seen: Int32  # the keys that it sees. Each further row sees at most one more
 
 
 _LOOP_FIELDS = 3  # of an item

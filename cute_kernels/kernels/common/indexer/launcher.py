@@ -2,6 +2,8 @@
 
 Lengths are on the device, so a row's scratch has room for all the keys that the block table can
 name. A chunk is as many rows as fit in `SCRATCH_BYTES`.
+
+`score_keys` is one launch of the scorer, with no scratch.
 """
 
 from abc import abstractmethod
@@ -12,25 +14,25 @@ from typing import Protocol
 import cutlass.cute as cute
 import torch
 
+from cute_kernels.formats import INDEX_CHANNELS
+from cute_kernels.kernels.common.gemm.plan import as_bytes
 from cute_kernels.kernels.common.indexer.config import (
     HEAD_STEP,
     MAX_HEADS,
     TILE_KEYS,
 )
+from cute_kernels.kernels.common.indexer.given_rows import GivenRows, GivenScores
 from cute_kernels.kernels.common.indexer.requests import Requests
 from cute_kernels.kernels.common.indexer.scores import Scores
 from cute_kernels.kernels.common.indexer.select import MAX_TOPK, Selector
 from cute_kernels.kernels.common.optional import OptionalTensor
 from cute_kernels.kernels.common.paging import Keys
-from cute_kernels.kernels.index_calls import SelectCall
+from cute_kernels.kernels.index_calls import SCRATCH_BYTES, ScoreCall, SelectCall
 from cute_kernels.pipelines.integers import Divisor
 from cute_kernels.runtime.executor import Executor, Start
 from cute_kernels.runtime.launch import Kernel
 from cute_kernels.runtime.signature import MAX_LENGTH
 from cute_kernels.runtime.target import Target
-
-# It holds a decode step of 512 tokens with room for 200,000 keys each. One row may need more.
-SCRATCH_BYTES = 512 << 20
 
 
 class Scorer(Kernel, Protocol):
@@ -39,22 +41,25 @@ class Scorer(Kernel, Protocol):
     def blocks_per_sm(self) -> int: ...
 
 
-ScorerFactory = Callable[[Target, str, int], Scorer]  # from a format's name and the padded heads
+# From the keys' format, the padded heads, and the bits of a query's channel.
+ScorerFactory = Callable[[Target, str, int, int], Scorer]
 
 
 def prepare(executor: Executor, scorer_of: ScorerFactory, call: SelectCall) -> list[Start]:
     _check_sizes(call)
     rows, topk = call.slots.shape
+    if topk > MAX_TOPK:
+        raise ValueError(f"topk is {topk}; the kernels take at most {MAX_TOPK}")
     if rows == 0:
         return []
     requests = _requests(executor, call)
-    scorer = scorer_of(executor.target, call.keys.format, cute.round_up(call.q.shape[2], HEAD_STEP))
     selector = Selector.of(topk)
 
     # A later call may have a wider table, or a pool with pages.
-    executor.rehearse(
-        lambda dry: _prepare_scorer(dry, scorer, call, requests, _scratch(dry, 1, TILE_KEYS), 0, 1)
-    )
+    def rehearse(dry: Executor) -> None:
+        _prepare_scorer(dry, scorer_of, call, requests, _scratch(dry, 1, TILE_KEYS), range(1))
+
+    executor.rehearse(rehearse)
     width = cute.round_up(requests.keys.max_length, TILE_KEYS)
     has_long_rows = requests.keys.max_length > topk
     if not has_long_rows:
@@ -67,7 +72,8 @@ def prepare(executor: Executor, scorer_of: ScorerFactory, call: SelectCall) -> l
     for first in range(0, rows, chunk_rows):
         end = min(first + chunk_rows, rows)
         if has_long_rows:
-            starts.append(_prepare_scorer(executor, scorer, call, requests, scores, first, end))
+            chunk = range(first, end)
+            starts.append(_prepare_scorer(executor, scorer_of, call, requests, scores, chunk))
         select = executor.prepare(
             selector,
             scores=scores,
@@ -83,32 +89,53 @@ def prepare(executor: Executor, scorer_of: ScorerFactory, call: SelectCall) -> l
     return starts
 
 
+def prepare_scores(executor: Executor, scorer_of: ScorerFactory, call: ScoreCall) -> list[Start]:
+    _check_sizes(call)
+    batch, tokens, width = call.scores.shape
+    width = min(width, call.block_table.shape[1] * call.keys.page_size)
+    if batch * tokens * width == 0:
+        return []
+    keys = Keys.of(executor, call.keys.pool, call.block_table, None, None, max_box_rows=TILE_KEYS)
+    rows = GivenRows(
+        keys=replace(keys, max_length=width),
+        lengths=call.lengths,
+        requests=OptionalTensor.of(executor, call.requests, rank=1, dtype=torch.int32),
+        rows=batch * tokens,
+        inner=Divisor.of(tokens),
+    )
+    scores = GivenScores(call.scores, call.lengths, inner=rows.inner, width=width)
+    return [_prepare_scorer(executor, scorer_of, call, rows, scores, range(rows.rows))]
+
+
 def _prepare_scorer(
     executor: Executor,
-    scorer: Scorer,
-    call: SelectCall,
-    requests: Requests,
-    scores: Scores,
-    first_row: int,
-    end_row: int,
+    scorer_of: ScorerFactory,
+    call: SelectCall | ScoreCall,
+    requests: Requests | GivenRows,
+    scores: Scores | GivenScores,
+    rows: range,
 ) -> Start:
     keys = call.keys
+    heads, row_length = call.q.shape[2:]
+    query_bits = 8 * call.q.itemsize * row_length // INDEX_CHANNELS
+    scorer = scorer_of(executor.target, keys.format, cute.round_up(heads, HEAD_STEP), query_bits)
     if keys.pages == 0:  # a tensor map cannot be empty. No entry of the table leads to this page
         pool = executor.empty((1, *keys.pool.shape[1:]), torch.uint8)
         keys = type(keys)(pool, keys.format)
-    most_tiles = (end_row - first_row) * (scores.width // TILE_KEYS)
+    most_tiles = len(rows) * cute.ceil_div(scores.width, TILE_KEYS)
     return executor.prepare(
         scorer,
-        q=call.q,
+        q=as_bytes(call.q),
+        q_scales=call.q_scales if isinstance(call, ScoreCall) else None,
         weights=call.weights,
         codes=keys.codes,
         scales=keys.scales.flatten(1).view(torch.int32),
         scores=scores,
         requests=requests,
-        first_row=first_row,
-        end_row=end_row,
-        heads=call.q.shape[2],
-        topk=call.slots.shape[1],
+        first_row=rows.start,
+        end_row=rows.stop,
+        heads=heads,
+        topk=call.slots.shape[1] if isinstance(call, SelectCall) else 0,
         box_bits=requests.keys.box_rows.bit_length() - 1,
         ctas=Divisor.of(min(executor.target.sms * scorer.blocks_per_sm, most_tiles)),
     )
@@ -138,13 +165,10 @@ def _requests(executor: Executor, call: SelectCall) -> Requests:
     )
 
 
-def _check_sizes(call: SelectCall) -> None:
+def _check_sizes(call: SelectCall | ScoreCall) -> None:
     heads = call.q.shape[2]
     if heads > MAX_HEADS:
         raise ValueError(f"q has {heads} heads; the kernels take at most {MAX_HEADS}")
-    topk = call.slots.shape[1]
-    if topk > MAX_TOPK:
-        raise ValueError(f"topk is {topk}; the kernels take at most {MAX_TOPK}")
     if refusal := Keys.refusal("keys", call.keys.page_size):
         raise ValueError(refusal)
     room = call.block_table.shape[1] * call.keys.page_size

@@ -40,15 +40,15 @@ class _Rectangle:
     @classmethod
     def of(cls, cta: ScorerCta, span: Span) -> "_Rectangle":
         params = cta.params
-        long_rows = cutlass.max(span.length - params.topk, 0)
-        first = cutlass.max(cutlass.max(span.first, params.first_row), span.end - long_rows)
+        requests = params.requests
+        first = cutlass.max(requests.first_long_row(span, params.topk), params.first_row)
         end = cutlass.max(cutlass.min(span.end, params.end_row), first)
         return cls(
             span=span,
             first=first,
             end=end,
             row_tiles=ceil_div(end - first, cta.config.tokens),
-            key_tiles=cutlass.max(ceil_div(span.seen_by(end - 1), TILE_KEYS), 1),
+            key_tiles=cutlass.max(ceil_div(requests.seen_by(span, end - 1), TILE_KEYS), 1),
         )
 
     @property
@@ -86,6 +86,7 @@ def load_keys(cta: ScorerCta) -> None:
 def _load_run(cta: ScorerCta, rectangle: _Rectangle, start: Int32, end: Int32) -> None:
     """Make items of a rectangle's tiles from `start` to `end`, which may lie beyond it."""
     key_tiles = rectangle.key_tiles
+    seen_by = partial(cta.params.requests.seen_by, rectangle.span)
     first_turn, _ = divide(cutlass.max(start, 0), key_tiles)
     end_turn = ceil_div(cutlass.min(end, rectangle.tiles), key_tiles)
     for turn in plain_range(first_turn, end_turn):
@@ -93,15 +94,14 @@ def _load_run(cta: ScorerCta, rectangle: _Rectangle, start: Int32, end: Int32) -
         row_tile = Int32(select_((turn & 1) == 0, turn >> 1, from_end))
         row = rectangle.first + row_tile * cta.config.tokens
         tokens = cutlass.min(rectangle.end - row, cta.config.tokens)
-        seen = rectangle.span.seen_by(row)
         first_tile = cutlass.max(start - turn * key_tiles, 0)
         end_tile = cutlass.min(end - turn * key_tiles, key_tiles)
         item = Item(
             tokens=tokens,
             start=first_tile * TILE_KEYS,
-            end=cutlass.min(end_tile * TILE_KEYS, seen + tokens - 1),
+            end=cutlass.min(end_tile * TILE_KEYS, seen_by(row + tokens - 1)),
             row=row,
-            seen=seen,
+            seen=seen_by(row),
         )
         if_generate(item.start < item.end, partial(_load_item, cta, rectangle.span.request, item))
 

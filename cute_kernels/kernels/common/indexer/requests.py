@@ -14,7 +14,7 @@ from cute_kernels.pipelines.loops import nonempty_range
 from cute_kernels.pipelines.memory import Registers
 from cute_kernels.pipelines.reduce import lanes_where
 
-_SECTOR_ENTRIES = 8  # of int32
+SECTOR_ENTRIES = 8  # of int32
 
 
 @dataclass(frozen=True)
@@ -24,11 +24,7 @@ class Span:
     request: Int32
     first: Int32
     end: Int32
-    length: Int32  # its keys, all of which its last row sees
-
-    def seen_by(self, row: Int32) -> Int32:
-        later_rows = self.end - 1 - row
-        return cutlass.max(self.length - later_rows, 0)
+    length: Int32  # its keys: the most that a row sees
 
 
 @dataclass(frozen=True)
@@ -69,9 +65,18 @@ class Requests:
                 length=length,
             )
 
+    def seen_by(self, span: Span, row: Int32) -> Int32:
+        later_rows = span.end - 1 - row
+        return cutlass.max(span.length - later_rows, 0)
+
+    def first_long_row(self, span: Span, topk: Int32) -> Int32:
+        """Return the first row that sees over `topk` keys, and so needs scores."""
+        long_rows = cutlass.max(span.length - topk, 0)
+        return cutlass.max(span.first, span.end - long_rows)
+
     def prefetch_lengths(self) -> None:
         """Ask L2 for what `spans` will read. Each thread calls this, even before the PDL wait."""
-        request = cutlass.min(cute.arch.thread_idx()[0] * _SECTOR_ENTRIES, self.count - 1)
+        request = cutlass.min(cute.arch.thread_idx()[0] * SECTOR_ENTRIES, self.count - 1)
         request = cutlass.max(request, 0)
         self.keys.lengths.values.prefetch((request,))
         self.starts.values.prefetch((request * self.starts.given,))
@@ -79,7 +84,7 @@ class Requests:
     def prefetch_pages(self, request: Int32, length: Int32) -> None:
         """Ask L2 for a request's entries of the table, or the first ones if it has very many."""
         last_entry, _ = divide(length - 1, self.keys.entry_rows)
-        entry = cutlass.min(cute.arch.thread_idx()[0] * _SECTOR_ENTRIES, last_entry)
+        entry = cutlass.min(cute.arch.thread_idx()[0] * SECTOR_ENTRIES, last_entry)
         self.keys.block_table.values.prefetch((request, entry))
 
     def of_row(self, row: Int32) -> tuple[Int32, Int32]:
@@ -87,7 +92,7 @@ class Requests:
         found = Registers.holding(Int32(0), Int32(0))
         for span in self.spans(row, row + 1):
             is_own = (span.first <= row) & (row < span.end)
-            pairs = zip((span.request, span.seen_by(row)), found.get(), strict=True)
+            pairs = zip((span.request, self.seen_by(span, row)), found.get(), strict=True)
             found.set(*[Int32(select_(is_own, new, old)) for new, old in pairs])
         request, seen = (cute.arch.warp_redux_sync(each, "max") for each in found.get())
         return request, seen

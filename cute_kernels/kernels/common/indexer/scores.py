@@ -48,7 +48,7 @@ class Scores:
         self, row: Int32, position: Int32, score: Float32, is_seen: Boolean, exists: Boolean
     ) -> None:
         """Write the scores of a warp's 32 keys, one from each lane as in `own_key`."""
-        finite = _saturated(Float32(select_(exists, score, LOWEST)))
+        finite = finite_score(score, exists)
         value = Float32(select_(is_seen, finite, PADDING))
         self.level(row, 0).store((position,), value)
         for bit in range(FAN_BITS):
@@ -57,7 +57,8 @@ class Scores:
         self.level(row, 1).store_bits_if(is_first, (position >> FAN_BITS,), value)
 
 
-def _saturated(score: Float32) -> Float32:
-    """Clamp to fp32's range. `max` drops a NaN, which thus becomes the lowest score."""
+def finite_score(score: Float32, exists: Boolean) -> Float32:
+    """Clamp to fp32's range. A missing key gets the lowest score, as a NaN does from `max`."""
+    score = Float32(select_(exists, score, LOWEST))
     code = "max.f32 {$w0}, {$r0}, 0fFF7FFFFF; min.f32 {$w0}, {$w0}, 0f7F7FFFFF;"
     return cute.arch.inline_ptx(code, write_only_types=[Float32], read_only_args=[score])

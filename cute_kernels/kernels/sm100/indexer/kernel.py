@@ -61,7 +61,7 @@ class Sm100Scorer:
     blocks_per_sm: int = 1
 
     @classmethod
-    def of(cls, target: Target, format_name: str, heads: int) -> "Sm100Scorer":
+    def of(cls, target: Target, format_name: str, heads: int, query_bits: int) -> "Sm100Scorer":
         format = INDEX_FORMATS[format_name]
         is_widened = format.element is E2M1
         columns = 128 if is_widened else 256
@@ -69,6 +69,7 @@ class Sm100Scorer:
         config = ScorerConfig(
             format_name=format_name,
             heads=heads,
+            query_bits=query_bits,
             dtype=torch.bfloat16 if is_widened else format.element.dtype,
             columns=columns,
             pass_columns=columns // 2,

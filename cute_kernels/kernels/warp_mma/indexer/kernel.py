@@ -51,12 +51,13 @@ class WarpScorer:
     name: str = "index_scores"
 
     @classmethod
-    def of(cls, target: Target, format_name: str, heads: int) -> "WarpScorer":
+    def of(cls, target: Target, format_name: str, heads: int, query_bits: int) -> "WarpScorer":
         is_4_bit = INDEX_FORMATS[format_name].element is E2M1
         key_stages = 6 if is_4_bit else 3  # 48 KB
         config = ScorerConfig(
             format_name=format_name,
             heads=heads,
+            query_bits=query_bits,
             dtype=torch.bfloat16 if is_4_bit else torch.float16,
             columns=128,
             pass_columns=128,
