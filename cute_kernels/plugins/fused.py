@@ -7,9 +7,13 @@ from dataclasses import dataclass
 
 import torch
 
+from cute_kernels.ops.indexer.cache import IndexCache
+from cute_kernels.ops.indexer.prolog import index_prolog
+from cute_kernels.ops.indexer.weights import IndexWeights
 from cute_kernels.ops.mla.cache import MlaCache
 from cute_kernels.ops.mla.layer import mla_layer
 from cute_kernels.ops.mla.output import MlaOutputWeights
+from cute_kernels.ops.mla.prolog import mla_prolog
 from cute_kernels.ops.mla.prolog_weights import MlaPrologWeights
 
 # The most new tokens of a request for which attention should stay absorbed. For a query and a key,
@@ -70,3 +74,32 @@ class FusedMla:
             max_seqlen_q=requests.max_seqlen_q,
             out=out,
         )
+
+    def queries(
+        self, x: torch.Tensor, positions: torch.Tensor, slots: torch.Tensor, cache: MlaCache
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """Add x's tokens to the cache, and return `mla_prolog`'s results, for sparse attention."""
+        cos, sin = self.cos_sin.chunk(2, -1)
+        return mla_prolog(
+            x, self.prolog, cos, sin, slots, cache, positions=positions, rope_order=_ROPE_ORDER
+        )
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class FusedIndexer:
+    """One layer's indexer, which every rank has whole."""
+
+    w: IndexWeights
+    cos_sin: torch.Tensor
+
+    def queries(
+        self,
+        x: torch.Tensor,
+        cq: torch.Tensor,
+        positions: torch.Tensor,
+        slots: torch.Tensor,
+        keys: IndexCache,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Add x's keys to the cache, and return the queries and their weights."""
+        cos, sin = self.cos_sin.chunk(2, -1)
+        return index_prolog(x, cq, self.w, cos, sin, slots, keys, positions=positions)

@@ -45,7 +45,7 @@ def random_prompt(tokens, seed=0):
     return torch.randint(3, VOCABULARY, (tokens,), generator=torch.Generator().manual_seed(seed)).tolist()
 
 
-def tiny_deepseek(folder, *, fp8_blocks=False, ue8m0=False, seed=0, **changes):
+def tiny_deepseek(folder, *, model_type="deepseek_v3", fp8_blocks=False, ue8m0=False, seed=0, **changes):
     """Two layers of DeepSeek-V3 with its real head sizes.
 
     With `fp8_blocks` attention's matrices are in FP8, and with `ue8m0` too their scales are powers of two.
@@ -65,7 +65,7 @@ def tiny_deepseek(folder, *, fp8_blocks=False, ue8m0=False, seed=0, **changes):
         "max_position_embeddings": 1024,
         "rope_parameters": dict(YARN),
     }
-    config = transformers.DeepseekV3Config(**fields | changes)
+    config = transformers.AutoConfig.for_model(model_type, **fields | changes)
     return tiny(folder, config, fp8_blocks=fp8_blocks, ue8m0=ue8m0, seed=seed)
 
 
@@ -115,7 +115,7 @@ def _quantise_attention(folder, oracle, ue8m0):
     tensors = safetensors.torch.load_file(folder / "model.safetensors")
     unquantised = ["lm_head"]
     for name, weight in oracle.named_parameters():
-        if ".mlp." in name:
+        if ".mlp." in name or ".weights_proj." in name:
             unquantised.append(name.removesuffix(".weight"))
         elif ".self_attn." in name and weight.ndim == 2:
             largest = torch.nn.functional.max_pool2d(weight.detach().abs()[None], BLOCK, ceil_mode=True)[0]

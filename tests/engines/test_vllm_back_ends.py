@@ -1,6 +1,9 @@
 """The attention back ends in vLLM, and what installing the plugin changes."""
 
+import functools
+
 import pytest
+import torch
 import transformers
 
 from tests.engines.vllm_cpu import models
@@ -106,6 +109,91 @@ def test_sparse_mla_on_the_compiled_kernels(engine, tmp_path, deepseek):
     assert_requests_neither_compile_nor_wait(vllm)
     (line,) = vllm.ask("get_log")
     assert "because its attention is sparse" in line
+
+
+def start_with_indexer(engine, checkpoint, limits, **options):
+    return engine.start(
+        checkpoint,
+        "CUTE_KERNELS_MLA_SPARSE",
+        model_class_overrides=models.CUDA_CLASSES,
+        graphs="FULL_DECODE_ONLY",
+        additional_config={"cute_kernels": limits, "fp8_kernel": "deep_gemm"},
+        **options,
+    )
+
+
+class TestGlm5InVllmsClassForGpus:
+    """The second layer shares the first's selection. A step of over 24 tokens takes vLLM's projections and writers."""
+
+    @pytest.fixture(scope="class")
+    def glm(self, tmp_path_factory):
+        return models.with_indexer(tmp_path_factory.mktemp("glm"), "glm_moe_dsa", indexer_types=["full", "shared"])
+
+    @pytest.fixture(scope="class")
+    def vllm(self, engine, glm):
+        return start_with_indexer(engine, glm, {"max_fused_tokens": 24})
+
+    def test_the_compiled_kernels_match_transformers_past_topk(self, vllm, glm):
+        run = vllm.generate([ROUNDS[0][1][:26]], tokens=2, on="ptxcheck")
+        assert run.error(glm) < BF16_BOUND
+        assert [step["graph"] for step in run.steps] == ["NONE", "FULL"]
+        in_each_step = {"index_scores": 2, "select_keys": 2, "mla_decode": 2 * 2}
+        in_fused_steps = {"index_finish": 1, "mla_prolog_down": 2, "mla_prolog_up": 2, "linear": 6}
+        assert {
+            name: count for name, count in run.launches.items() if name != "merge_splits"
+        } == in_each_step | in_fused_steps
+        assert not run.ranks[0]["compiled_late"]
+        assert vllm.ask("get_log") == ["cute-kernels runs the whole sparse MLA layer, with its indexer."]
+
+    def test_chunks_mixed_batches_and_a_cached_prefix(self, vllm, glm):
+        run = vllm.generate(*ROUNDS, tokens=3)
+        assert run.error(glm) < BF16_BOUND
+        assert [step["new_tokens"] for step in run.steps[:2]] == [[5, 27], [1, 10, 13]]
+        assert run.requests[-1]["cached"] == 32
+
+    @pytest.mark.parametrize("fault", ["lowest scores", "index rope order"])
+    def test_a_wrong_selection_fails_by_a_wide_margin(self, vllm, glm, fault):
+        assert vllm.generate([ROUNDS[0][1][:24]], tokens=8, fault=fault).error(glm) > 5 * BF16_BOUND
+
+    def test_no_request_compiles_or_reads_the_gpus_memory(self, vllm):
+        assert_requests_neither_compile_nor_wait(vllm)
+
+    def test_the_weights_are_vllms_own_and_follow_a_reload(self, vllm, glm, tmp_path):
+        before = vllm.ask("fused_weights")
+        owners = {name: before[name][2] for name in ("key", "query", "gamma", "beta", "down", "output")}
+        assert owners == {
+            "key": "indexer.wk.weight",
+            "query": "indexer.wq_b.weight",
+            "gamma": "indexer.k_norm.weight",
+            "beta": "indexer.k_norm.bias",
+            "down": "fused_qkv_a_proj.weight",
+            "output": "o_proj.weight",
+        }
+        other = models.with_indexer(tmp_path, "glm_moe_dsa", indexer_types=["full", "shared"], seed=1)
+        vllm.ask("reload_weights", weights_path=other.path)
+        assert vllm.generate([ROUNDS[0][1][:24]], tokens=3).error(other) < BF16_BOUND
+        assert vllm.ask("fused_weights") == before
+
+
+def test_deepseek_v32_on_a_cache_that_vllms_writer_shares_with_ours(engine, tmp_path):
+    checkpoint = models.with_indexer(tmp_path, "deepseek_v32")
+    vllm = start_with_indexer(engine, checkpoint, {"max_fused_tokens": 16}, kv_cache_dtype="fp8_ds_mla")
+    assert vllm.generate([ROUNDS[0][1][:20]], tokens=8).error(checkpoint) < FP8_BOUND
+
+
+def test_deepseek_v32_in_fp8_verifies_drafts(engine, tmp_path):
+    """The second draft reuses the first's selection. Only the verified tokens have an oracle."""
+    make = functools.partial(
+        models.with_indexer, model_type="deepseek_v32", fp8_blocks=True, ue8m0=True, index_share_for_mtp_iteration=True
+    )
+    checkpoint = models.deepseek_with_drafter(tmp_path, make)
+    drafts = {"method": "mtp", "num_speculative_tokens": 2}
+    vllm = start_with_indexer(engine, checkpoint, {}, speculative_config=drafts)
+    assert vllm.ask("fused_weights")["query_scale"][1:] == (torch.int32, "indexer.wq_b.weight_scale_inv")
+    run = vllm.generate([ROUNDS[0][1][:22], ROUNDS[0][2]], tokens=4)
+    assert run.error(models.rounding_activations(checkpoint)) < FP8_BOUND
+    assert run.steps[1] == {"new_tokens": [3, 3], "padding": 6, "graph": "FULL"}
+    assert_requests_neither_compile_nor_wait(vllm)
 
 
 @pytest.mark.parametrize("max_fused_tokens", [0, 1024])

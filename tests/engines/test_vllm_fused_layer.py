@@ -192,5 +192,5 @@ def test_it_keeps_vllms_layer_and_says_why_once(engine, tmp_path, reason, change
 
 
 def test_an_unknown_setting_is_refused(engine, deepseek):
-    with pytest.raises(ValueError, match="it may set max_absorbed_tokens and max_fused_tokens"):
+    with pytest.raises(ValueError, match="it may set max_absorbed_tokens, max_fused_tokens, indexer"):
         start(engine, deepseek, limits={"fuse": 1})

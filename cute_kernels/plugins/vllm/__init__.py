@@ -3,7 +3,9 @@
 gqa, mla, sparse, prefill    a back end each
 common                       what they share
 fused_layer                  the fused layer in place of vLLM's MLA layer
-layer_weights                which of vLLM's layers it can stand for, and their weights
+sparse_layer                 the indexer and the fused layer in DeepSeek-V3.2 and GLM-5
+index_keys                   the back end of that indexer's cache
+layer_weights                which of vLLM's layers those can stand for, and their weights
 options                      its settings
 
 `register` only adds names. vLLM imports a back end's module when the user selects that name.

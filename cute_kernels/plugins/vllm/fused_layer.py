@@ -54,8 +54,6 @@ def _take_over(parent: torch.nn.Module, name: str, layer: Any) -> None:
     try:
         if type(layer) is not VllmLayer:
             raise Unfit(f"the model has a layer of its own, {type(layer).__name__}")
-        if Options.of(config).max_fused_tokens == 0:
-            raise Unfit("max_fused_tokens is 0")
         check_layer(layer, config)
     except Unfit as reason:
         layer.mla_attn.impl.why_unfused = str(reason)
@@ -71,7 +69,7 @@ class FusedLayer(VllmLayer):
     def set_up(self, config: VllmConfig) -> None:
         self.fused = None
         self.options = Options.of(config)
-        self.layer_weights = LayerWeights(self)
+        self.layer_weights = LayerWeights(self, self.mla_attn)
         self.mla_attn.impl.fused_layer = self
         # Like attention, the operator must run outside a piecewise graph, and see each batch.
         splitting_ops = config.compilation_config.splitting_ops or []

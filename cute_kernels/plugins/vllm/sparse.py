@@ -1,6 +1,7 @@
 """Sparse MLA: `append_mla` and `sparse_mla`, for prompts and decoding alike.
 
-vLLM's indexer selects the keys, and its base class turns their positions into rows of the pool.
+DeepSeek-V3.2 and GLM-5 get sparse_layer.py, with our indexer. In any other model vLLM's indexer
+selects the keys, and the base class here turns their positions into rows of the pool.
 """
 
 from typing import Any, ClassVar
@@ -17,7 +18,7 @@ from vllm.v1.attention.backends.mla.sparse_utils import align_blocks_to_rows, fl
 
 from cute_kernels.ops.mla.cache import MlaCache
 from cute_kernels.ops.mla.sparse import sparse_mla
-from cute_kernels.plugins.vllm import SPARSE_MLA, fused_layer
+from cute_kernels.plugins.vllm import SPARSE_MLA, fused_layer, sparse_layer
 from cute_kernels.plugins.vllm.common import (
     CompilingBuilder,
     MadeUpBatch,
@@ -58,6 +59,10 @@ class SparseMlaBuilder(SparseMLACommonMetadataBuilder, CompilingBuilder):
         super().__init__(*args, **kwargs)
         self._init_reorder_batch_threshold(1, supports_spec_as_decode=True)
         self.topk_mask_workspace = None  # for a form of prefill that this back end does not use
+        for name in self.layer_names:
+            layer = self.vllm_config.compilation_config.static_forward_context[name]
+            if not isinstance(layer, sparse_layer.SparseLayer):
+                fused_layer.say_unfit(layer.impl.why_unfused)
 
     def build(
         self,
@@ -77,9 +82,14 @@ class SparseMlaImpl(MlaPool, SparseMLACommonImpl):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._rows = WeakIdKeyDictionary()
-        fused_layer.say_unfit("its attention is sparse")
+        # This stands unless `watch_for_layers` meets DeepSeek-V3.2's layer around us.
+        self.why_unfused = "its attention is sparse, and not of DeepSeek-V3.2's own class"
+        sparse_layer.watch_for_layers()
 
     def rehearse(self, layer: Any, batch: MadeUpBatch) -> None:
+        if isinstance(layer, sparse_layer.SparseLayer):
+            layer.rehearse(batch)
+            return
         self.rehearse_append(layer, batch)
         q = batch.rows(self.num_heads, self.head_size)
         selected = self.topk_indices_buffer[: len(q)]

@@ -6,7 +6,8 @@ session      the other process's side
 platform     the platform, which vLLM finds by an entry point
 worker       the worker: it says where launches go, and answers the tests' questions
 graphs       replays in Python in place of CUDA graphs
-stand_ins    PyTorch in place of vLLM's FP8 products and its indexer
+stand_ins    PyTorch in place of vLLM's FP8 products and its generic indexer
+choices      what our indexer chose, for the oracle
 """
 
 

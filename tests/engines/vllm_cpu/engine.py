@@ -1,5 +1,6 @@
 """A handle on vLLM in another process, since it patches torch. One process serves many engines in turn."""
 
+import contextlib
 import multiprocessing
 import os
 import pkgutil
@@ -12,6 +13,8 @@ import torch
 
 from tests.engines.checkpoints import random_prompt
 from tests.engines.harness import SETTINGS
+from tests.helpers.accuracy import BOUND
+from tests.helpers.indexers import breaking_near_ties
 
 # Bounds on `Run.error`, in nats. Each is about twice what one rounding gives on the reference: of activations to bf16,
 # and of a cache or activations to e4m3.
@@ -46,10 +49,19 @@ class Run:
         """The root mean square of the differences from transformers, over the likeliest tokens' log-probabilities."""
         differences = []
         for request in self.requests:
-            expected = checkpoint.logprobs(request["prompt"], request["tokens"])
+            with self._ties_broken_alike(checkpoint.oracle, [*request["prompt"], *request["tokens"]]):
+                expected = checkpoint.logprobs(request["prompt"], request["tokens"])
             for row, top in zip(expected, request["logprobs"], strict=True):
                 differences += [logprob - row[token].item() for token, logprob in top.items()]
         return torch.tensor(differences).square().mean().sqrt().item()
+
+    def _ties_broken_alike(self, oracle, tokens):
+        """An oracle's indexer makes our choice of keys where that is its own but for e4m3's rounding."""
+        if not (by_layer := self.ranks[0]["choices"]):
+            return contextlib.nullcontext()
+        none = [-1] * oracle.config.index_topk  # the last token is not fed back
+        choices = [torch.tensor([[chosen.get(each, none) for each in enumerate(tokens)]]) for chosen in by_layer]
+        return breaking_near_ties(oracle, choices, margin=BOUND[torch.float8_e4m3fn])
 
 
 class Engine:

@@ -29,9 +29,25 @@ def sparse_deepseek(folder):
     return dense
 
 
-def deepseek_with_drafter(folder):
+# vLLM takes these classes only on a GPU, unless it is told to.
+CUDA_CLASSES = {
+    "DeepseekV32ForCausalLM": "vllm.models.deepseek_v32.nvidia.model:DeepseekV32ForCausalLM",
+    "GlmMoeDsaForCausalLM": "vllm.models.deepseek_v32.nvidia.model:DeepseekV32ForCausalLM",
+    "DeepseekV32MTPModel": "vllm.models.deepseek_v32.nvidia.mtp:DeepseekV32MTP",
+}
+
+
+def with_indexer(folder, model_type, **changes):
+    """DeepSeek-V3.2 or GLM-5, attending to 16 keys."""
+    fields = {"index_topk": 16, "index_n_heads": 8}
+    if model_type == "glm_moe_dsa":
+        fields["indexer_rope_interleave"] = True  # vLLM reads this, and transformers assumes it
+    return tiny_deepseek(folder, model_type=model_type, **fields | changes)
+
+
+def deepseek_with_drafter(folder, make=tiny_deepseek):
     """The third layer becomes the one that drafts, as in DeepSeek's checkpoints."""
-    checkpoint = tiny_deepseek(folder, num_hidden_layers=3, first_k_dense_replace=3)
+    checkpoint = make(folder, num_hidden_layers=3, first_k_dense_replace=3)
     file = Path(folder, "model.safetensors")
     tensors = {name: each.clone() for name, each in safetensors.torch.load_file(file).items()}
     hidden = checkpoint.oracle.config.hidden_size
@@ -48,7 +64,9 @@ def deepseek_with_drafter(folder):
 
     config = Path(folder, "config.json")
     changes = {"num_hidden_layers": 2, "num_nextn_predict_layers": 1}
-    config.write_text(json.dumps(json.loads(config.read_text()) | changes))
+    fields = json.loads(config.read_text())
+    changes |= {name: fields[name][:2] for name in ("layer_types", "mlp_layer_types") if name in fields}
+    config.write_text(json.dumps(fields | changes))
     del checkpoint.oracle.model.layers[2]
     return checkpoint
 
@@ -62,6 +80,21 @@ def requantised(checkpoint):
                 for block in rows.split(BLOCK, 1):
                     scale = (block.abs().max() / torch.finfo(torch.float8_e4m3fn).max).log2().ceil().exp2()
                     block.copy_((block / scale).to(torch.float8_e4m3fn).float() * scale)
+    return Checkpoint(checkpoint.path, oracle)
+
+
+def rounding_activations(checkpoint):
+    """An oracle that rounds the inputs of its FP8 products to e4m3, with a scale for each 128 channels."""
+
+    def rounded(_, arguments):
+        groups = arguments[0].unflatten(-1, (-1, BLOCK))
+        scale = groups.abs().amax(-1, keepdim=True) / torch.finfo(torch.float8_e4m3fn).max
+        return ((groups / scale).to(torch.float8_e4m3fn).float() * scale).flatten(-2)
+
+    oracle = copy.deepcopy(checkpoint.oracle)
+    for name, module in oracle.named_modules():
+        if name.endswith(("q_a_proj", "kv_a_proj_with_mqa", "q_b_proj", "wq_b", "o_proj")):
+            module.register_forward_pre_hook(rounded)
     return Checkpoint(checkpoint.path, oracle)
 
 

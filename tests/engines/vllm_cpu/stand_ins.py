@@ -1,13 +1,18 @@
 """PyTorch in place of those of vLLM's GPU kernels that the tests reach. vLLM's code around them runs."""
 
+import numpy
 import torch
+import triton.language as tl
+from triton.runtime import interpreter
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.kernels import linear
 from vllm.model_executor.kernels.linear.fp8.cutlass import CutlassFp8BlockLinearKernel
 from vllm.model_executor.kernels.linear.fp8.deep_gemm import DeepGemmFp8BlockLinearKernel
 from vllm.model_executor.layers.quantization.utils import fp8_utils
 from vllm.model_executor.models import deepseek_v2
+from vllm.models.deepseek_v32.common import kernels as sparse_kernels
 from vllm.platforms.interface import PlatformEnum
+from vllm.utils import deep_gemm
 
 from tests.engines.vllm_cpu.models import is_selected
 
@@ -18,6 +23,20 @@ def install(fp8_kernel):
     linear._POSSIBLE_FP8_BLOCK_KERNELS[PlatformEnum.CPU] = [FP8_KERNELS[fp8_kernel]]
     fp8_utils.transform_sf_into_required_layout = pack_scales
     deepseek_v2.Indexer = Indexer
+    interpreter._convert_float = convert_float
+    # The indexer's cache then has the format that it has on a B200.
+    sparse_kernels.mqa_logits_use_mx_scales = deep_gemm.mqa_logits_use_mx_scales = lambda: True
+
+
+_NARROW_TYPES = {tl.bfloat16: (torch.bfloat16, torch.uint16), tl.float8e4nv: (torch.float8_e4m3fn, torch.uint8)}
+
+
+def convert_float(values, source, target, rounding, others=interpreter._convert_float):
+    """To the nearest, as on a GPU. Triton's interpreter truncates to bf16, and drops a carry into e4m3's exponent."""
+    if source != tl.float32 or target not in _NARROW_TYPES:
+        return others(values, source, target, rounding)
+    dtype, bits = _NARROW_TYPES[target]
+    return torch.from_numpy(numpy.array(values).view(numpy.float32)).to(dtype).view(bits).numpy()
 
 
 def pack_scales(sf, mn, k, **_):

@@ -5,6 +5,7 @@ from vllm.v1.worker.cpu_worker import CPUWorker  # it must come first, since it 
 
 # isort: on
 import contextlib
+import dataclasses
 import functools
 import gc
 import logging
@@ -26,7 +27,7 @@ from cute_kernels.runtime.cache import entry_name
 from cute_kernels.runtime.executor import Rehearsal, intercepting
 from cute_kernels.runtime.signature import signature_of
 from cute_kernels.runtime.target import Target
-from tests.engines.vllm_cpu import graphs, stand_ins
+from tests.engines.vllm_cpu import choices, graphs, stand_ins
 
 SMS = 4  # few, so that ptxcheck has few CTAs to run
 HOST_READS = {"item", "tolist", "numpy", "cpu", "nonzero", "__bool__", "__int__", "__float__", "__index__"}
@@ -146,10 +147,12 @@ class Worker(CPUWorker):
         if fault is not None:
             self.watching.enter_context(FAULTS[fault]())
 
+        self.choices = choices.Recorder(self.get_model(), self.watching)
         prepare_inputs = self.model_runner.prepare_inputs
 
         def note_step(scheduled, state, graph, *args):
             batch = prepare_inputs(scheduled, state, graph, *args)
+            self.choices.batch = batch
             self.steps.append(
                 {
                     "new_tokens": batch.num_scheduled_tokens.tolist(),
@@ -169,6 +172,7 @@ class Worker(CPUWorker):
             "steps": self.steps,
             "launches": [launch.kernel for launch in launches],
             "host_readers": self.host_readers,
+            "choices": self.choices.by_layer,
             "needed": needed,
             "compiled_late": needed - self.at_start_up.entries() if needed else set(),
         }
@@ -179,6 +183,8 @@ class Worker(CPUWorker):
     def set_cache_scales(self, k_scale, v_scale=1.0):
         """Each is a number, or a list with one a head. The buffers stay the same objects, as in vLLM's loading."""
         for layer in self.compilation_config.static_forward_context.values():
+            if not hasattr(layer, "_k_scale"):  # an indexer's cache
+                continue
             for buffer, scale in ((layer._k_scale, torch.tensor(k_scale)), (layer._v_scale, torch.tensor(v_scale))):
                 buffer.resize_(scale.shape).copy_(scale)
 
@@ -190,6 +196,8 @@ class Worker(CPUWorker):
         layer = self._mla_layers()[0]
         owners = {each.untyped_storage().data_ptr(): name for name, each in reversed(list(layer.named_parameters()))}
         fields = vars(layer.fused.prolog) | vars(layer.fused.output)
+        if indexer := getattr(layer, "fused_indexer", None):
+            fields |= vars(indexer.w)
         return {
             name: (each.data_ptr(), each.dtype, owners.get(each.untyped_storage().data_ptr()))
             for name, each in fields.items()
@@ -202,7 +210,7 @@ class Worker(CPUWorker):
         return sum({each.data_ptr(): each.nbytes() for each in storages}.values())
 
     def _mla_layers(self):
-        return [each.self_attn.mla_attn for each in self.get_model().model.layers]
+        return [getattr(each.self_attn, "mla_attn", each.self_attn) for each in self.get_model().model.layers]
 
 
 def _spoiling(spoil):
@@ -222,7 +230,23 @@ def _one_slot_on(layer, x, w, cos, sin, slots, *args, **kwargs):
     return layer(x, w, cos, sin, slots.where(slots < 0, slots + 1), *args, **kwargs)
 
 
+def _lowest_scores():
+    from cute_kernels.plugins.vllm import sparse_layer
+
+    select = sparse_layer.select_keys
+    return mock.patch.object(sparse_layer, "select_keys", lambda q, w, *args, **kw: select(q, -w, *args, **kw))
+
+
+def _index_rope_order():
+    def other_order(prolog, x, cq, w, *args, **kwargs):
+        return prolog(x, cq, dataclasses.replace(w, interleaved=not w.interleaved), *args, **kwargs)
+
+    return mock.patch.object(fused, "index_prolog", functools.partial(other_order, fused.index_prolog))
+
+
 FAULTS = {
+    "lowest scores": _lowest_scores,
+    "index rope order": _index_rope_order,
     "rope order": functools.partial(_spoiling, _in_halves),
     "scale": functools.partial(_spoiling, _without_yarn),
     "slot": functools.partial(_spoiling, _one_slot_on),
