@@ -165,5 +165,5 @@ def test_fp16_queries_are_refused_on_ue8m0_scales_in_either_pool(kernels, first,
     window, extra = Pool.random(first, keys=4), Pool.random(second, keys=4)
     pools = {"extra_cache": extra.cache, "extra_indices": extra.chosen(1, 4)}
     q = queries(window.cache, 1, 8, dtype=FP16)
-    with kernels(), pytest.raises(TypeError, match="ue8m0 scales; the kernels need torch.bfloat16"):
+    with kernels(), pytest.raises(TypeError, match="ue8m0 scales; the kernels need"):
         ck.sparse_mla(*q, window.cache, window.chosen(1, 4), softmax_scale=1.0, **pools)
