@@ -48,8 +48,6 @@ _E2M1_TO_16_BITS = (
 # Where e2m1's three bits of magnitude go in a 16-bit float, and the pair of powers of two that then
 # makes up for its larger bias.
 _E2M1_PLACES = {Float16: (9, 0x74007400), BFloat16: (6, 0x7E807E80)}
-_LOW_HALVES = 0x5410  # selectors of `prmt`
-_HIGH_HALVES = 0x7632
 # For x, and a factor a + b: high = x · a + x · b, and low = (x · a - high) + x · b. That
 # difference is exact for an x that came from 8 bits.
 _PRODUCT_IN_TWO = (
@@ -81,31 +79,44 @@ def widen(words: Vector, stored: torch.dtype, dtype: type[Numeric]) -> Vector:
     return vector(wide)
 
 
+def widen_low_pair(word: Int32, stored: torch.dtype, dtype: type[Numeric]) -> Int32:
+    """Widen the first two 8-bit floats of a word."""
+    if dtype is BFloat16 and not has(Feature.NARROW_CONVERSIONS):
+        values = vector([widen_low_pair(word, stored, Float16)]).bitcast(Float16).to(Float32)
+        return pack(values.to_elements(), BFloat16, saturate=False)[0]
+    halves = "{ .reg .b16 low, high; mov.b32 {low, high}, {$r0}; "
+    return _one_word(halves + f"cvt.rn.{PAIRS[dtype]}.{PAIRS[stored]} {{$w0}}, low; }}", word)
+
+
 def widen_e2m1(word: Int32, dtype: type[Numeric]) -> list[Int32]:
     """Turn eight codes into four words of two `dtype` values, in the same order."""
-    if not has(Feature.NARROW_CONVERSIONS):
-        across = widen_e2m1_across(word, dtype)
-        selectors = (_LOW_HALVES, _HIGH_HALVES)
-        return [_permute(*across[i : i + 2], each) for each in selectors for i in (0, 2)]
-    code = _E2M1_TO_16_BITS.replace("%s", PAIRS[dtype])
-    return list(cute.arch.inline_ptx(code, write_only_types=[Int32] * 4, read_only_args=[word]))
-
-
-def widen_e2m1_across(word: Int32, dtype: type[Numeric]) -> list[Int32]:
-    """Turn eight codes into four words, of which word i has values i and i + 4."""
     if has(Feature.NARROW_CONVERSIONS):
-        pairs = widen_e2m1(word, dtype)
-        selectors = (_LOW_HALVES, _HIGH_HALVES)
-        return [_permute(pairs[i], pairs[i + 2], each) for i in (0, 1) for each in selectors]
+        code = _E2M1_TO_16_BITS.replace("%s", PAIRS[dtype])
+        return list(cute.arch.inline_ptx(code, write_only_types=[Int32] * 4, read_only_args=[word]))
     place, power = _E2M1_PLACES[dtype]
     # `mul` takes no constant for a pair.
     code = f"{{ .reg .b32 p; mov.b32 p, {power}; mul.{PAIRS[dtype]} {{$w0}}, {{$r0}}, p; }}"
     words = []
-    for i in range(4):
-        codes = word >> 4 * i
+    for byte in range(4):
+        codes = _permute(word, word >> 4, 0x0400 + 0x0101 * byte)  # one at the bottom of each half
         bits = (codes & 0x00070007) << place | (codes & 0x00080008) << 12
         words.append(_one_word(code, bits))
     return words
+
+
+def zip_nibbles(first: Int32, second: Int32) -> tuple[Int32, Int32]:
+    """Pair each 4-bit code with the other word's, in a byte: the even codes, and then the odd."""
+    code = "lop3.b32 {$w0}, {$r0}, {$r1}, 0x0F0F0F0F, 0xE4;"  # the first where the mask is set
+    return _one_word(code, first, second << 4), _one_word(code, first >> 4, second)
+
+
+def spread(pair: Int32) -> tuple[Int32, Int32]:
+    """Repeat each value of a word in both halves. As an operand of `multiply` that is free."""
+    return _two_words(
+        "{ .reg .b16 low, high; mov.b32 {low, high}, {$r0};\n"
+        "mov.b32 {$w0}, {low, low}; mov.b32 {$w1}, {high, high}; }",
+        pair,
+    )
 
 
 def widen_ue8m0(word: Int32) -> Int32:

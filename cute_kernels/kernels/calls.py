@@ -134,6 +134,11 @@ class AttentionCall:
         return self.cache[self.row.keys[0].name]
 
     @property
+    def pools(self) -> list["AttentionCall"]:
+        """The call on each of its pools."""
+        return [self] if self.extra is None else [self, self.extra]
+
+    @property
     def page_size(self) -> int:
         return self.pool.shape[1]
 

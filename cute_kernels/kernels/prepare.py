@@ -88,7 +88,7 @@ def _prepare_attention(
             f"a request has room for {call.max_keys} keys, and the kernels take at most "
             f"{MAX_LENGTH}; pass a narrower block table, or fewer keys or indices"
         )
-    for each in filter(None, (call, call.extra)):
+    for each in call.pools:
         _check_range(each)
     if call.is_mla and "rope" in call.cache:
         _check_rope(call)

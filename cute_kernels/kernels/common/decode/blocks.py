@@ -6,17 +6,24 @@ warp's 32, for keys 2t and 2t + 1 of each eight. Wider values are read in that o
 pools add into one output. The epilogue undoes it.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import product
 
 import cutlass.cute as cute
-from cutlass import Int32, Numeric, if_generate, select_
+from cutlass import Int32, Numeric, Uint16, if_generate, select_
 
 from cute_kernels.formats import E2M1, UE8M0, Part, log2
 from cute_kernels.kernels.common.converter import SwizzledTile
 from cute_kernels.kernels.common.decode.cta import DecodeCta
-from cute_kernels.kernels.common.decode.slabs import HALF_CHANNELS, WORD_SCALES, Half, PoolRow
+from cute_kernels.kernels.common.decode.slabs import (
+    HALF_CHANNELS,
+    TOKENS_A_WORD,
+    WORD_SCALES,
+    Half,
+    PoolRow,
+)
 from cute_kernels.pipelines import convert, fragments
 from cute_kernels.pipelines.fragments import permute
 from cute_kernels.pipelines.memory import WORD_BYTES, load_shared, vector
@@ -55,12 +62,28 @@ class KeyCodes:
             pairs = list(convert.widen(vector(self.words), element.dtype, dtype).to_elements())
         if not self.scales:
             return pairs
-        factors = [factor_pair(self.part, word, word, byte, dtype) for word, byte in self.scales]
+        factors = self._factors(dtype)
         share = len(pairs) // len(factors)
         return [convert.multiply(pair, factors[i // share], dtype) for i, pair in enumerate(pairs)]
 
+    def _factors(self, dtype: type[Numeric]) -> list[Int32]:
+        """Return each block's scale, in both halves of a word."""
+        assert self.part.blocks is not None
+        element = self.part.blocks.element
+        by_word: dict[int, Sequence[Int32]] = {}  # so that each conversion serves two blocks
+        factors = []
+        for word, byte in self.scales:
+            if element == UE8M0 or not isinstance(byte, int):
+                factors.append(_factor_pair(self.part, word, word, byte, dtype))
+                continue
+            if id(word) not in by_word:
+                pairs = convert.widen(vector([word]), element.dtype, dtype).to_elements()
+                by_word[id(word)] = [each for pair in pairs for each in convert.spread(pair)]
+            factors.append(by_word[id(word)][byte])
+        return factors
 
-def factor_pair(
+
+def _factor_pair(
     part: Part, first: Int32, second: Int32, byte: int | Int32, dtype: type[Numeric]
 ) -> Int32:
     """Return the same byte of two words of scales as a pair of `dtype`."""
@@ -68,7 +91,7 @@ def factor_pair(
     if part.blocks.element == UE8M0:
         return convert.widen_ue8m0(permute(first, second, byte * 0x0101 + 0x0400))
     both = permute(first, second, byte * 0x11 + 0x40)
-    return convert.widen(vector([both]), part.blocks.element.dtype, dtype)[0]
+    return convert.widen_low_pair(both, part.blocks.element.dtype, dtype)
 
 
 @dataclass(frozen=True)
@@ -181,39 +204,40 @@ class ValueRun:
     raw: SwizzledTile
     release: Callable[[], None]  # hands back the slabs that no later chunk needs
 
-    def read(self, keys: range) -> list[Sequence[Int32]]:
-        """Start reading a multiple of 32 keys. Each eight give the lane one, two or four words."""
+    def read(self, keys: range) -> list[Int32]:
+        """Start reading a multiple of 32 keys: the lane's channels of one key, then of the next."""
         element = self.part.element
         lane = cute.arch.lane_idx()
         warp_byte = element.bytes_for(self.channel) & (self.raw.width - 1)
+        words: list[Int32] = []
         if element == E2M1:
+            # Of 16 keys, one matrix has the even and the next the odd. So a lane's two words have
+            # keys 2t and 2t + 1 in their low halves, and the keys eight further on in their high.
+            key = (lane & 0b10110) | (lane & 1) << 3 | (lane >> 3) & 1
             # The swizzle repeats within eight rows, so later keys are a plain offset away.
-            address = self.raw.at(lane, warp_byte)
-            loads = [
-                fragments.load(address + first * self.raw.width, transposed=True)
-                for first in keys[:: cute.arch.WARP_SIZE]
-            ]
-            return [[word] for words in loads for word in words]
+            address = self.raw.at(key, warp_byte)
+            for first in keys[:: cute.arch.WARP_SIZE]:
+                words += fragments.load(address + first * self.raw.width, transposed=True)
+            return words
 
         size = element.bytes_for(LANE_CHANNELS)
         byte = warp_byte + fragments.own_row() * size
         addresses = [self.raw.at(fragments.own_column() + i, byte) for i in range(2)]
-
-        def load(address: Int32) -> Sequence[Int32]:
-            if size == WORD_BYTES:
-                return [load_shared(address, Int32)]
-            return load_shared(address, Int32, size // WORD_BYTES).to_elements()
-
-        return [
-            [word for address in addresses for word in load(address + first * self.raw.width)]
-            for first in keys[::_MATRIX_KEYS]
-        ]
+        for first, address in product(keys[::_MATRIX_KEYS], addresses):
+            row = address + first * self.raw.width
+            is_one_word = size == WORD_BYTES
+            words += (
+                [load_shared(row, Int32)]
+                if is_one_word
+                else load_shared(row, Int32, 2).to_elements()
+            )
+        return words
 
     def widened(
-        self, keys: range, codes: Sequence[Sequence[Int32]], dtype: type[Numeric]
+        self, keys: range, codes: Sequence[Int32], dtype: type[Numeric]
     ) -> tuple[list[Int32], list[Int32]]:
         """Return what `read` gave as the fragments of two A operands of 16 rows."""
-        by_matrix = [self._by_channel(words, dtype) for words in codes]
+        by_matrix = list(self._by_channel(codes, dtype))
         if self.part.blocks is not None:
             pairs = zip(by_matrix, self._factors(keys, dtype), strict=True)
             by_matrix = [
@@ -224,20 +248,47 @@ class ValueRun:
         second = [pair for channels in by_matrix for pair in channels[2:]]
         return first, second
 
-    def _by_channel(self, words: Sequence[Int32], dtype: type[Numeric]) -> Sequence[Int32]:
-        """Turn four channels of two keys into a word for each channel."""
+    def _by_channel(
+        self, codes: Sequence[Int32], dtype: type[Numeric]
+    ) -> Iterator[Sequence[Int32]]:
+        """For each eight keys, yield a word of the lane's two keys for each of its channels."""
         element = self.part.element
-        if element == E2M1:
-            return convert.widen_e2m1_across(words[0], dtype)
-        if element.bits == 8:
-            in_turn = [permute(words[0], words[1], each) for each in _BYTES_IN_TURN]
-            return convert.widen(vector(in_turn), element.dtype, dtype).to_elements()
-        return [permute(words[i], words[2 + i], each) for i in range(2) for each in _HALVES_IN_TURN]
+        if element.bits == 16:
+            for i in range(0, len(codes), 4):
+                words = product((i, i + 1), _HALVES_IN_TURN)
+                yield [permute(codes[j], codes[j + 2], selector) for j, selector in words]
+            return
+        for first, second in zip(codes[::2], codes[1::2], strict=True):
+            if element == E2M1:
+                zipped = convert.zip_nibbles(first, second)
+                even, odd = (convert.widen_e2m1(word, dtype) for word in zipped)
+                yield [even[0], odd[0], even[1], odd[1]]
+                yield [even[2], odd[2], even[3], odd[3]]
+            else:
+                in_turn = [permute(first, second, selector) for selector in _BYTES_IN_TURN]
+                yield convert.widen(vector(in_turn), element.dtype, dtype).to_elements()
 
     def _factors(self, keys: range, dtype: type[Numeric]) -> list[Int32]:
         """Return the scales of the lane's two keys in each eight."""
         lane_channel = self.channel + fragments.own_row() * LANE_CHANNELS
+        if self.reader.pool.scale_words_of(self.part).is_interleaved:
+            return self._interleaved_factors(keys, lane_channel, dtype)
         row, byte = self.reader.scale_of(self.part, lane_channel)
         address = self.reader.table + row + fragments.own_column() * WORD_BYTES
         loads = [load_shared(address + key * WORD_BYTES, Int32, 2) for key in keys[::_MATRIX_KEYS]]
-        return [factor_pair(self.part, words[0], words[1], byte, dtype) for words in loads]
+        return [_factor_pair(self.part, words[0], words[1], byte, dtype) for words in loads]
+
+    def _interleaved_factors(
+        self, keys: range, lane_channel: Int32, dtype: type[Numeric]
+    ) -> list[Int32]:
+        """Four keys' words have traded bytes, so two keys' scales are neighbours already."""
+        assert self.part.blocks is not None
+        row, byte = self.reader.scale_of(self.part, lane_channel)
+        key = fragments.own_column()
+        traded_key = (key & -TOKENS_A_WORD) | byte
+        address = self.reader.table + row + traded_key * WORD_BYTES + (key & (TOKENS_A_WORD - 1))
+        pairs = [
+            load_shared(address + first * WORD_BYTES, Uint16) for first in keys[::_MATRIX_KEYS]
+        ]
+        stored = self.part.blocks.element.dtype
+        return [convert.widen_low_pair(Int32(pair), stored, dtype) for pair in pairs]

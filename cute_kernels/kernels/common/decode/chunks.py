@@ -123,7 +123,7 @@ class ChunkedRow:
     def of(cls, call: AttentionCall, has_twins: bool = False) -> "ChunkedRow":
         row = call.row
         if row.has_blocks or call.extra is not None:
-            return cls._of_pools([call] if call.extra is None else [call, call.extra])
+            return cls._of_pools(call.pools)
         if not call.is_mla and row.value.element.is_quantised:
             # A scale for a whole tensor or head is read as each token's own, through strides of 0,
             # so one compiled kernel serves them all.

@@ -104,9 +104,12 @@ class DecodeConfig(ABC):
 
     @property
     def scale_ring(self) -> RingSize:
-        """It has room for the loader to store a whole batch while the softmax holds one stage."""
+        """It has room for the loader to store a whole batch while the softmax holds one stage.
+
+        Block scales are held from the tile's first conversion to its last, which is a stage more.
+        """
         stage_bytes = self.scale_word_offset(self.chunked.scale_words)
-        return RingSize(stage_bytes, stages=self.scale_batch + 1)
+        return RingSize(stage_bytes, stages=self.scale_batch + 1 + bool(self.chunked.scale_words))
 
     @property
     @abstractmethod

@@ -8,9 +8,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import cutlass.cute as cute
 import torch
 
-from cute_kernels.kernels.calls import AttentionCall
+from cute_kernels.kernels.calls import AttentionCall, Slots
 from cute_kernels.kernels.common import arguments, next_weights
 from cute_kernels.kernels.common.decode.chunks import HEAD_DIMS, VALUE_DIMS, WIDTH_STEP
 from cute_kernels.kernels.common.decode.config import FEW_ROWS, DecodeConfig
@@ -67,14 +68,15 @@ def prepare(
     kernel_class: Callable[..., Kernel],
 ) -> list[Start]:
     """Prepare a back end's kernel, and the merge after it if any request's keys could be split."""
-    calls = [call] if call.extra is None else [call, call.extra]
+    calls = call.pools
     pool_keys = [arguments.keys(executor, each, _MAX_BOX_ROWS) for each in calls]
     config = configure(_load_method(executor, calls, pool_keys))
     pools = [_pool_tensors(executor, each, config) for each in calls]
     keys: Any = pool_keys[0] if call.extra is None else TwoPools.of(*pool_keys, config.TILE_KEYS)
     if config.chunked.has_twins:
         call = as_twins(call)
-    schedule = Schedule.plan(executor, call, _tiling(call, config, keys.max_length), keys)
+    tiling = _tiling(call, config, keys.max_length, executor.target.sms)
+    schedule = Schedule.plan(executor, call, tiling, keys)
     overlaps = config.OVERLAPS and call.is_mla
     ctas = schedule.teams * schedule.team_size
     prefetched = next_weights.fitting(call.next_weights, ctas) if overlaps else ()
@@ -116,8 +118,9 @@ def tile_heads(call: AttentionCall, rows: int) -> int:
     return heads_in_tile(call.group, tokens, rows)
 
 
-def _tiling(call: AttentionCall, config: DecodeConfig, max_keys: int) -> Tiling:
+def _tiling(call: AttentionCall, config: DecodeConfig, max_keys: int, sms: int) -> Tiling:
     heads = tile_heads(call, config.rows)
+    is_short = min(max_keys, call.reach.most_keys) <= _SHORT_KEYS
     return Tiling(
         keys=config.TILE_KEYS,
         heads=heads,
@@ -125,8 +128,20 @@ def _tiling(call: AttentionCall, config: DecodeConfig, max_keys: int) -> Tiling:
         hiding_tiles=_HIDING_TILES,
         least_ticks=config.LEAST_TILES,
         workers_per_sm=config.blocks_per_sm,
-        unsplit=not call.may_split_keys or min(max_keys, call.reach.most_keys) <= _SHORT_KEYS,
+        unsplit=not call.may_split_keys or is_short or _fills_one_wave(call, config, max_keys, sms),
     )
+
+
+def _fills_one_wave(call: AttentionCall, config: DecodeConfig, max_keys: int, sms: int) -> bool:
+    """Return whether whole tokens keep so many SMs busy that a split would not repay its merge.
+
+    Only a sparse call is known to use the room that it has for keys.
+    """
+    if not isinstance(call.source, Slots):
+        return False
+    items = call.requests * cute.ceil_div(call.group, config.rows)
+    idle_share = 1 - items / (sms * config.blocks_per_sm)
+    return 0 <= idle_share * max_keys <= _SHORT_KEYS
 
 
 def _load_method(

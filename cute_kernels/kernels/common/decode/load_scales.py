@@ -4,6 +4,7 @@ It uses plain loads, since scales may have any strides. Each lane takes a few ne
 every tile. A *run* is as many of those as are sure to share a page, and so an entry of the table.
 """
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import cutlass
@@ -12,7 +13,8 @@ from cutlass import Boolean, Constexpr, Float32, Int32, Numeric
 
 from cute_kernels.kernels.common.decode.config import WORD_BYTES
 from cute_kernels.kernels.common.decode.cta import DecodeCta
-from cute_kernels.kernels.common.decode.scale_words import fetch_words, own_words
+from cute_kernels.kernels.common.decode.scale_words import fetch_words, without_absent_keys
+from cute_kernels.kernels.common.decode.slabs import TOKENS_A_WORD
 from cute_kernels.kernels.common.loader import LoadMethod
 from cute_kernels.kernels.common.optional import OptionalTensor
 from cute_kernels.kernels.common.split_kv import Item
@@ -23,7 +25,7 @@ class _FetchedKey(NamedTuple):
     exists: Boolean
     scales: dict[str, list[Numeric]]  # by part. Their loads may still be in flight
     words: list[Int32]  # of block scales, likewise and as they are stored
-    position: Int32
+    run_start: Int32
 
 
 def look_up_first_batch(cta: DecodeCta, item: Item) -> list[Registers]:
@@ -51,10 +53,10 @@ def _load_piece(
         entries.set(*_look_up_batch(cta, item, batch_start + batch_keys))
 
         # The item may end within the batch, but not before its first tile.
-        _store_tile(cta, tiles[0], by_head)
+        _store_tile(cta, item, tiles[0], by_head)
         for i in cutlass.range_constexpr(1, len(tiles)):
             if batch_start + i * tile_keys < item.end:
-                _store_tile(cta, tiles[i], by_head)
+                _store_tile(cta, item, tiles[i], by_head)
 
 
 def _fetch_head_scales(cta: DecodeCta, item: Item) -> dict[str, list[Numeric]]:
@@ -66,6 +68,14 @@ def _fetch_head_scales(cta: DecodeCta, item: Item) -> dict[str, list[Numeric]]:
 def _run_length(cta: DecodeCta) -> int:
     """A lane's keys lie within one TMA box, and a box never crosses a page."""
     return cta.config.keys_per_lane if cta.config.load_method is LoadMethod.BOXES else 1
+
+
+def _looked_up(cta: DecodeCta, run_start: Int32) -> tuple[Int32, int]:
+    """Return the first and the count of the keys that a run loads scales for."""
+    length = _run_length(cta)
+    if length < TOKENS_A_WORD and cta.pool_row is not None and cta.pool_row.is_interleaved:
+        return run_start & -TOKENS_A_WORD, TOKENS_A_WORD
+    return run_start, length
 
 
 def _run_starts(cta: DecodeCta, tile_start: Int32) -> list[Int32]:
@@ -81,7 +91,7 @@ def _look_up_batch(cta: DecodeCta, item: Item, batch_start: Int32) -> list[Numer
     entries = []
     for i in range(cta.config.scale_batch):
         for run_start in _run_starts(cta, batch_start + i * cta.config.TILE_KEYS):
-            entries.append(keys.entry(item.sequence, run_start, _run_length(cta)))
+            entries.append(keys.entry(item.sequence, *_looked_up(cta, run_start)))
     return entries
 
 
@@ -104,7 +114,10 @@ def _fetch_batch(
 
 def _fetch_run(cta: DecodeCta, item: Item, run_start: Int32, entry: Numeric) -> list[_FetchedKey]:
     length = _run_length(cta)
-    place = cta.params.schedule.keys.place(item.sequence, run_start, length, entry)
+    first, count = _looked_up(cta, run_start)
+    place = cta.params.schedule.keys.place(item.sequence, first, count, entry)
+    if count > length:
+        place = replace(place, row=place.row + (run_start - first))
     # All the run's loads share this one 64-bit address calculation.
     origin = (place.page, place.row, item.kv_head, 0)
     tensors = {name: scales.moved(origin) for name, scales in cta.params.pool.scales.items()}
@@ -113,7 +126,7 @@ def _fetch_run(cta: DecodeCta, item: Item, run_start: Int32, entry: Numeric) -> 
     keys = []
     for key, exists in enumerate(exist):
         scales = _fetch_key(cta, tensors, key, exists)
-        keys.append(_FetchedKey(exists, scales, words[key], position=run_start + key))
+        keys.append(_FetchedKey(exists, scales, words[key], run_start))
     return keys
 
 
@@ -132,9 +145,11 @@ def _fetch_key(
     return by_part
 
 
-def _store_tile(cta: DecodeCta, keys: list[_FetchedKey], by_head: dict[str, list[Numeric]]) -> None:
+def _store_tile(
+    cta: DecodeCta, item: Item, keys: list[_FetchedKey], by_head: dict[str, list[Numeric]]
+) -> None:
     """Write this lane's columns of a stage. They are neighbours, so each row takes one store."""
-    columns = [_column(cta, key, by_head) for key in keys]
+    columns = [_column(cta, item, key, by_head) for key in keys]
     lane_bytes = len(keys) * WORD_BYTES
     with cta.scales.acquire() as stage:
         for i, words in enumerate(zip(*columns, strict=True)):
@@ -142,10 +157,12 @@ def _store_tile(cta: DecodeCta, keys: list[_FetchedKey], by_head: dict[str, list
             store_shared(row_start + cute.arch.lane_idx() * lane_bytes, vector(words))
 
 
-def _column(cta: DecodeCta, key: _FetchedKey, by_head: dict[str, list[Numeric]]) -> list[Numeric]:
+def _column(
+    cta: DecodeCta, item: Item, key: _FetchedKey, by_head: dict[str, list[Numeric]]
+) -> list[Numeric]:
     """Return whether a key exists, and then its scales, which are 1 if the call gave none."""
     column = [Int32(key.exists)]
     for name, scales in (key.scales | by_head).items():
         tensor = cta.params.pool.scales[name]
         column += [tensor.otherwise(Float32(scale), 1.0) for scale in scales]
-    return column + own_words(cta, key.words, key.position, key.exists)
+    return column + without_absent_keys(cta, key.words, item.sequence, key.run_start)

@@ -1,4 +1,8 @@
-"""The scale loader's part in block scales: it moves them four to a word, and converts none."""
+"""The scale loader's part in block scales: it moves them four to a word, and converts none.
+
+Word w of a key has its scales 4w to 4w + 3. Interleaved scales stay so: each four keys' words w are
+a 4 × 4 matrix of bytes, transposed. Key 4n + i then has scale 4w + i of all four.
+"""
 
 from collections.abc import Sequence
 
@@ -6,60 +10,68 @@ from cutlass import Boolean, Int32, select_
 
 from cute_kernels.formats import log2
 from cute_kernels.kernels.common.decode.cta import DecodeCta
-from cute_kernels.kernels.common.decode.slabs import TOKENS_A_WORD, WORD_SCALES, ScaleWords
-from cute_kernels.kernels.common.paging import Place
-from cute_kernels.pipelines.fragments import permute
-from cute_kernels.pipelines.memory import GlobalTensor
+from cute_kernels.kernels.common.decode.slabs import TOKENS_A_WORD, ScaleWords
+from cute_kernels.kernels.common.paging import KeyRange, Place
+from cute_kernels.pipelines.memory import WORD_BYTES, GlobalTensor
 
 
 def fetch_words(
     cta: DecodeCta, place: Place, head: Int32, exists: Sequence[Boolean]
 ) -> list[list[Int32]]:
-    """Start loading the stored words of a run of keys, and return those of each key."""
+    """Start loading the words of each key in a run, which is aligned to its length."""
     by_key: list[list[Int32]] = [[] for _ in exists]
     for scales in _scale_words(cta):
         tensor = cta.params.pool.block_scales[scales.part_name]
         if scales.is_interleaved:
-            # A run is aligned to its length, so it lies within one four.
             quad = tensor.part((place.page, place.row >> log2(TOKENS_A_WORD), head))
-            shared = _load(quad, place.exists, TOKENS_A_WORD * scales.words, scales)
-        for key, words in enumerate(by_key):
-            if scales.is_interleaved:
-                words += shared
-            else:
-                row = tensor.part((place.page, place.row + key, head))
-                words += _load(row, exists[key], scales.words, scales)
+            own = _load_interleaved(quad, place, len(exists), scales)
+        else:
+            first = tensor.part((place.page, place.row, head))
+            rows = [first.moved(key * tensor.strides[1] * WORD_BYTES) for key in range(len(exists))]
+            pairs = zip(rows, exists, strict=True)
+            own = [_load(row, wanted, scales.words, scales.vector_length) for row, wanted in pairs]
+        for words, more in zip(by_key, own, strict=True):
+            words += more
     return by_key
 
 
-def own_words(
-    cta: DecodeCta, stored: Sequence[Int32], position: Int32, exists: Boolean
+def without_absent_keys(
+    cta: DecodeCta, words: Sequence[Int32], sequence: KeyRange, position: Int32
 ) -> list[Int32]:
-    """Return one key's words from what `fetch_words` gave. They are zeros if it does not exist."""
-    remaining = iter(stored)
-    words = []
+    """Clear the interleaved scales of rows that are no keys. Others' were never loaded."""
+    first = position & -TOKENS_A_WORD
+    cleared = []
     for scales in _scale_words(cta):
-        for _ in range(scales.words):
-            if scales.is_interleaved:
-                own = pick_bytes([next(remaining) for _ in range(WORD_SCALES)], position)
-                words.append(Int32(select_(exists, own, 0)))
-            else:
-                words.append(next(remaining))
-    return words
+        own = words[len(cleared) : len(cleared) + scales.words]
+        if scales.is_interleaved:
+            masks = [Int32(select_(sequence.holds(first + i), _byte_mask(i), 0)) for i in range(4)]
+            own = [word & (masks[0] | masks[1] | masks[2] | masks[3]) for word in own]
+        cleared += own
+    return cleared
 
 
-def pick_bytes(words: Sequence[Int32], position: Int32) -> Int32:
-    """Return one key's byte of each of four words of interleaved scales."""
-    selector = (position & (TOKENS_A_WORD - 1)) * 0x11 + 0x40
-    return permute(permute(*words[:2], selector), permute(*words[2:], selector), 0x5410)
+def _byte_mask(byte: int) -> Int32:
+    return Int32(0xFF) << 8 * byte
 
 
 def _scale_words(cta: DecodeCta) -> Sequence[ScaleWords]:
     return () if cta.pool_row is None else cta.pool_row.scale_words
 
 
-def _load(row: GlobalTensor, exists: Boolean, count: int, scales: ScaleWords) -> list[Int32]:
+def _load_interleaved(
+    quad: GlobalTensor, place: Place, keys: int, scales: ScaleWords
+) -> list[list[Int32]]:
+    first = quad.moved((place.row & (TOKENS_A_WORD - keys)) * WORD_BYTES)
+    vector_length = min(scales.vector_length, keys)
+    by_word = [
+        _load(first.moved(word * TOKENS_A_WORD * WORD_BYTES), place.exists, keys, vector_length)
+        for word in range(scales.words)
+    ]
+    return [list(words) for words in zip(*by_word, strict=True)]
+
+
+def _load(start: GlobalTensor, exists: Boolean, count: int, vector_length: int) -> list[Int32]:
     words = []
-    for first in range(0, count, scales.vector_length):
-        words += row.load_if(exists, (first,), scales.vector_length).to_elements()
+    for first in range(0, count, vector_length):
+        words += start.moved(first * WORD_BYTES).load_if(exists, (0,), vector_length).to_elements()
     return words

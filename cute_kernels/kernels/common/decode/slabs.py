@@ -150,15 +150,22 @@ class PoolRow:
         """Whether V's codes have no NaN, so that a scale of zero clears a row that is no key."""
         return all(part.element.bits < 8 for part in self.value_parts)
 
+    @property
+    def is_interleaved(self) -> bool:
+        return any(each.is_interleaved for each in self.scale_words)
+
     # One key's words of scales, numbered in the order of `scale_words`
 
     @property
     def word_count(self) -> int:
         return sum(each.words for each in self.scale_words)
 
+    def scale_words_of(self, part: Part) -> ScaleWords:
+        return next(each for each in self.scale_words if each.part_name == part.name)
+
     def first_word_of(self, part: Part) -> int:
-        names = [each.part_name for each in self.scale_words]
-        return sum(each.words for each in self.scale_words[: names.index(part.name)])
+        earlier = self.scale_words[: self.scale_words.index(self.scale_words_of(part))]
+        return sum(each.words for each in earlier)
 
     def _halves(self, parts: tuple[Part, ...]) -> list[Half]:
         halves = []

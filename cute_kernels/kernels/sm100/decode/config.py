@@ -43,6 +43,7 @@ _MAX_VALUE_STAGES = 4  # the most chunks that a tile of V has
 # that the raw rings have asked for, so a small batch holds the softmax back.
 _SCALES_AHEAD_BYTES = 256 * 1024
 _BATCH_WITHOUT_SCALES = 2  # tiles, where the scale loader reads only the block table
+_MAX_BLOCK_BATCH = 6  # tiles, of block scales
 _MANY_SCALES = 16  # of one key
 
 
@@ -154,6 +155,11 @@ class Sm100DecodeConfig(DecodeConfig):
             return DecodeRegisters(
                 softmax=208, key_converter=96, value_converter=112, single_warps=96
             )
+        if self.chunked.scale_words and self.chunked.row.has_separate_value:
+            # NVFP4's converters hold few raw words, and its tiles pass faster than scales arrive.
+            return DecodeRegisters(
+                softmax=152, key_converter=88, value_converter=96, single_warps=176
+            )
         if self.chunked.scale_count > _MANY_SCALES:
             # The softmax and the scale loader each hold all of a key's scales at once.
             return DecodeRegisters(
@@ -171,6 +177,8 @@ class Sm100DecodeConfig(DecodeConfig):
             wanted = _BATCH_WITHOUT_SCALES
         fitting = self.scale_tiles_within(self.registers.single_warps)
         tiles = max(min(wanted, fitting), 1)
+        if self.chunked.scale_words:
+            return min(tiles, _MAX_BLOCK_BATCH)
         return 1 << (tiles.bit_length() - 1)  # rounded down to a power of two
 
     # Shared memory

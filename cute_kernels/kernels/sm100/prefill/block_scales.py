@@ -13,10 +13,10 @@ from cutlass import Int32, Numeric, select_
 from cute_kernels.formats import log2
 from cute_kernels.kernels.common.converter import SwizzledTile
 from cute_kernels.kernels.common.decode.blocks import KeyCodes
-from cute_kernels.kernels.common.decode.scale_words import pick_bytes
 from cute_kernels.kernels.common.decode.slabs import TOKENS_A_WORD, WORD_SCALES
 from cute_kernels.kernels.common.paging import Place
 from cute_kernels.kernels.sm100.prefill.tiling import PartTiling
+from cute_kernels.pipelines.fragments import permute
 from cute_kernels.pipelines.memory import GlobalTensor, vector
 
 _STEP_CHANNELS = 32  # that one 16-byte read brings
@@ -51,7 +51,7 @@ class BlockScales:
         """Return each row's word by (panel, block), with its first scale in the lowest byte."""
         own = {}
         for (panel, block), stored in zip(self._rows(), fetched, strict=True):
-            word = pick_bytes(stored, key) if self.is_interleaved else stored[0]
+            word = _pick_bytes(stored, key) if self.is_interleaved else stored[0]
             if self.tiling.block_channels < _WORD_CHANNELS:
                 in_word = self._first_channel(panel, block) & (_WORD_CHANNELS - 1)
                 word >>= (in_word >> log2(_SCALE_CHANNELS)) * 8
@@ -84,3 +84,11 @@ class BlockScales:
         tiling = self.tiling
         in_leader = panel * tiling.panel_channels + block * tiling.to_next_block.channels
         return in_leader + cute.arch.block_idx_in_cluster() * tiling.to_peer.channels
+
+
+def _pick_bytes(words: Sequence[Int32], key: Int32) -> Int32:
+    """Return one key's byte of each of four words of interleaved scales."""
+    selector = (key & (TOKENS_A_WORD - 1)) * 0x11 + 0x40
+    low = permute(words[0], words[1], selector)
+    high = permute(words[2], words[3], selector)
+    return permute(low, high, 0x5410)
