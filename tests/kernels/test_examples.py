@@ -7,6 +7,7 @@ import pytest
 from tests.kernels.cases import also
 from tests.project.test_examples import run_example
 
+V4_STEP = ["append_mla", "append_mla", "index_scores", "select_keys", "mla_decode"]
 # The kernels of a B200, merges aside, and the figures that are printed, each with its range.
 EXAMPLES = {
     "attention": (["append_kv", "attention_decode", "attention_prefill"], {r"reference by (\S+)": (0, 1e-2)}),
@@ -18,15 +19,17 @@ EXAMPLES = {
         ["linear", "linear", "index_finish", "index_scores", "select_keys", "mla_decode"],
         {r"are (\d+)% of": (90, 100)},
     ),
+    "deepseek_v4": (["append_mla", *V4_STEP, *V4_STEP], {r"prompt by (\S+)%": (0, 1)}),
     "attention_pre_quant": (["glm_norm", "glm_qkv"], {r"an RMS of (\S+),": (0.99, 1.01)}),
     "glm_qkv": (["glm_qkv"], {r"off k by (\d+)%": (3, 3)}),
 }
+READ_ON_HOST = ("attention", "deepseek_v4")  # the first also runs the reference, and the second reads a config
 
 
-@pytest.mark.parametrize("name", [also(name) if name == "indexer" else name for name in EXAMPLES])
+@pytest.mark.parametrize("name", [also(name) if name in ("indexer", "deepseek_v4") else name for name in EXAMPLES])
 def test_example(name, launching, capsys, monkeypatch):
     launched, figures = EXAMPLES[name]
-    with launching(*launched, sms=8, reads_on_host=name == "attention"):  # it also runs the reference
+    with launching(*launched, sms=8, reads_on_host=name in READ_ON_HOST):
         run_example(name, monkeypatch)
     printed = capsys.readouterr().out
     for pattern, (least, most) in figures.items():
