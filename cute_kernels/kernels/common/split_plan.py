@@ -11,7 +11,6 @@ from cute_kernels.kernels.calls import AttentionCall
 from cute_kernels.kernels.common.queries import Queries
 from cute_kernels.runtime.signature import INT32_MAX
 
-_MIN_BUSY = 0.9  # the fraction of the workers that whole teams must fill
 _MAX_TICKS = INT32_MAX // 2  # of a call. The device counts in 32 bits, and rounds the count up
 
 
@@ -31,6 +30,7 @@ class Tiling:
     # The fraction of the teams that may be left out, if requests of equal length then stay whole.
     spare: float = 0.0
     workers_per_sm: int = 1
+    least_busy: float = 0.9  # the fraction of the workers that whole teams must fill
     # Whether a row's result must not depend on the rest of the batch. Its keys are then never
     # split, and its key tiles start on multiples of their size. None leaves that code out.
     unsplit: bool | None = None
@@ -76,7 +76,9 @@ def plan_splits(
     workers = max(sms * tiling.workers_per_sm // tiling.ctas, 1)
     head_tiles = cute.ceil_div(call.group, tiling.heads)
     tiles_across_heads = call.kv_heads * head_tiles
-    team_size = _team_size(tiles_across_heads * _min_token_tiles(call, tiling), workers)
+    team_size = _team_size(
+        tiles_across_heads * _min_token_tiles(call, tiling), workers, tiling.least_busy
+    )
 
     # Each ragged request may end in a partly filled token tile, and in a partly filled pass.
     ragged_requests = queries.spans if queries.starts.given else 0
@@ -102,11 +104,11 @@ def _min_token_tiles(call: AttentionCall, tiling: Tiling) -> int:
     return cute.ceil_div(call.max_seqlen_q, tiling.tokens) if are_all_equal else 1
 
 
-def _team_size(row_tiles: int, workers: int) -> int:
+def _team_size(row_tiles: int, workers: int, least_busy: float) -> int:
     """The largest team that leaves no member idle in the shortest request, and few SMs unused."""
     for size in range(min(row_tiles, workers), 1, -1):
         busy_workers = workers // size * size
-        if row_tiles % size == 0 and busy_workers >= _MIN_BUSY * workers:
+        if row_tiles % size == 0 and busy_workers >= least_busy * workers:
             return size
     return 1
 

@@ -128,6 +128,8 @@ def _tiling(call: AttentionCall, config: DecodeConfig, max_keys: int, sms: int) 
         hiding_tiles=_HIDING_TILES,
         least_ticks=config.LEAST_TILES,
         workers_per_sm=config.blocks_per_sm,
+        # With block scales the SMs bind and not HBM, so none may be left out for the sake of L2.
+        least_busy=1.0 if config.chunked.pools else Tiling.least_busy,
         unsplit=not call.may_split_keys or is_short or _fills_one_wave(call, config, max_keys, sms),
     )
 

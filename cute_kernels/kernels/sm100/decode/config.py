@@ -151,6 +151,10 @@ class Sm100DecodeConfig(DecodeConfig):
             return DecodeRegisters(
                 softmax=240, key_converter=88, value_converter=104, single_warps=80
             )
+        if self.rows == MANY_ROWS and self.chunked.pools:
+            return DecodeRegisters(
+                softmax=200, key_converter=104, value_converter=112, single_warps=96
+            )
         if self.rows == MANY_ROWS:
             return DecodeRegisters(
                 softmax=208, key_converter=96, value_converter=112, single_warps=96
