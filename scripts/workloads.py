@@ -127,6 +127,38 @@ def _sparse(counts: list[int]) -> object:
     return ck.sparse_mla(q_nope, q_rope, cache, slots, softmax_scale=0.1, counts=torch.tensor(counts).int())
 
 
+def _two_pools(formats: tuple[str, str], heads: int, counts: list[int], extra_counts: list[int]) -> object:
+    """Every seventh index is invalid, and scores rise and fall."""
+    caches = [ck.MlaCache.allocate(12, 64, format) for format in formats]
+    for cache in caches:
+        cache.write(torch.arange(768), _random(768, 512) * torch.logspace(0, 1.5, 768)[:, None], None)
+    slots = torch.arange(768).roll(256).int().masked_fill(torch.arange(768) % 7 == 3, -1).expand(len(counts), 768)
+    extra = {"extra_cache": caches[1], "extra_indices": slots, "extra_counts": torch.tensor(extra_counts).int()}
+    q = _random(len(counts), heads, 512)
+    return ck.sparse_mla(q, None, caches[0], slots, softmax_scale=0.1, counts=torch.tensor(counts).int(), **extra)
+
+
+def _nvfp4(kernel: str | None, tokens: list[int], lengths: list[int], gap: int = 0, **options: Any) -> object:
+    """With e4m3 queries, which a launch of its own widens."""
+    views = ck.nvfp4_views(torch.zeros(48, 2, 16, 72, dtype=torch.uint8), interleaved_v_scales=True)
+    for codes in (views.k, views.v):
+        codes.copy_(_random(*codes.shape, dtype=torch.float8_e4m3fn).view(torch.uint8))
+    for scales in (views.k_block_scale, views.v_block_scale):
+        growth = torch.logspace(-1, 1, 48).view(48, *[1] * (scales.ndim - 1))  # so that the softmax rescales
+        scales.copy_((_random(*scales.shape) * growth).to(torch.float8_e4m3fn).view(torch.uint8))
+    return ck.attention(
+        _random(sum(tokens), 2, 128, dtype=torch.float8_e4m3fn),
+        **views._asdict(),
+        block_table=(torch.arange(320, dtype=torch.int32) % 48).expand(len(lengths), 320),
+        seq_lens=torch.tensor(lengths, dtype=torch.int32),
+        cu_seqlens_q=torch.tensor([0, *tokens], dtype=torch.int32).cumsum(0, dtype=torch.int32),
+        max_seqlen_q=max(tokens),
+        kernel=kernel,
+        out=torch.zeros(sum(tokens), 2, 128 + gap, dtype=torch.bfloat16)[..., :128],
+        **options,
+    )
+
+
 def _wide_decode(
     format: str, dtype: torch.dtype, lengths: list[int], tokens: list[int], gap: int, uneven_pages: tuple[int, ...] = ()
 ) -> object:
@@ -292,6 +324,10 @@ _INT8 = partial(_output, value=128, stored=torch.int8)
 # Tokens and lengths for more items, tiles and passes than their rings hold, and a row that is not scored.
 _INDEXED = ([7, 1, 1, 2, *[1] * 7], [1300, 9, 2200, 130, *[41] * 7])
 
+_V4, _V41 = ("fp8_ds_v4", "fp8_ds_v4"), ("mxfp8_ds_v41", "nvfp4_ds_v41")
+_POOL_COUNTS = ([520, 0, 3, 128, 0, 0], [650, 300, 0, 1, 0, 0])
+_NVFP4_BATCH = ([2, 1, 3, 0, 4, 4, 1, 1, 1], [2100, 0, 130, 5, 300, 400, 600, 700, 1])  # tokens and lengths
+
 # These cost `make test` too long, and its other tests launch most of their kernels.
 _FULL_WORKLOADS: tuple[tuple[str, int, Callable[[], object]], ...] = (
     ("fp16 output in blocks", 1, partial(_FP16_BLOCKS, 18, heads=5)),
@@ -329,6 +365,14 @@ _FULL_WORKLOADS: tuple[tuple[str, int, Callable[[], object]], ...] = (
         (f"e4m3 prefill {name}", sms, partial(_prefill, 64, _E4M3, dtype=_E4M3, **options))
         for name, (sms, options) in _PREFILLS.items()
     ),
+    ("two pools on one SM", 1, partial(_two_pools, _V4, 8, *_POOL_COUNTS)),
+    ("two pools in splits", 7, partial(_two_pools, _V4, 8, [*[0] * 33, 300], [*[0] * 33, 700])),
+    ("64 rows on two pools", 2, partial(_two_pools, _V41, 40, *_POOL_COUNTS)),
+    ("64 rows on two pools, in splits", 7, partial(_two_pools, _V41, 40, [*[0] * 33, 300], [*[0] * 33, 700])),
+    ("NVFP4 decode on one SM", 1, partial(_nvfp4, "decode", *_NVFP4_BATCH, causal=True, softcap=30.0)),
+    ("NVFP4 decode in splits", 8, partial(_nvfp4, "decode", [0] * 130 + [1, 1], [0] * 130 + [900, 300])),
+    *((f"NVFP4 prefill {name}", sms, partial(_nvfp4, "prefill", **each)) for name, (sms, each) in _PREFILLS.items()),
+    ("NVFP4 prefill in splits", 8, partial(_nvfp4, None, [140], [1930])),
     ("e4m3 prefill in splits", 8, partial(_prefill, 64, _E4M3, [140], [1930], dtype=_E4M3, kernel=None)),
 )
 
@@ -410,6 +454,8 @@ WARP_MMA_WORKLOADS = tuple(
         ("sm_90a", "decode", 1, partial(_decode, 8, _FEW_KEYS, torch.bfloat16)),
         ("sm_90a", "sparse int8 decode", 1, partial(_sparse, _FEW_KEYS)),
         ("sm_120a", "sparse int8 decode", 2, partial(_sparse, _FEW_KEYS)),
+        ("sm_90a", "two pools", 1, partial(_two_pools, ("fp8_ds_v4", "nvfp4_ds_v41"), 8, *_POOL_COUNTS)),
+        ("sm_120a", "NVFP4 decode", 2, partial(_nvfp4, "decode", *_NVFP4_BATCH, causal=True)),
         ("sm_120a", "32-row GQA decode", 2, _GQA),
         ("sm_90a", "16-bit prompt", 1, partial(_prefill, 256, torch.bfloat16, [40, 2, *[1] * 9], [200, 70, *[9] * 9])),
         ("sm_90a", "int8 output", 1, partial(_output, 18, heads=3, value=256, hidden=768, stored=torch.int8)),

@@ -97,7 +97,7 @@ def _factor_pair(
 @dataclass(frozen=True)
 class TileReader:
     cta: DecodeCta
-    table: Int32 | None  # the tile's stage of the scale ring, if the row has block scales
+    table: Int32  # the tile's stage of the scale ring. None if no pool has block scales
 
     @property
     def pool(self) -> PoolRow:

@@ -72,7 +72,7 @@ def prepare(
     pool_keys = [arguments.keys(executor, each, _MAX_BOX_ROWS) for each in calls]
     config = configure(_load_method(executor, calls, pool_keys))
     pools = [_pool_tensors(executor, each, config) for each in calls]
-    keys: Any = pool_keys[0] if call.extra is None else TwoPools.of(*pool_keys, config.TILE_KEYS)
+    keys: Any = pool_keys[0] if call.extra is None else TwoPools.of(pool_keys, config.TILE_KEYS)
     if config.chunked.has_twins:
         call = as_twins(call)
     tiling = _tiling(call, config, keys.max_length, executor.target.sms)

@@ -7,7 +7,7 @@ pool's begin on a whole tile, so that each tile has one format:
     pool      0 0 0 0 | 0 0 . . | 1 1 1
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -48,7 +48,8 @@ class TwoPools:
     max_length: Int32
 
     @classmethod
-    def of(cls, first: Keys, second: Keys, tile_keys: int) -> "TwoPools":
+    def of(cls, keys: Sequence[Keys], tile_keys: int) -> "TwoPools":
+        first, second = keys
         max_length = cute.round_up(first.max_length, tile_keys) + second.max_length
         return cls(first, second, tile_keys, max_length)
 

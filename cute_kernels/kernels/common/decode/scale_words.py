@@ -40,7 +40,7 @@ def without_absent_keys(
 ) -> list[Int32]:
     """Clear the interleaved scales of rows that are no keys. Others' were never loaded."""
     first = position & -TOKENS_A_WORD
-    cleared = []
+    cleared: list[Int32] = []
     for scales in _scale_words(cta):
         own = words[len(cleared) : len(cleared) + scales.words]
         if scales.is_interleaved:
