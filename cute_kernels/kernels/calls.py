@@ -10,7 +10,7 @@ from typing import Any, Self
 import torch
 
 from cute_kernels.formats import Row
-from cute_kernels.kernels.index_calls import IndexPrologCall, SelectCall
+from cute_kernels.kernels.index_calls import IndexPrologCall, ScoreCall, SelectCall
 from cute_kernels.reference.cache import CacheViews
 from cute_kernels.reference.glm import QkvParameters
 from cute_kernels.reference.linear import SCALE_ROWS
@@ -132,6 +132,11 @@ class AttentionCall:
     def pool(self) -> torch.Tensor:
         """Any part of the cache, for the three sizes that they share."""
         return self.cache[self.row.keys[0].name]
+
+    @property
+    def pools(self) -> list["AttentionCall"]:
+        """The call on each of its pools."""
+        return [self] if self.extra is None else [self, self.extra]
 
     @property
     def page_size(self) -> int:
@@ -417,6 +422,7 @@ OperatorCall = (
     | AppendMlaCall
     | IndexPrologCall
     | SelectCall
+    | ScoreCall
     | MergeCall
     | CopyCall
     | FenceCall

@@ -63,6 +63,8 @@ def prepare(executor: Executor, call: calls.OperatorCall) -> list[Start]:
             return index_launcher.prepare(executor, backend.gemm, call)
         case calls.SelectCall():
             return select_launcher.prepare(executor, backend.index_scorer, call)
+        case calls.ScoreCall():
+            return select_launcher.prepare_scores(executor, backend.index_scorer, call)
         case calls.AppendKvCall():
             return append_kv.prepare(executor, call)
         case calls.AppendMlaCall():
@@ -88,7 +90,7 @@ def _prepare_attention(
             f"a request has room for {call.max_keys} keys, and the kernels take at most "
             f"{MAX_LENGTH}; pass a narrower block table, or fewer keys or indices"
         )
-    for each in filter(None, (call, call.extra)):
+    for each in call.pools:
         _check_range(each)
     if call.is_mla and "rope" in call.cache:
         _check_rope(call)

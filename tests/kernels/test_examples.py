@@ -18,8 +18,8 @@ EXAMPLES = {
     "two_pools": (["append_mla", "append_mla", "mla_decode"], {r"result to (\d+)%": (5, 11)}),
     "nvfp4": (["append_kv_nvfp4", "attention_decode", "attention_decode"], {r"result to (\d+)%": (9, 15)}),
     "indexer": (
-        ["linear", "linear", "index_finish", "index_scores", "select_keys", "mla_decode"],
-        {r"are (\d+)% of": (90, 100)},
+        ["linear", "linear", "index_finish", "index_scores", "select_keys", "mla_decode", "index_scores"],
+        {r"are (\d+)% of": (90, 100), r"finds (\d+) of": (32, 32)},
     ),
     "deepseek_v4": (["append_mla", *V4_STEP, *V4_STEP], {r"prompt by (\S+)%": (0, 1)}),
     "attention_pre_quant": (["glm_norm", "glm_qkv"], {r"an RMS of (\S+),": (0.99, 1.01)}),
