@@ -16,7 +16,9 @@ from dataclasses import dataclass
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Int32, Int64, Uint32, Uint64
+from cutlass import Boolean, Int32, Int64, Uint32, Uint64
+
+from cute_kernels.pipelines.memory import Registers
 
 _TOP_BIT = 1 << 31
 
@@ -53,6 +55,15 @@ def divide(value: int | Int32, divisor: int | Int32 | Divisor) -> tuple[Int32, I
     else:
         quotient = Int32(Uint32(value) // Uint32(divisor))
     return quotient, value - quotient * _value_of(divisor)
+
+
+def divide_unless(
+    is_known: Boolean, known: tuple[int | Int32, int | Int32], value: Int32, divisor: Int32
+) -> list[Int32]:
+    """Branch around a division whose result is mostly `known`, where its latency would show."""
+    result = Registers.holding(*map(Int32, known))
+    cutlass.if_generate(~is_known, lambda: result.set(*divide(value, divisor)))
+    return result.get()
 
 
 def ceil_div(value: int | Int32, divisor: int | Int32 | Divisor) -> Int32:

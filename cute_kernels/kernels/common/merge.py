@@ -13,7 +13,7 @@ Here row tile A has three splits and B has two, with teams of one worker:
     split_count      0    3    3    2
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any
@@ -24,22 +24,22 @@ import torch
 from cutlass import Boolean, Float32, Int32, Int64, Numeric, select_
 from cutlass.cute.arch import WARP_SIZE
 
+from cute_kernels.kernels.common.many_splits import Spaced, SplitRow
 from cute_kernels.kernels.common.states import Merging, State
 from cute_kernels.pipelines import pdl
-from cute_kernels.pipelines.integers import divide
+from cute_kernels.pipelines.integers import divide, divide_unless
 from cute_kernels.pipelines.loops import plain_range
-from cute_kernels.pipelines.memory import GlobalTensor, TensorArgument, vector
+from cute_kernels.pipelines.memory import WORD_BYTES, GlobalTensor, TensorArgument, vector
 from cute_kernels.runtime.executor import Executor, Start
 from cute_kernels.runtime.launch import Launch
 
 _THREADS = 256
 _WARPS = _THREADS // WARP_SIZE
-_LOG2_WARP_SIZE = 5
 _BLOCKS_PER_SM = 4
 _LOAD_BYTES = 16
 _VECTOR_CHANNELS = 8  # a thread merges a row by vectors, each one load of 16-bit values
-# How many lanes may divide one vector's splits. With 32, a warp would read half sectors.
-_SPLIT_LANES = (2, 4, 8, 16)
+_FEW_SPLITS = 6  # up to which each thread works out their weights for itself
+_WORDS_IN_FLIGHT = 32  # in a thread, where there are more splits
 
 
 @dataclass(frozen=True)
@@ -130,6 +130,21 @@ class Splits:
     def record(self, worker: Int32) -> SplitRecord:
         return SplitRecord(*self.records.load((worker, 0), _RECORD_WORDS).to_elements())
 
+    def row(
+        self, opening_row: Int32, splits: Int32, channel: Int32, channel_shift: int | Int32
+    ) -> SplitRow:
+        """A split row from `channel` on. `opening_row` counts [worker, row] to its first split."""
+        opened_stride, worker_stride = (Int32(stride) for stride in self.lse.strides[:2])
+
+        def spaced(tensor: GlobalTensor, row_bytes: int | Int32, byte: int | Int32) -> Spaced:
+            later = tensor.moved(opening_row * row_bytes + byte)
+            first = later.moved(opened_stride * row_bytes).address
+            return Spaced(first, later, step=self.team_size * worker_stride * row_bytes)
+
+        value_bytes = self.values.dtype.width // 8
+        values = spaced(self.values, value_bytes << channel_shift, channel * value_bytes)
+        return SplitRow(splits, spaced(self.lse, WORD_BYTES, 0), values)
+
     def destination(
         self,
         is_whole: Boolean,
@@ -207,88 +222,104 @@ class MergeSplits:
 
     def run(self, params: Mapping[str, Any]) -> None:
         pdl.let_next_kernel_start()
+        warp = cute.arch.block_idx()[1] * _WARPS + cute.arch.warp_idx()
         pdl.wait_for_inputs()
         record = params["splits"].record(cute.arch.block_idx()[0])
-        # In a large batch most split tiles have two splits. With that count a constant, the same
-        # code folds to far fewer instructions, and a thread has room for a second vector.
-        two_splits = replace(record, earlier_splits=Int32(1), split_count=Int32(2))
-        cutlass.if_generate(
-            record.split_count == 2, _TileMerge(two_splits, **params, vectors=2, loads=4).run
-        )
-        cutlass.if_generate(
-            record.split_count > 2, _TileMerge(record, **params, vectors=1, loads=6).run
-        )
+        _TileMerge(record, warp=warp, **params).run()
 
 
 @dataclass(frozen=True)
 class _TileMerge:
-    """One CTA's work on a row tile. A task is a thread's vectors of one row, in all the splits."""
+    """One CTA's work on a row tile. A task is some channels of one row, in all the splits."""
 
     record: SplitRecord
+    warp: Int32  # among those of the worker's CTAs
     splits: Splits
     out: TensorArgument
     lse: TensorArgument
     blocks: Int32  # for each worker
     channels: Int32  # of the output. The scratch's padding beyond them is never written
     channel_shift: Int32  # log2 of the scratch's channels
-    vectors: int  # of a task: 1, or 2 that lie half a row apart
-    loads: int  # in flight in one thread
 
     @cute.jit
     def run(self) -> None:
-        record = self.record
-        lane = cute.arch.lane_idx()
-        # With many splits a warp takes fewer tasks at a time. Lanes that lie `warp_tasks` apart
-        # then have the same task, and divide its splits.
-        log2_split_lanes = sum(
-            Int32(record.split_count > self.loads * (lanes // 2)) for lanes in _SPLIT_LANES
-        )
-        warp_tasks = Int32(WARP_SIZE) >> log2_split_lanes
-        merging_workers = record.split_count - 1  # all but the one that opened the tile
-        warp_in_worker = cute.arch.block_idx()[1] * _WARPS + cute.arch.warp_idx()
-        warp = warp_in_worker * merging_workers + record.earlier_splits - 1
-        log2_row_tasks = self.channel_shift - ((self.vectors * _VECTOR_CHANNELS).bit_length() - 1)
-        step = self.blocks * _WARPS * merging_workers * warp_tasks
-        first_task = warp * warp_tasks
-        for first in cutlass.range(first_task, record.rows << log2_row_tasks, step, unroll=1):
-            row, channels = self._locate(first + (lane & (warp_tasks - 1)), log2_row_tasks)
-            first_split = lane >> (_LOG2_WARP_SIZE - log2_split_lanes)
-            sums = self._add_own_splits(row, channels, first_split, Int32(1) << log2_split_lanes)
-            sums.add_lanes(warp_tasks)
-            self._store(row, channels, lane < warp_tasks, sums.state())
+        """With more splits, a thread takes fewer channels."""
+        count = self.record.split_count
+        if count > _FEW_SPLITS:
+            if count <= _WORDS_IN_FLIGHT // 2:
+                self._by_warps(thread_channels=4)
+            else:
+                self._by_warps(thread_channels=2)
+        elif count > 2:
+            self._by_threads(vectors=1, loads=_FEW_SPLITS)
+        elif count == 2:
+            self._of_two_splits._by_threads(vectors=2, loads=4)
 
-    def _locate(self, task: Int32, log2_row_tasks: Int32) -> tuple[Int32, list[Int32]]:
-        """A task's row, and the first channel of each of its vectors."""
-        row = task >> log2_row_tasks
-        channel = (task - (row << log2_row_tasks)) * _VECTOR_CHANNELS
-        return row, [
-            channel + (i * _VECTOR_CHANNELS << log2_row_tasks) for i in range(self.vectors)
-        ]
+    @property
+    def _of_two_splits(self) -> "_TileMerge":
+        """In a large batch most split tiles have two. As a constant, that folds much code away."""
+        record = replace(self.record, earlier_splits=Int32(1), split_count=Int32(2))
+        return replace(self, record=record)
 
-    def _add_own_splits(
-        self, row: Int32, channels: list[Int32], first_split: Int32, split_lanes: Int32
-    ) -> Merging:
-        """Add up the splits that lie `split_lanes` apart, from `first_split` on."""
+    def _by_threads(self, vectors: int, loads: int) -> None:
+        """A task is a thread's: one vector, or two that lie half a row apart."""
+        log2_row_tasks = self.channel_shift - _log2(vectors * _VECTOR_CHANNELS)
+        for first in self._turns(self.record.rows << log2_row_tasks, at_a_time=WARP_SIZE):
+            task = first + cute.arch.lane_idx()
+            row = task >> log2_row_tasks
+            channel = (task - (row << log2_row_tasks)) * _VECTOR_CHANNELS
+            channels = [channel + (i * _VECTOR_CHANNELS << log2_row_tasks) for i in range(vectors)]
+            state = self._add_splits(row, channels, loads)
+            self._store(*divide(row, self.record.box_heads), channels, state)
+
+    def _by_warps(self, thread_channels: int) -> None:
+        """A task is a warp's. In a row that is too short for it, the spare lanes repeat others."""
+        box_heads = self.record.box_heads
+        warp_channels = WARP_SIZE * thread_channels
+        log2_row_tasks = cutlass.max(self.channel_shift - _log2(warp_channels), 0)
+        for task in self._turns(self.record.rows << log2_row_tasks, at_a_time=1):
+            row = task >> log2_row_tasks
+            channel = (task * WARP_SIZE + cute.arch.lane_idx()) * thread_channels
+            channel_in_row = channel & ((1 << self.channel_shift) - 1)
+            is_repeat = cute.arch.lane_idx() * thread_channels >> self.channel_shift != 0
+            opening_row = self._opening_worker * Int32(self.splits.lse.strides[1]) + row
+            split_row = self.splits.row(
+                opening_row, self.record.split_count, channel_in_row, self.channel_shift
+            )
+            state = split_row.merged(thread_channels, _WORDS_IN_FLIGHT)
+            token, head = divide_unless(row < box_heads, (0, row), row, box_heads)
+            stored_channel = Int32(select_(is_repeat, self.channels, channel_in_row))
+            self._store(token, head, [stored_channel], state)
+
+    def _turns(self, tasks: Int32, at_a_time: int) -> Iterator[Int32]:
+        """A run-time loop over the first task of each of this warp's turns."""
+        merging_workers = self.record.split_count - 1  # all but the one that opened the tile
+        warp_in_tile = self.warp * merging_workers + self.record.earlier_splits - 1
+        tile_warps = self.blocks * _WARPS * merging_workers
+        return plain_range(warp_in_tile * at_a_time, tasks, tile_warps * at_a_time)
+
+    @property
+    def _opening_worker(self) -> Int32:
+        return cute.arch.block_idx()[0] - self.record.earlier_splits * self.splits.team_size
+
+    def _add_splits(self, row: Int32, channels: list[Int32], loads: int) -> State:
+        """Merge a thread's vectors, with so many `loads` in flight."""
         vector_bytes = _VECTOR_CHANNELS * self.splits.values.dtype.width // 8
-        batch = self.loads * _LOAD_BYTES // (self.vectors * vector_bytes)
+        batch = loads * _LOAD_BYTES // (len(channels) * vector_bytes)
 
         def load_batch(first: int | Int32) -> list[State]:
-            return [
-                self._load(first + i * split_lanes + first_split, row, channels)
-                for i in range(batch)
-            ]
+            return [self._load(Int32(first + i), row, channels) for i in range(batch)]
 
         sums = Merging.of(load_batch(0))
-        step = batch * split_lanes
-        for first in plain_range(step, self.record.split_count, step):
+        for first in plain_range(batch, self.record.split_count, batch):
             sums.add(load_batch(first))
-        return sums
+        return sums.state()
 
     def _load(self, split: Int32, row: Int32, channels: list[Int32]) -> State:
         """One split's state for a task, or an empty state if there is no such split."""
         splits = self.splits
         exists = (split < self.record.split_count) & (row < self.record.rows)
-        worker = cute.arch.block_idx()[0] + (split - self.record.earlier_splits) * splits.team_size
+        worker = self._opening_worker + split * splits.team_size
         # The scratch is small and contiguous, and a 32-bit offset takes far fewer instructions
         # than 64-bit strides.
         opened_stride = Int32(splits.lse.strides[0])
@@ -308,20 +339,25 @@ class _TileMerge:
         lse = Float32(select_(exists, lse, -Float32.inf))
         return lse, vector(words).bitcast(dtype).to(Float32)
 
-    def _store(self, row: Int32, channels: list[Int32], wanted: Boolean, state: State) -> None:
+    def _store(self, token: Int32, head: Int32, channels: list[Int32], state: State) -> None:
+        """The state's values are an equal run from each of `channels` on."""
         record = self.record
         lse = state[0]
         values = state[1].to_elements()
-        token, head = divide(row, record.box_heads)
+        run = len(values) // len(channels)
         index = (record.batch, record.token + token, record.head + head)
 
         def store() -> None:
             for i, channel in enumerate(channels):
-                own = vector(values[i * _VECTOR_CHANNELS : (i + 1) * _VECTOR_CHANNELS])
+                own = vector(values[i * run : (i + 1) * run])
                 # Rounding up to a power of two never pads the first half of a row.
-                is_in_first_half = i + 1 < self.vectors
+                is_in_first_half = i + 1 < len(channels)
                 exists = True if is_in_first_half else channel < self.channels
                 cutlass.if_generate(exists, partial(self.out.store, (*index, channel), own))
             cutlass.if_generate(channels[0] == 0, lambda: self.lse.store(index, lse))
 
-        cutlass.if_generate(wanted & (row < record.rows) & (head < record.heads), store)
+        cutlass.if_generate((token < record.tokens) & (head < record.heads), store)
+
+
+def _log2(power_of_two: int) -> int:
+    return power_of_two.bit_length() - 1

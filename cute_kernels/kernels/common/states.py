@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from functools import reduce
 
 import cutlass.cute as cute
-from cutlass import Float32, Int32, Vector, select_
-from cutlass.cute.arch import WARP_SIZE
+from cutlass import Float32, Vector, select_
 
 from cute_kernels.kernels.common.softmax import LOG2_E, NO_KEY_YET, exp2, log2, minus_max
 from cute_kernels.pipelines import floats
@@ -56,29 +55,10 @@ class Merging:
         pairs = zip(self.weighted.get(), _weighted(states, largest), strict=True)
         self.weighted.set(*[old + new for old, new in pairs])
 
-    @cute.jit
-    def add_lanes(self, nearest: Int32) -> None:
-        """Add up the lanes that lie a multiple of `nearest` apart."""
-        if nearest < WARP_SIZE:
-            largest = self.largest_lse.get()[0]
-            distance = nearest
-            while distance < WARP_SIZE:
-                largest = cute.arch.fmax(largest, cute.arch.shuffle_sync_bfly(largest, distance))
-                distance *= 2
-            self._refer_to(largest)
-            distance = nearest
-            while distance < WARP_SIZE:
-                self._add_lane(distance)
-                distance *= 2
-
     def state(self) -> State:
         total, *values = self.weighted.get()
         inverse, lse = normaliser(total, *self.largest_lse.get())
         return lse, vector(floats.multiply(values, inverse))
-
-    def _add_lane(self, distance: Int32) -> None:
-        words = self.weighted.get()
-        self.weighted.set(*[each + cute.arch.shuffle_sync_bfly(each, distance) for each in words])
 
     def _refer_to(self, largest: Float32) -> None:
         kept = weight_of(self.largest_lse.get()[0], largest)

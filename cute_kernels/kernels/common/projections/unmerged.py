@@ -8,11 +8,13 @@ the MMA's tile. That saves the launch of `merge_splits`, and the hand-off before
        shared out. A token that was not split has one part: its row of the attention's output.
     3. A lane works out each part's weight, while the parts are on their way.
     4. Each thread takes four channels of every part, and adds up one token after the other.
+
+A tile of one or two tokens needs no list, and merges each by itself (common/many_splits.py).
 """
 
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import cutlass
@@ -49,6 +51,7 @@ _CHANNELS = LATENT // GROUP_THREADS  # of a thread
 _RECORDS_IN_FLIGHT = 3  # in a thread, which covers any GPU's workers in one round
 _BASE_REGISTERS = 40  # of a thread. The rest hold parts in flight, at two each
 _PARTS_PER_TEST = 8  # of whether the list has ended
+_FEWEST_TOKENS = 2  # up to which a round of loads for each is quicker than making a list
 _NO_TOKEN = -1
 
 
@@ -64,6 +67,26 @@ class UnmergedRows:
     def merge(self, head: Int32, context: InputContext) -> None:
         """The input stage. It makes its own PDL wait, once all that can come first is done."""
         self._find_split_tokens(head, context)
+        one_by_one = partial(self._merge_one_by_one, head, context)
+        as_a_list = partial(self._merge_as_a_list, head, context)
+        if_generate(context.item.tokens <= _FEWEST_TOKENS, one_by_one, as_a_list)
+        for _ in range(context.activations.stages):
+            context.activations.hand_over(wait=False)  # this is the ring's only lap
+
+    def _merge_one_by_one(self, head: Int32, context: InputContext) -> None:
+        channel = thread_in_group() * _CHANNELS
+        words_in_flight = _parts_in_flight(context) * _CHANNELS // 2
+        for token in nonempty_range(0, context.item.tokens):
+            entry = context.scratch + token * _ENTRY_BYTES
+            count, opening_row = load_shared(entry, Int32, 2).to_elements()
+            row = self.splits.row(opening_row, count, channel, LATENT.bit_length() - 1)
+            whole = self.whole.part((context.item.token + token, head, channel)).address
+            first = Int64(select_(count > 1, row.values.first, whole))
+            row = replace(row, values=replace(row.values, first=first))
+            _, values = row.merged(_CHANNELS, words_in_flight)
+            store_shared(_place_in_tile(context, token), values.to(self.whole.dtype))
+
+    def _merge_as_a_list(self, head: Int32, context: InputContext) -> None:
         lane = cute.arch.lane_idx()
         entry = context.scratch + (lane & (MERGED_TOKENS - 1)) * _ENTRY_BYTES
         count, scratch_row = load_shared(entry, Int32, 2).to_elements()
@@ -71,7 +94,7 @@ class UnmergedRows:
         (end,) = running_sums(count)
         parts = cute.arch.shuffle_sync(end, WARP_SIZE - 1)
 
-        batch = min((context.config.registers.inputs - _BASE_REGISTERS) // 16 * 8, WARP_SIZE)
+        batch = _parts_in_flight(context)
         sums = Registers.holding(*[Float32(0)] * _CHANNELS)  # of the token that is under way
         carried_lse = Registers.holding(Float32(0))
         for first in nonempty_range(0, parts, batch):
@@ -95,9 +118,6 @@ class UnmergedRows:
             weight = Float32(select_(exists, weight, 0.0))
             finished_token = Int32(select_(exists & (split + 1 == splits), token, _NO_TOKEN))
             _add_parts(context, sums, loads, weight, finished_token, in_batch)
-
-        for _ in range(context.activations.stages):
-            context.activations.hand_over(wait=False)  # this is the ring's only lap
 
     def _find_split_tokens(self, head: Int32, context: InputContext) -> None:
         """Fill the table. A split row tile is told of by the worker that has its second split."""
@@ -158,6 +178,17 @@ class UnmergedRows:
         return loads
 
 
+def _parts_in_flight(context: InputContext) -> int:
+    return min((context.config.registers.inputs - _BASE_REGISTERS) // 16 * 8, WARP_SIZE)
+
+
+def _place_in_tile(context: InputContext, token: Int32) -> Int32:
+    """The address of this thread's channels of a token."""
+    slab, channel = divide(thread_in_group() * _CHANNELS, CHAIN_SLAB)
+    tile = context.activations.base + slab * context.activations.stride
+    return swizzled(tile, token, 2 * channel, SLAB)
+
+
 def _weigh(
     lse: Float32, earlier: Int32, later: Int32, carried_lse: Float32
 ) -> tuple[Float32, Float32, Float32]:
@@ -192,14 +223,12 @@ def _add_parts(
     count: Int32,
 ) -> None:
     """Add up the batch in order. Lane i brings part i's weight, and its token if it is the last."""
-    slab, channel = divide(thread_in_group() * _CHANNELS, CHAIN_SLAB)
-    tile = context.activations.base + slab * context.activations.stride
 
     def add(lane: int) -> None:
         values = loads[lane].to(Float32).to_elements()
         added = floats.multiply_add(values, cute.arch.shuffle_sync(weight, lane), sums.get())
         token = cute.arch.shuffle_sync(finished_token, lane)
-        at = swizzled(tile, token, 2 * channel, SLAB)
+        at = _place_in_tile(context, token)
         store_shared_if(token != _NO_TOKEN, at, vector(added).to(loads[lane].dtype))
         # A select and not a factor of zero, so that one token's NaN does not reach the next.
         sums.set(*[Float32(select_(token != _NO_TOKEN, 0.0, each)) for each in added])
