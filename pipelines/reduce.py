@@ -9,7 +9,7 @@ from cutlass import Boolean, Float32, Int32, Vector, select_
 
 from cute_kernels.pipelines.architectures import Feature, has
 from cute_kernels.pipelines.barriers import NamedBarrier
-from cute_kernels.pipelines.memory import WORD_BYTES, load_shared, store_shared
+from cute_kernels.pipelines.memory import WORD_BYTES, load_shared, store_shared, vector
 from cute_kernels.pipelines.roles import GROUP_THREADS, GROUP_WARPS, warp_in_group
 
 Combine = Callable[[Float32, Float32], Float32]
@@ -92,13 +92,22 @@ class GroupReducer:
     def reduce(self, values: Sequence[Float32], combine: Combine) -> Float32:
         """Give lane i of every warp the result for value i % len(values), a power of two."""
         lane = cute.arch.lane_idx()
+        store_shared(self._slot(warp_in_group(), lane), scatter_over_lanes(values, combine))
+        return self._over_warps(lane, combine)
 
-        def slot(warp: int | Int32) -> Int32:
-            return self.scratch + (warp * cute.arch.WARP_SIZE + lane) * WORD_BYTES
+    def largest(self, values: Sequence[Float32]) -> Float32:
+        """Do the same for the maxima. A fast `redux` for each beats five rounds of shuffles."""
+        maxima = vector([warp_max(value) for value in values])
+        with cute.arch.elect_one():
+            store_shared(self._slot(warp_in_group(), 0), maxima)
+        return self._over_warps(cute.arch.lane_idx() & (len(values) - 1), cute.arch.fmax)
 
-        store_shared(slot(warp_in_group()), scatter_over_lanes(values, combine))
+    def _slot(self, warp: int | Int32, index: int | Int32) -> Int32:
+        return self.scratch + (warp * cute.arch.WARP_SIZE + index) * WORD_BYTES
+
+    def _over_warps(self, index: Int32, combine: Combine) -> Float32:
         self.barrier.sync()  # all warps' results are in the scratch
-        by_warp = [load_shared(slot(warp), Float32) for warp in range(GROUP_WARPS)]
+        by_warp = [load_shared(self._slot(warp, index), Float32) for warp in range(GROUP_WARPS)]
         self.barrier.sync()  # the scratch may be written again
 
         total = by_warp[0]

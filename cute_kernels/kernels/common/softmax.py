@@ -134,12 +134,11 @@ def normaliser_and_lse(
 ) -> tuple[Float32, Float32]:
     """The factor that normalises a row's output, and its natural-log LSE, from its sum `total`.
 
-    A row with no keys gives 0, and -inf or its sink.
+    A row with no keys gives 0, and -inf or its sink. The sum is the last to be known, so the
+    exponentials do not wait for it.
     """
-    keys_lse = reference + log2(total)
-    maximum = cute.arch.fmax(cute.arch.fmax(keys_lse, sink), Float32(NO_KEY_YET))
-    keys_weight = exp2(keys_lse - maximum)
-    all_weight = keys_weight + exp2(minus_max(sink, maximum))
-    is_empty = total == 0
-    factor = Float32(select_(is_empty, 0.0, keys_weight * cute.arch.rcp_approx(all_weight * total)))
+    maximum = cute.arch.fmax(cute.arch.fmax(reference, sink), Float32(NO_KEY_YET))
+    keys_factor = exp2(reference - maximum)
+    all_weight = total * keys_factor + exp2(minus_max(sink, maximum))
+    factor = Float32(select_(total == 0, 0.0, keys_factor * cute.arch.rcp_approx(all_weight)))
     return factor, (maximum + log2(all_weight)) * math.log(2)

@@ -5,9 +5,10 @@ channels of a row or two. What belongs to row r is worked out once, by lane r, a
 rest.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64, if_generate, select_
@@ -29,6 +30,11 @@ _OF_FIRST_ROW = 0x5410
 _OF_NEXT_ROW = 0x3276
 
 
+class _TwoRows(NamedTuple):
+    factors: list[Float32]
+    addresses: list[Int64]  # of those that this lane stores: both in fp32, and one in 16 bits
+
+
 def store(
     columns: Sequence[Int32],
     rows: int,
@@ -39,6 +45,7 @@ def store(
     channels: int | None = None,
     channel: Int32 | None = None,
     partner: int = 1,
+    wait: Callable[[], None] = lambda: None,
 ) -> None:
     """Store each value times its row's `factor` and its channel's scale. A warpgroup calls this.
 
@@ -46,7 +53,7 @@ def store(
     `out` and `factor` for row r. Thread t brings the `scales` of channel t of each chunk.
     `channels` is how many the output has, if it ends before the last chunk does. `channel` is
     where the thread's value goes in a chunk, if that is not channel t. Its neighbour, which
-    differs in the lowest bit, is that of thread t ^ `partner`.
+    differs in the lowest bit, is that of thread t ^ `partner`. `wait` waits for the sums.
     """
     channel = thread_in_group() if channel is None else channel
     # An address of zero says that there is no such row, which saves shuffling a flag.
@@ -54,11 +61,21 @@ def store(
     existing_rows = lanes_where(exists)
     total_channels = channels or len(columns) * _CHUNK_CHANNELS
     is_odd = (channel & 1) != 0
+    wait()
 
-    def store_row(typed: GlobalTensor, row: Int32, first: Int32, words: Sequence[Int32]) -> None:
+    def look_up(typed: GlobalTensor, row: Int32) -> _TwoRows:
+        def address_of(row: Int32) -> Int64:
+            halves = [cute.arch.shuffle_sync(half, row) for half in address.to_elements()]
+            return vector(halves).bitcast(Int64)[0]
+
+        stored = (row, row + 1) if typed.dtype is Float32 else (row + (channel & 1),)
+        factors = [cute.arch.shuffle_sync(factor, row + i) for i in range(2)]
+        return _TwoRows(factors, addresses=[address_of(each) for each in stored])
+
+    def store_row(
+        typed: GlobalTensor, row_address: Int64, first: Int32, words: Sequence[Int32]
+    ) -> None:
         """Write a word of each chunk, at its channel `first`."""
-        halves = [cute.arch.shuffle_sync(half, row) for half in address.to_elements()]
-        row_address = vector(halves).bitcast(Int64)[0]
         item_bytes = typed.dtype.width // 8
         target = replace(typed, address=row_address).moved(first * item_bytes)
         step = _CHUNK_CHANNELS * item_bytes
@@ -69,8 +86,10 @@ def store(
             wanted = (row_address != 0) & (first < rest)
             target.moved(whole_chunks * step).store_spaced_if(wanted, [words[whole_chunks]], step)
 
-    def store_two_rows(typed: GlobalTensor, row: Int32, sums: Sequence[Sequence[Float32]]) -> None:
-        factors = [cute.arch.shuffle_sync(factor, row + i) for i in range(2)]
+    def store_two_rows(
+        typed: GlobalTensor, two_rows: _TwoRows, sums: Sequence[Sequence[Float32]]
+    ) -> None:
+        factors, addresses = two_rows
         scaled = [
             floats.multiply(pair, floats.multiply(factors, scale))
             for pair, scale in zip(sums, scales, strict=True)
@@ -78,7 +97,7 @@ def store(
         if typed.dtype is Float32:
             for i in range(2):
                 words = [pair[i].bitcast(Int32) for pair in scaled]
-                store_row(typed, row + i, channel, _zeroed_if(factors[i] == 0, words))
+                store_row(typed, addresses[i], channel, _zeroed_if(factors[i] == 0, words))
             return
         # Neighbouring lanes trade, so that each has two channels of one of the rows.
         selector = Int32(select_(is_odd, _OF_NEXT_ROW, _OF_FIRST_ROW))
@@ -88,12 +107,14 @@ def store(
             for own in packed
         ]
         own_factor = Float32(select_(is_odd, factors[1], factors[0]))
-        store_row(typed, row + (channel & 1), channel & -2, _zeroed_if(own_factor == 0, words))
+        store_row(typed, addresses[0], channel & -2, _zeroed_if(own_factor == 0, words))
 
     def store_pass(typed: GlobalTensor, first_row: Int32) -> None:
+        # These shuffles come first, since nothing moves across the wait for TMEM.
+        looked_up = {i: look_up(typed, first_row + i) for i in range(0, _ROWS_PER_PASS, 2)}
         by_chunk = tmem.load([column + first_row for column in columns], _ROWS_PER_PASS)
-        for i in range(0, _ROWS_PER_PASS, 2):
-            store_two_rows(typed, first_row + i, [(sums[i], sums[i + 1]) for sums in by_chunk])
+        for i, two_rows in looked_up.items():
+            store_two_rows(typed, two_rows, [(sums[i], sums[i + 1]) for sums in by_chunk])
 
     def store_as(typed: GlobalTensor) -> None:
         for first_row in plain_range(0, rows, _ROWS_PER_PASS):

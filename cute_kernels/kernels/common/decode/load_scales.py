@@ -5,11 +5,11 @@ every tile. A *run* is as many of those as are sure to share a page, and so an e
 """
 
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
-import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Constexpr, Float32, Int32, Numeric
+from cutlass import Boolean, Float32, Int32, Numeric, if_generate
 
 from cute_kernels.kernels.common.decode.config import WORD_BYTES
 from cute_kernels.kernels.common.decode.cta import DecodeCta
@@ -18,7 +18,11 @@ from cute_kernels.kernels.common.decode.slabs import TOKENS_A_WORD
 from cute_kernels.kernels.common.loader import LoadMethod
 from cute_kernels.kernels.common.optional import OptionalTensor
 from cute_kernels.kernels.common.split_kv import Item
+from cute_kernels.pipelines.loops import plain_range
 from cute_kernels.pipelines.memory import Registers, store_shared, vector
+
+# The tiles of a short window. A whole batch's addresses would take issue slots from the softmax.
+_SHORT_BATCH = 2
 
 
 class _FetchedKey(NamedTuple):
@@ -40,23 +44,38 @@ def load_scales(cta: DecodeCta, item: Item, entries: list[Registers]) -> None:
         _load_piece(own, piece, own_entries)
 
 
-@cute.jit
-def _load_piece(
-    cta: Constexpr[DecodeCta], item: Constexpr[Item], entries: Constexpr[Registers]
-) -> None:
+def _load_piece(cta: DecodeCta, item: Item, entries: Registers) -> None:
     tile_keys = cta.config.TILE_KEYS
+    batch = cta.config.scale_batch
     by_head = _fetch_head_scales(cta, item)
-    batch_keys = cta.config.scale_batch * tile_keys
-    for batch_start in cutlass.range(item.start, item.end, batch_keys, unroll=1):
-        # Start all of this batch's loads and the next one's lookups before waiting for any.
-        tiles = _fetch_batch(cta, item, batch_start, entries.get())
-        entries.set(*_look_up_batch(cta, item, batch_start + batch_keys))
+    for batch_start in plain_range(item.start, item.end, batch * tile_keys):
+        load = partial(_load_batch, cta, item, batch_start, entries, by_head)
+        if batch <= _SHORT_BATCH:
+            load(batch)
+        else:
+            is_short = item.end - batch_start <= _SHORT_BATCH * tile_keys
+            if_generate(is_short, partial(load, _SHORT_BATCH), partial(load, batch))
 
-        # The item may end within the batch, but not before its first tile.
-        _store_tile(cta, item, tiles[0], by_head)
-        for i in cutlass.range_constexpr(1, len(tiles)):
-            if batch_start + i * tile_keys < item.end:
-                _store_tile(cta, item, tiles[i], by_head)
+
+def _load_batch(
+    cta: DecodeCta,
+    item: Item,
+    batch_start: Int32,
+    entries: Registers,
+    by_head: dict[str, list[Numeric]],
+    count: int,
+) -> None:
+    """Fill `count` stages, or as many as the item has tiles left. A short batch is its last."""
+    tile_keys = cta.config.TILE_KEYS
+    # Start all of this batch's loads and the next one's lookups before waiting for any.
+    tiles = _fetch_batch(cta, item, batch_start, entries.get(), count)
+    if count == cta.config.scale_batch:
+        entries.set(*_look_up_batch(cta, item, batch_start + count * tile_keys))
+
+    _store_tile(cta, item, tiles[0], by_head)
+    for i in range(1, count):
+        store = partial(_store_tile, cta, item, tiles[i], by_head)
+        if_generate(batch_start + i * tile_keys < item.end, store)
 
 
 def _fetch_head_scales(cta: DecodeCta, item: Item) -> dict[str, list[Numeric]]:
@@ -96,7 +115,7 @@ def _look_up_batch(cta: DecodeCta, item: Item, batch_start: Int32) -> list[Numer
 
 
 def _fetch_batch(
-    cta: DecodeCta, item: Item, batch_start: Int32, entries: list[Numeric]
+    cta: DecodeCta, item: Item, batch_start: Int32, entries: list[Numeric], count: int
 ) -> list[list[_FetchedKey]]:
     """Start loading the scales of this lane's keys in each tile.
 
@@ -104,7 +123,7 @@ def _fetch_batch(
     """
     remaining_entries = iter(entries)
     tiles = []
-    for i in range(cta.config.scale_batch):
+    for i in range(count):
         keys = []
         for run_start in _run_starts(cta, batch_start + i * cta.config.TILE_KEYS):
             keys += _fetch_run(cta, item, run_start, next(remaining_entries))

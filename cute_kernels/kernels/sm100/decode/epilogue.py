@@ -4,6 +4,7 @@ The output goes from TMEM to the caller's tensor, or to a partial result if the 
 """
 
 from collections.abc import Sequence
+from functools import partial
 
 import cutlass
 import cutlass.cute as cute
@@ -33,6 +34,12 @@ def output_column(cta: Cta, chunk_index: int | Int32) -> Int32:
     return cta.output + chunk_index * config.pv_columns + copy * config.rows
 
 
+def await_output(cta: Cta) -> None:
+    """Wait for the PV products so far, and order this thread's TMEM accesses after them."""
+    cta.probs.drain()
+    tmem.fence_after_sync()
+
+
 @cute.jit
 def store_rows(
     cta: Constexpr[Cta],
@@ -54,8 +61,7 @@ def store_rows(
     thread = thread_in_group()
     lane_row = row_set.start + (thread & (rows - 1))
     exists, out_row, lse_slot = params.schedule.destination(item, lane_row, params.out, params.lse)
-    if exists & (thread < rows):
-        lse_slot.store((0,), lse)
+    stores_lse = exists & (thread < rows)
 
     channel = thread
     if cutlass.const_expr(twins is not None):
@@ -66,13 +72,20 @@ def store_rows(
         channel = blocks.channel_of_row(thread)
         partner = blocks.NEIGHBOUR_ROWS
 
-    # Wait for the last PV products, and order our TMEM loads after them.
-    cta.probs.drain()
-    tmem.fence_after_sync()
     columns = [output_column(cta, i) + row_set.start for i in range(len(chunks))]
     channels = chunks[0].part.channels  # without the padding
     column_results.store(
-        columns, rows, exists, out_row, row_factor, channel_factors, channels, channel, partner
+        columns,
+        rows,
+        exists,
+        out_row,
+        row_factor,
+        channel_factors,
+        channels,
+        channel,
+        partner,
+        partial(await_output, cta),
     )
+    lse_slot.store_bits_if(stores_lse, (0,), lse)
     # The next item's first PV product overwrites the output, or else TMEM is freed.
     tmem.fence_before_sync()

@@ -5,7 +5,7 @@ threads. The usual tile does neither:
 
 - The row max is lazy. It is raised only when some logit passes it by more than `SLACK`
   (common/softmax.py), and one vote tells whether any has. It may thus lag the true max, which is
-  harmless, since the sums and the output are both taken against it.
+  harmless, since the sums and the output are both taken against it. An item's first tile sets it.
 - Each thread sums over its own keys, and the threads' sums are added up once, at the item's end.
 
 P is multiplied by V's scales before it is rounded, and that product must fit fp16. So a logit is
@@ -37,7 +37,7 @@ from cute_kernels.kernels.common.softmax import (
 from cute_kernels.kernels.common.split_kv import Item
 from cute_kernels.kernels.sm100.decode.config import TILE_KEYS
 from cute_kernels.kernels.sm100.decode.cta import SOFTMAX_BARRIER, Cta
-from cute_kernels.kernels.sm100.decode.epilogue import output_column, store_rows
+from cute_kernels.kernels.sm100.decode.epilogue import await_output, output_column, store_rows
 from cute_kernels.kernels.sm100.decode.factors import Factors
 from cute_kernels.kernels.sm100.decode.twins import TwinRows
 from cute_kernels.pipelines import floats, pdl
@@ -59,7 +59,8 @@ class _RowStats:
     # The max of row `lane % rows`. A reduction leaves row r's result in lane r, which could not
     # pick its row from a list: registers cannot be indexed at run time.
     lane_max: Registers
-    # Those of all the rows again, in every thread. Two sets have no registers for them.
+    # Those of all the rows again, in every thread, from the first tile on. Two sets have no
+    # registers for them.
     kept_max: Registers | None
     row_sum: Registers  # of each row, over this thread's keys alone
     sink: Float32  # of the lane's row
@@ -71,13 +72,14 @@ class _RowStats:
         # A row that the item lacks holds anything. Nothing passes infinity, so it wins no vote.
         first_max = Float32(select_(exists, NO_KEY_YET, Float32.inf))
         is_only_set = len(rows) == cta.config.rows
+        zeros = [Float32(0)] * len(rows)
         return cls(
             rows=rows,
             # If the request's keys are split, only the item with the first of them counts it.
             sink=sink_logit(cta.params.sinks, head, exists & (item.is_first_split != 0)),
             lane_max=Registers.holding(first_max),
-            kept_max=Registers.holding(*broadcast(first_max, len(rows))) if is_only_set else None,
-            row_sum=Registers.holding(*[Float32(0)] * len(rows)),
+            kept_max=Registers.holding(*zeros) if is_only_set else None,
+            row_sum=Registers.holding(*zeros),
         )
 
     @property
@@ -98,6 +100,22 @@ class _OwnKey(NamedTuple):
     value_scales: list[Float32]  # for each of the value's groups
 
 
+class _RowsSeeing(NamedTuple):
+    """Rows go token by token, so under any mask those that see a key are one range."""
+
+    first: Int32
+    rows: Int32
+    are_all: Boolean  # for each of the warp's keys, as in most tiles
+
+    @classmethod
+    def of(cls, cta: Cta, item: Item, position: Int32, key_exists: Boolean) -> "_RowsSeeing":
+        schedule = cta.params.schedule
+        first, end = schedule.rows_seeing(item, position)
+        rows = Int32(select_(key_exists, end - first, 0))
+        are_all = cute.arch.vote_all_sync(rows == schedule.box_tokens * schedule.box_heads)
+        return cls(first, rows, are_all)
+
+
 def softmax(cta: Cta) -> None:
     pdl.wait_for_inputs()
     cta.for_each_item(partial(_softmax_item, Factors.load(cta)))
@@ -107,14 +125,16 @@ def _softmax_item(factors: Factors, cta: Cta, item: Item) -> None:
     row_sets = [_RowStats.start(cta, item, rows) for rows in cta.config.row_sets]
     twins = TwinRows.of(cta.params.schedule, item) if cta.config.chunked.has_twins else None
     for tile_start in plain_range(item.start, item.end, TILE_KEYS):
+        # What needs no scores comes ahead of the wait for them.
         key = _read_own_key(cta)
-        logits = Registers.holding(*_read_logits(cta, factors, key.key_scales, twins))
-        _cap_and_mask(cta, item, tile_start + thread_in_group(), key.exists, logits)
+        seeing = _RowsSeeing.of(cta, item, tile_start + thread_in_group(), key.exists)
         bias = scale_bias(key.value_scales)
+        logits = Registers.holding(*_read_logits(cta, factors, key.key_scales, twins))
+        _cap_and_mask(cta, seeing, logits)
         probs = []
         for stats in row_sets:
             own_logits = logits.get()[stats.rows.start : stats.rows.stop]
-            probs += _exponentiate(cta, stats, own_logits, bias, tile_start > item.start)
+            probs += _exponentiate(cta, stats, own_logits, bias, tile_start == item.start)
         if twins is None or not key.key_scales:
             _write_probs(cta, probs, key.value_scales)
         else:
@@ -128,17 +148,29 @@ def _softmax_item(factors: Factors, cta: Cta, item: Item) -> None:
 
 
 def _exponentiate(
-    cta: Cta, stats: _RowStats, logits: list[Float32], bias: Float32, has_output: Boolean
+    cta: Cta, stats: _RowStats, logits: list[Float32], bias: Float32, is_first_tile: Boolean
 ) -> list[Float32]:
     """Return this key's probability in each row of a set."""
-    excess = Registers.holding(*floats.subtract(logits, stats.row_max))
+    excess = Registers.holding(*logits)
 
-    def raise_max() -> None:
-        _raise_row_max(cta, stats, _candidates(logits, excess.get(), bias), has_output)
+    def find_excess() -> None:
         excess.set(*floats.subtract(logits, stats.row_max))
 
-    largest_excess = reduce(cute.arch.fmax, excess.get())
-    cutlass.if_generate(SOFTMAX_BARRIER.any(is_past(largest_excess + bias)), raise_max)
+    def start_max() -> None:
+        tile_max = cta.reducer.largest(floats.add(logits, bias))
+        stats.set_max(next_reference(*stats.lane_max.get(), tile_max)[0])
+        find_excess()
+
+    def raise_max() -> None:
+        _raise_row_max(cta, stats, _candidates(logits, excess.get(), bias))
+        find_excess()
+
+    def vote() -> None:
+        find_excess()
+        largest_excess = reduce(cute.arch.fmax, excess.get())
+        cutlass.if_generate(SOFTMAX_BARRIER.any(is_past(largest_excess + bias)), raise_max)
+
+    cutlass.if_generate(is_first_tile, start_max, vote)
     probs = [exp2(x) for x in excess.get()]
     stats.row_sum.set(*floats.add(stats.row_sum.get(), probs))
     return probs
@@ -173,7 +205,7 @@ def _read_logits(
     for group, scale in enumerate(key_scales):
         multipliers[group] *= scale
     if twins is not None:
-        return twins.choose(*(floats.multiply(_read_scores(cta), each) for each in multipliers))
+        return twins.choose(*map(floats.multiply, _read_twins_scores(cta), multipliers))
 
     # Many groups go in a loop, two at a time. Unrolled, ptxas would load ahead until it spilled.
     groups = len(multipliers)
@@ -200,26 +232,28 @@ def _read_scores(cta: Cta) -> list[Float32]:
     return [score for each in by_set for score in each.to_elements()]
 
 
+def _read_twins_scores(cta: Cta) -> list[list[Float32]]:
+    """Return those in the next two stages. One wait for TMEM serves both."""
+    columns = [cta.scores.peek_ahead(twin) for twin in range(2)]
+    tmem.fence_after_sync()
+    by_twin = tmem.load(columns, cta.config.rows)
+    cta.scores.release()
+    cta.scores.release(fence=False)
+    return [list(each.to_elements()) for each in by_twin]
+
+
 @cute.jit
 def _cap_and_mask(
-    cta: Constexpr[Cta],
-    item: Constexpr[Item],
-    position: Int32,
-    key_exists: Boolean,
-    logits: Constexpr[Registers],
+    cta: Constexpr[Cta], seeing: Constexpr[_RowsSeeing], logits: Constexpr[Registers]
 ) -> None:
-    """Apply any softcap, and put -inf in the rows that do not see the key at `position`."""
-    schedule = cta.params.schedule
+    """Apply any softcap, and put -inf in the rows that do not see this thread's key."""
     # The outer test is made at compile time, and leaves the code out for MLA.
     if cutlass.const_expr(cta.params.logits.cap is not None):  # noqa: SIM102
         if cta.params.logits.has_cap:
             logits.set(*[cta.params.logits.capped(logit) for logit in logits.get()])
 
-    # Rows go token by token, so under any mask those that see a key are one range.
-    first, end = schedule.rows_seeing(item, position)
-    count = Int32(select_(key_exists, end - first, 0))
-    # In most tiles every row sees all of the warp's keys, and it skips the selects.
-    if not cute.arch.vote_all_sync(count == schedule.box_tokens * schedule.box_heads):
+    first, count, are_all = seeing
+    if not are_all:
         logits.set(*[masked(logit, row - first, count) for row, logit in enumerate(logits.get())])
 
 
@@ -234,29 +268,20 @@ def _candidates(logits: list[Float32], excess: list[Float32], bias: Float32) -> 
     ]
 
 
-@cute.jit
-def _raise_row_max(
-    cta: Constexpr[Cta],
-    stats: Constexpr[_RowStats],
-    candidates: Constexpr[list[Float32]],
-    has_output: Boolean,
-) -> None:
+def _raise_row_max(cta: Cta, stats: _RowStats, candidates: list[Float32]) -> None:
     """Find the new max of each row, and rescale what the item's earlier tiles have added up."""
     rows = len(stats.rows)
     (old_max,) = stats.lane_max.get()
-    new_max, correction = next_reference(old_max, cta.reducer.reduce(candidates, cute.arch.fmax))
-    if has_output:
-        corrections = vector(broadcast(correction, rows))
-        stats.row_sum.set(*(vector(stats.row_sum.get()) * corrections).to_elements())
-        # Wait for the last tile's PV products, and order our TMEM accesses after them.
-        cta.probs.drain()
-        tmem.fence_after_sync()
-        for chunk_index in cutlass.range(len(cta.config.chunked.value_chunks), unroll=1):
-            column = output_column(cta, chunk_index) + stats.rows.start
-            (output,) = tmem.load([column], rows)
-            tmem.store(column, output * corrections)
-        # This tile's P hands the output back to the PV warp, and that ring has no TMEM fence.
-        tmem.fence_before_sync()
+    new_max, correction = next_reference(old_max, cta.reducer.largest(candidates))
+    corrections = vector(broadcast(correction, rows))
+    stats.row_sum.set(*(vector(stats.row_sum.get()) * corrections).to_elements())
+    await_output(cta)
+    for chunk_index in plain_range(0, len(cta.config.chunked.value_chunks)):
+        column = output_column(cta, chunk_index) + stats.rows.start
+        (output,) = tmem.load([column], rows)
+        tmem.store(column, output * corrections)
+    # This tile's P hands the output back to the PV warp, and that ring has no TMEM fence.
+    tmem.fence_before_sync()
     stats.set_max(new_max)
 
 
