@@ -73,22 +73,35 @@ class ClusterReducer:
         rank, _ = divide(cute.arch.block_idx_in_cluster(), self.sides)
         return rank
 
-    def reduce(self, values: Sequence[Numeric], wanted: Int32 | None = None) -> list[Numeric]:
+    def reduce(
+        self, values: Sequence[Numeric], wanted: Int32 | None = None, keep: bool = False
+    ) -> list[Numeric]:
         """Take a thread's fp32 or int32 values, one a column, and return the owned ones' sums.
 
         The link between SMs is slow, so a warp may say how many of the first columns are `wanted`.
-        The sums of the others are then arbitrary.
+        The sums of the others are then arbitrary. A warp with something more urgent to do may
+        `keep` the inbox, and then calls `release` itself.
         """
         owned = len(values) // self.size
         parts = [values[first : first + owned] for first in range(0, len(values), owned)]
         count = None if wanted is None else lambda owner: wanted - owner * owned
         first, *others = (vector(part) for part in self._exchange(parts, count))
+        if not keep:
+            self.release()
         return list(sum(others, start=first).to_elements())
 
     def gather(self, words: Sequence[Int32], wanted: Int32) -> list[Int32]:
         """Return every CTA's words, in rank order. Only its first `wanted` are sure to be sent."""
         parts = self._exchange([words] * self.size, lambda _: wanted)
+        self.release()
         return [word for part in parts for word in part]
+
+    def release(self) -> None:
+        """Tell every CTA that this warp has read the inbox."""
+        lane = cute.arch.lane_idx()
+        # A few lanes release for the warp, so all lanes' loads must come first (§9.7.13.2).
+        cute.arch.sync_warp()
+        if_generate(lane < self.size, lambda: barriers.release_to(self._cta(lane), self.empty))
 
     def _exchange(
         self, parts: Sequence[Sequence[Numeric]], count: Callable[[int | Int32], Int32] | None
@@ -138,10 +151,6 @@ class ClusterReducer:
             addresses = [slot(source, column) for column in range(0, length, width)]
             loads = [load_shared(at, parts[0][0].dtype, width) for at in addresses]
             received.append([value for load in loads for value in load.to_elements()])
-
-        # A few lanes release for the warp, so all lanes' loads must come first (§9.7.13.2).
-        cute.arch.sync_warp()
-        if_generate(lane < self.size, lambda: barriers.release_to(peer, self.empty))
         return received
 
     def _cta(self, rank: int | Int32) -> Int32:

@@ -18,6 +18,7 @@ from cute_kernels.kernels.common.gemm.block_scales import BlockScales
 from cute_kernels.kernels.common.gemm.config import (
     CHAIN_SLAB,
     FACTOR_BYTES,
+    FEW_TOKENS,
     ROWS,
     SLAB,
     WIDEST_SPLIT,
@@ -127,6 +128,8 @@ def finish_feature(
     config = cta.config
     split = 1 if row.product.chained else config.split
     width = config.finished_columns
+    # Few tokens make one exchange, and the next launch waits for the stores and not for the inbox.
+    stores_first = split > 1 and row.product.finish is not None and config.tokens <= 2 * FEW_TOKENS
 
     def finish_columns(first: Int32, count: int) -> None:
         # Each CTA of a split gets an equal run of the columns.
@@ -140,12 +143,14 @@ def finish_feature(
             # A warp without rows has nothing to send.
             has_rows = warp_in_group() * cute.arch.WARP_SIZE < row.product.rows
             wanted = Int32(select_(has_rows, work.item.tokens - first, 0))
-            values = cta.reducer.reduce(values, wanted)
+            values = cta.reducer.reduce(values, wanted, keep=stores_first)
         values = _scaled(values, row, factors, column)
         if row.product.finish is None:
             _fill_chained_tile(cta, work, row, first, values)
         else:
             _deliver(cta, work, row, column, values, for_tokens)
+        if stores_first:
+            cta.reducer.release()
 
     if split == WIDEST_SPLIT:
         # One exchange serves the tile. With at most a token for each CTA, it is a narrower one.

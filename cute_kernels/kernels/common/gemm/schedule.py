@@ -52,6 +52,9 @@ class Schedule:
     # Zero if the next kernel should start only when this one ends. Its weights are in L2 then, and
     # its CTAs spread evenly over SMs that are all empty.
     overlaps_next: Int32 = 1
+    # Zero if it has so few weights that it may wait until this one has used its own. It would
+    # otherwise slow these converters down, on the SMs that the two share.
+    hurries_next: Int32 = 1
 
     @classmethod
     def plan(

@@ -5,7 +5,7 @@ up projection normalises the query. prolog_down.py says who applies which part o
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -37,6 +37,8 @@ from cute_kernels.runtime.executor import Executor, Start
 
 # Of weights, which an up projection on half of an SM has fetched before the down projection ends.
 _EARLY_BYTES = 16 << 20
+# And those that it has by its own start, if it begins only as the down projection's products end.
+_FEW_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,8 @@ def _prepare(
         transposed_chain=w.absorb.stride(2) != 1,
         normalises=w.up.dtype is torch.float16,
     )
+    if up.config.dequantised and w.up.nbytes + w.absorb.nbytes <= _FEW_BYTES:
+        down = replace(down, schedule=replace(down.schedule, hurries_next=0))
     between = _allocate(executor, call, down, up)
     down_launches = _prepare_down(executor, gemm, call, down, between)
     return down_launches + _prepare_up(executor, gemm, call, up, between)
