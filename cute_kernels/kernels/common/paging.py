@@ -144,12 +144,15 @@ class Keys:
         return replace(keys, tokens=tokens)
 
     def prefetch(self, request: Int32) -> None:
-        """Ask L2 for the start of a request's entries, and for its length. A warp calls this."""
+        """Ask L2 for the start of a request's entries. A warp calls this."""
         last_key = self.max_length - 1
         is_slots = self.slot_page_size is not None
         last_column = last_key if is_slots else divide(last_key, self.entry_rows)[0]
         column = cutlass.min(cute.arch.lane_idx() * _SECTOR_ENTRIES, last_column)
         self.block_table.prefetch((request, column))
+
+    def prefetch_length(self, request: Int32) -> None:
+        self.starts.prefetch((request,))
         if self.tokens is None:
             self.lengths.prefetch((request,))
 

@@ -44,13 +44,14 @@ from cute_kernels.kernels.common.queries import Queries, Span
 from cute_kernels.kernels.common.split_plan import Tiling, plan_splits
 from cute_kernels.kernels.common.split_search import find_start
 from cute_kernels.pipelines import pdl
-from cute_kernels.pipelines.integers import Divisor, ceil_div, divide
+from cute_kernels.pipelines.integers import Divisor, ceil_div, divide, divide_unless
 from cute_kernels.pipelines.memory import GlobalTensor, Registers
 from cute_kernels.runtime.executor import Executor, Start
 from cute_kernels.runtime.launch import Operand, map_leaves
 
 _GUESS_BITS = 4  # of fraction, in the requests of a team
 _REQUESTS_BEFORE_GUESS = 7
+_SECTOR_LENGTHS = 4  # if they have 64 bits
 
 
 @dataclass(frozen=True)
@@ -130,7 +131,11 @@ class Schedule:
     least_ticks: Int32
     splits: Splits
     by: _Divisors
-    # If nonzero, a team takes the whole of each pass whose first tick it has.
+    may_split: Int32  # zero if the shapes show that no keys will be split
+    # Whether the next kernel should start before this one ends. The merge should not: it has
+    # nothing to do ahead of its wait, and its CTAs would crowd onto the first SMs to be free.
+    overlaps_next: Int32
+    # If nonzero, a team takes the whole of each pass whose last tick it has.
     unsplit: Int32 = None
 
     @classmethod
@@ -144,6 +149,7 @@ class Schedule:
         splits = Splits.allocate(
             executor, plan.teams, plan.team_size, rows, call.out, call.has_scaled_values
         )
+        may_split = not tiling.unsplit and plan.teams > 1 and keys.max_length > plan.tick_keys
         return cls(
             queries=queries,
             keys=keys,
@@ -168,14 +174,14 @@ class Schedule:
                 team_size=Divisor.of(plan.team_size),
                 teams=Divisor.of(plan.teams),
             ),
+            may_split=int(may_split),
+            overlaps_next=int(not may_split or bool(call.next_weights)),
             unsplit=None if tiling.unsplit is None else int(tiling.unsplit),
         )
 
     def with_merge(self, executor: Executor, attend: Start, call: AttentionCall) -> list[Start]:
         """Add the merge if any keys could be split. Only the device knows whether they were."""
-        has_several_ticks = self.keys.max_length > 1 << self.log2_tick_keys
-        may_split = not self.unsplit and self.teams > 1 and has_several_ticks
-        return self.splits.with_merge(executor, attend, call.out, call.lse, may_split)
+        return self.splits.with_merge(executor, attend, call.out, call.lse, bool(self.may_split))
 
     def with_constant_tables(self, are_constant: Int32) -> "Schedule":
         """For `describe`: declare whether no kernel in flight writes the lengths and the table."""
@@ -226,15 +232,32 @@ class Schedule:
     def prefetch_tables(self) -> None:
         """Ask L2 for what the walk will read. Every warp calls this, as its first step.
 
-        The first load of keys waits for the lengths and then for the table. The worker's place in
-        an even batch is a guess at its request, and each warp takes one of the requests around it.
+        The first load of keys waits for all the lengths and then for the table. The worker's place
+        in an even batch is a guess at its request, and each warp takes one of those around it.
         """
-        team, _ = divide(self.worker, self.by.team_size)
         requests = self.queries.requests
+        of_thread = cutlass.min(cute.arch.thread_idx()[0] * _SECTOR_LENGTHS, requests - 1)
+        self.keys.prefetch_length(of_thread)
+        self.queries.starts.prefetch((of_thread,))
+
+        team, _ = divide(self.worker, self.by.team_size)
         per_team, _ = divide(requests << _GUESS_BITS, self.by.teams)
         guess = team * per_team >> _GUESS_BITS
         request = cutlass.max(guess - _REQUESTS_BEFORE_GUESS, 0) + cute.arch.warp_idx()
         cutlass.if_generate(request < requests, partial(self.keys.prefetch, request))
+
+    def any_keys(self) -> tuple[KeyRange, Int32, Int32]:
+        """A request, a position and a KV head that some worker will read. It takes no search.
+
+        Each team names a request of its own, or else an even share of one.
+        """
+        team, member = divide(self.worker, self.by.team_size)
+        requests = cutlass.min(self.queries.requests, self.teams)
+        request, share = divide(team * requests, self.by.teams)
+        sequence = self.keys.sequence(request)
+        first_key = self.mask.first_key(sequence.end - 1)
+        keys_a_share, _ = divide(sequence.end - first_key, self.by.teams)
+        return sequence, first_key + share * keys_a_share, cutlass.min(member, self.kv_heads - 1)
 
     # The walk over a team's ticks, which one warp of each CTA makes.
 
@@ -260,13 +283,14 @@ class Schedule:
             index, tick, ticks_left = cursor.get()
             request = self._request(index)
             pass_ticks = self._pass_ticks(request.key_ticks)
-            pass_index, tick_in_pass = divide(tick, pass_ticks)
+            pass_index, tick_in_pass = divide_unless(tick < pass_ticks, (0, tick), tick, pass_ticks)
             row_tile = pass_index * self.team_size + member
             taken = cutlass.min(cutlass.min(pass_ticks - tick_in_pass, ticks_left), request.ticks)
             has_rows = row_tile < request.row_tiles * self.kv_heads
-            if has_rows & self._may_start_item(request, tick_in_pass):
+            if has_rows & self._makes_item(request, tick_in_pass, taken):
+                start_tick = self._if_unsplit(0, otherwise=tick_in_pass)
                 end_tick = self._if_unsplit(request.key_ticks, otherwise=tick_in_pass + taken)
-                item = self._item(request, row_tile, tick_in_pass, end_tick, team_ticks)
+                item = self._item(request, row_tile, start_tick, end_tick, team_ticks)
                 work(item)
                 if item.is_first_split == 0:
                     self._announce(self._record(item, tick_in_pass, team_ticks))
@@ -283,10 +307,11 @@ class Schedule:
         index, _, ticks_left = cursor.get()
         return (index < self.queries.spans) & (ticks_left > 0)
 
-    def _may_start_item(self, request: _Request, tick_in_pass: Int32) -> Boolean:
+    def _makes_item(self, request: _Request, tick_in_pass: Int32, taken: Int32) -> Boolean:
         # A row tile without keys is an item too, since its rows must still be written.
-        key_ticks = cutlass.max(request.key_ticks, 1)
-        return tick_in_pass < self._if_unsplit(1, otherwise=key_ticks)
+        has_keys = tick_in_pass < cutlass.max(request.key_ticks, 1)
+        ends_pass = tick_in_pass + taken == self._pass_ticks(request.key_ticks)
+        return self._if_unsplit(Int32(ends_pass), otherwise=Int32(has_keys)) != 0
 
     def _if_unsplit(self, value: int | Int32, otherwise: Int32) -> Int32:
         if self.unsplit is None:
@@ -336,7 +361,10 @@ class Schedule:
         team_ticks: Int32,
     ) -> Item:
         """A row tile against some ticks of its pass, less the key tiles that none of it sees."""
-        kv_head, tile_in_kv_head = divide(row_tile, request.row_tiles)
+        has_one_tile = request.row_tiles == 1
+        kv_head, tile_in_kv_head = divide_unless(
+            has_one_tile, (row_tile, 0), row_tile, request.row_tiles
+        )
         token_tile, head_tile = divide(tile_in_kv_head, self.by.head_tiles)
         token = token_tile * self.box_tokens
         head = head_tile * self.box_heads

@@ -2,7 +2,8 @@
 
 Each CTA does this for itself, so there is no planning launch. A warp cuts the requests into 128
 runs and takes a prefix sum of their ticks. The run that holds the team's first tick is cut up in
-the same way, until it is a single request. A batch of up to 128 requests takes one round.
+the same way, until it is a single request. A batch of up to 128 requests takes one round, and
+one of up to 32 a shorter round, with a request for each lane.
 """
 
 from collections.abc import Callable
@@ -35,25 +36,33 @@ def find_start(
 
     A whole warp calls this. A team that has no work gets a request past the last.
     """
-    # A count of at least 2 forces the first round, which also finds the ticks of a team.
-    search = Registers.holding(Int32(0), cutlass.max(requests, 2), Int32(0), Int32(0))
+    search = Registers.holding(Int32(0), requests, Int32(0), Int32(0))
+    if requests <= WARP_SIZE:
+        _narrow(search, [ticks_of(cute.arch.lane_idx())], Int32(1), team, teams, least_ticks)
     while search.get()[1] > 1:
-        _narrow(search, ticks_of, team, teams, least_ticks)
+        first, count, _, _ = search.get()
+        run_length = ceil_div(count, WARP_SIZE * _RUNS_PER_LANE)
+        lane_first = first + cute.arch.lane_idx() * _RUNS_PER_LANE * run_length
+        run_ticks = _ticks_of_runs(ticks_of, lane_first, run_length)
+        _narrow(search, run_ticks, run_length, team, teams, least_ticks)
     request, _, tick, team_ticks = search.get()
     return request, tick, team_ticks
 
 
 def _narrow(
-    search: Registers, ticks_of: TicksOf, team: Int32, teams: Divisor, least_ticks: Int32
+    search: Registers,
+    run_ticks: list[Int32],
+    run_length: Int32,
+    team: Int32,
+    teams: Divisor,
+    least_ticks: Int32,
 ) -> None:
-    """One round. The wanted tick is counted from request `first`, and lies within `count` more."""
-    first, count, tick, team_ticks = search.get()
-    run_length = ceil_div(count, WARP_SIZE * _RUNS_PER_LANE)
-    lane_first = first + cute.arch.lane_idx() * _RUNS_PER_LANE * run_length
-    run_ends = running_sums(*_ticks_of_runs(ticks_of, lane_first, run_length))
-
-    # Only the first round covers the whole batch, so only its total is used.
-    total = cute.arch.shuffle_sync(run_ends[-1], WARP_SIZE - 1)
+    """One round. The wanted tick is counted from request `first`, where the lanes' runs start."""
+    first, _, tick, team_ticks = search.get()
+    # Only the first round covers the whole batch, so only its total is used. The prefix sum would
+    # give it too, but later.
+    total = cute.arch.warp_redux_sync(sum(run_ticks), "add")
+    run_ends = running_sums(*run_ticks)
     even_ticks = cutlass.max(ceil_div(total, teams), least_ticks)
     is_first_round = team_ticks == 0
     tick = Int32(select_(is_first_round, team * even_ticks, tick))
@@ -61,7 +70,10 @@ def _narrow(
 
     # Skip the runs that end before the wanted tick.
     lane_runs_before = sum(Int32(end <= tick) for end in run_ends)
-    runs_before = cute.arch.warp_redux_sync(lane_runs_before, "add")
+    up_to_lane = cute.arch.lane_idx() * len(run_ends) + lane_runs_before
+    runs_before = cute.arch.warp_redux_sync(
+        Int32(select_(lane_runs_before > 0, up_to_lane, 0)), "max"
+    )
     ends_before = [Int32(select_(end <= tick, end, 0)) for end in run_ends]
     lane_ticks_before = reduce(cutlass.max, ends_before)
     next_first = first + runs_before * run_length

@@ -45,6 +45,29 @@ def _load_item(cta: DecodeCta, is_early: Registers | None, item: Item) -> None:
                 _load_chunk(own, piece, tile, chunk)
 
 
+def prefetch_during_search(cta: DecodeCta) -> None:
+    """Give HBM a chunk to fetch while the cache loader looks for its first item.
+
+    A warp with nothing to do yet calls this. Whichever CTA wants the chunk then finds it in L2, and
+    if L2 has dropped it by then, only idle time is lost.
+    """
+    if cta.config.load_method is not LoadMethod.BOXES or cta.config.chunked.pools:
+        return
+    params = cta.params
+    chunk = cta.raw_stages[0]
+
+    def prefetch() -> None:
+        pdl.wait_for_inputs()
+        sequence, position, kv_head = params.schedule.any_keys()
+        start = position & -cta.config.TILE_KEYS
+        for tile in _loader(cta).tiles(sequence, start, start + 1):
+            tile.prefetch(params.pool.cache[chunk.part.name], *chunk.box_start(0, kv_head))
+
+    # Short calls are bound by latency, and one that follows the prolog has searched already.
+    searches_now = params.follows_prolog is None or params.follows_prolog == 0
+    cutlass.if_generate((params.schedule.may_split != 0) & searches_now, prefetch)
+
+
 def _loader(cta: DecodeCta) -> Loader:
     config = cta.config
     keys = cta.params.schedule.keys

@@ -61,6 +61,10 @@ class TwoPools:
         self.first.prefetch(request)
         self.second.prefetch(request)
 
+    def prefetch_length(self, request: Int32) -> None:
+        self.first.prefetch_length(request)
+        self.second.prefetch_length(request)
+
     def sequence(self, request: Int32, exists: bool | Boolean = True) -> KeyRange:
         count = self.first.sequence(request, exists).end
         end = self._whole_tiles(count) + self.second.sequence(request, exists).end

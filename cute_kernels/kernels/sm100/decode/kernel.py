@@ -76,7 +76,7 @@ from cutlass import if_generate
 
 from cute_kernels.kernels.common import next_weights
 from cute_kernels.kernels.common.decode.cta import Params, mapped_pools
-from cute_kernels.kernels.common.decode.load import load_cache
+from cute_kernels.kernels.common.decode.load import load_cache, prefetch_during_search
 from cute_kernels.kernels.common.items import each_item
 from cute_kernels.kernels.sm100.decode import dequant, dequant_blocks
 from cute_kernels.kernels.sm100.decode.config import THREADS, Sm100DecodeConfig
@@ -132,11 +132,16 @@ class Sm100Decode:
                 SingleWarps(
                     _load_cache_and_start_next,
                     each_item(multiply_keys),
-                    each_item(multiply_values),
+                    _prefetch_and_multiply_values,
                     load_query_and_scales,
                     registers=budget.single_warps,
                 ),
             )
+
+
+def _prefetch_and_multiply_values(cta: Cta) -> None:
+    prefetch_during_search(cta)
+    cta.for_each_item(multiply_values)
 
 
 def _load_cache_and_start_next(cta: Cta) -> None:
@@ -146,4 +151,5 @@ def _load_cache_and_start_next(cta: Cta) -> None:
     # Any sooner, and on idle SMs the next kernels' weights would get ahead of the keys in HBM. But
     # even now their CTAs would crowd onto the first SMs to be free. So if this kernel fetches all
     # their weights, they wait for its end.
-    pdl.let_next_kernel_start_if(~next_weights.are_all_asked_for(cta.params.next_weights))
+    needs_weights = ~next_weights.are_all_asked_for(cta.params.next_weights)
+    pdl.let_next_kernel_start_if(needs_weights & (cta.params.schedule.overlaps_next != 0))

@@ -81,7 +81,7 @@ class MlaPair16:
         at = self.config.shared.addresses()
         with tmem.allocated(tmem.COLUMNS, at["tmem_base"], PAIR, pair=True) as base:
             cta = Cta.set_up(self.config, Params(**params), at, base)
-            pdl.let_next_kernel_start()
+            pdl.let_next_kernel_start_if(cta.params.schedule.overlaps_next != 0)
             pdl.wait_for_inputs()
             dispatch(
                 cta,
