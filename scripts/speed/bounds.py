@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import re
 import tomllib
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -53,16 +54,28 @@ def recorded() -> dict[str, Counts]:
     return tomllib.loads(TABLE.read_text())
 
 
-def _lines(workloads: Iterable[Workload]) -> Iterable[str]:
-    for workload in workloads:
-        for kernel, figures in count(workload).items():
+def _with_headroom(counts: Counts) -> Counts:
+    return {
+        kernel: {name: math.floor(value * HEADROOM) for name, value in figures.items()}
+        for kernel, figures in counts.items()
+    }
+
+
+def _lines(table: dict[str, Counts]) -> Iterable[str]:
+    for workload in ALL_WORKLOADS:
+        for kernel, figures in table.get(workload.name, {}).items():
             yield f'\n["{workload.name}".{kernel}]\n'
-            yield from (f'"{name}" = {math.floor(value * HEADROOM)}\n' for name, value in figures.items())
+            yield from (f'"{name}" = {value}\n' for name, value in figures.items())
 
 
 def main() -> None:
-    argparse.ArgumentParser(description=__doc__).parse_args()
-    TABLE.write_text(HEADER + "".join(_lines(ALL_WORKLOADS)))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("pattern", nargs="?", default="", help="only the workloads whose names have this regex")
+    pattern = parser.parse_args().pattern
+    table = recorded()
+    for workload in (each for each in ALL_WORKLOADS if re.search(pattern, each.name)):
+        table[workload.name] = _with_headroom(count(workload))
+        TABLE.write_text(HEADER + "".join(_lines(table)))  # so that an interruption loses nothing
 
 
 if __name__ == "__main__":

@@ -1,12 +1,17 @@
-"""Writes the docs' tables of modelled times, and their chart, from what `scripts/model.py --json` printed."""
+"""Updates the docs' modelled times and their chart, from what `scripts/model.py --json` printed.
+
+The rows of other cases stay as they are.
+"""
 
 import argparse
 import json
+import re
+from collections import defaultdict
 from pathlib import Path
 
 from ptxcheck.cost.gpus import B200, H100, RTX_PRO_6000
 from scripts import model
-from scripts.docs_tables import ROOT, markdown, publish
+from scripts.docs_tables import ROOT, published_rows, update
 from scripts.model import Result
 from scripts.speed.chart import draw
 
@@ -36,67 +41,91 @@ PUBLISHED: dict[str, list[tuple[float, str, str]]] = {
 }
 
 
-def headlines(by_case: dict[str, Result]) -> str:
+def update_headlines(by_case: dict[str, Result]) -> None:
+    titles = {case: f"{title}: {model.CASES[case].shape}" for case, title in HEADLINES.items()}
     rows = []
-    for case, title in HEADLINES.items():
+    for case in HEADLINES.keys() & by_case.keys():
         result = by_case[case]
         peer = result["peer_modelled_us"].get("FlashInfer")
         published = "{:g}, {}".format(*PUBLISHED[case][0][:2]) if case in PUBLISHED else ""
         times = (f"{result['modelled_us']:.1f}", f"{result['floor_us']:g}", f"{peer[0]:.1f}" if peer else "")
-        rows.append((f"{title}: {result['shape']}", *times, published))
-    return markdown(("Case", "Modelled µs", "Floor", "FlashInfer, modelled", "Best published"), rows)
+        rows.append((titles[case], *times, published))
+    header = ("Case", "Modelled µs", "Floor", "FlashInfer, modelled", "Best published")
+    update("headlines", header, rows, order=titles.values())
 
 
-def cases(results: list[Result]) -> str:
+def update_cases(by_case: dict[str, Result]) -> None:
     rows = [
         (
-            result["case"],
+            case,
             model.shape_of(result),
             model.with_range([result["modelled_us"], *result["modelled_ends_us"]]),
             f"{result['floor_us']:g}",
             f"{result['target_us']:g}" if result["target_us"] else "",
             result["binds"],
         )
-        for result in results
+        for case, result in by_case.items()
     ]
-    return markdown(("Case", "Shape", "Modelled µs (range)", "Floor", "Target", "Binds"), rows)
+    update("b200", ("Case", "Shape", "Modelled µs (range)", "Floor", "Target", "Binds"), rows, order=model.CASES)
 
 
-def peers(results: list[Result]) -> str:
+def update_peers(by_case: dict[str, Result]) -> None:
     rows = []
-    for result in results:
+    for case, result in by_case.items():
         ours = [result["modelled_us"], *result["modelled_ends_us"]]
         modelled = []
         for name, times in result["peer_modelled_us"].items():
             ratios = [theirs / own for theirs, own in zip(times, ours, strict=True)]
             modelled.append(f"{name} {times[0]:.1f} ({min(ratios):.2f} to {max(ratios):.2f})")
-        published = [f"{who} {time:g} ({source})" for time, who, source in PUBLISHED.get(result["case"], [])]
+        published = [f"{who} {time:g} ({source})" for time, who, source in PUBLISHED.get(case, [])]
         if modelled or published:
-            rows.append((result["case"], "; ".join(modelled) or "None runs", "; ".join(published) or "We found none"))
-    return markdown(("Case", "Modelled µs (its time over ours)", "Best published µs"), rows)
+            rows.append((case, "; ".join(modelled) or "None runs", "; ".join(published) or "We found none"))
+    update("peers", ("Case", "Modelled µs (its time over ours)", "Best published µs"), rows, order=model.CASES)
 
 
-def other_gpus(by_gpu: dict[str, dict[str, Result]]) -> str:
-    def cells(result: Result) -> tuple[str, str]:
-        return f"{result['modelled_us']:.1f}", f"{result['floor_us']:g}, {result['target_us']:g}"
+def update_other_gpus(by_gpu: dict[str, dict[str, Result]]) -> None:
+    """A row has two cells for each GPU, and may get new ones for only one of them."""
+    rows = published_rows("other-gpus")
+    for column, gpu in ((1, H100), (3, RTX_PRO_6000)):
+        for case in model.GOALS.keys() & by_gpu[gpu.name].keys():
+            result = by_gpu[gpu.name][case]
+            cells = f"{result['modelled_us']:.1f}", f"{result['floor_us']:g}, {result['target_us']:g}"
+            rows.setdefault(case, [case, *[""] * 4])[column : column + 2] = cells
+    header = ("Case", "H100, modelled µs", "Floor, target", "RTX PRO 6000, modelled µs", "Floor, target")
+    update("other-gpus", header, rows.values(), order=model.GOALS)
 
-    rows = [(case, *cells(by_gpu[H100.name][case]), *cells(by_gpu[RTX_PRO_6000.name][case])) for case in model.GOALS]
-    return markdown(("Case", "H100, modelled µs", "Floor, target", "RTX PRO 6000, modelled µs", "Floor, target"), rows)
+
+def charted() -> list[Result]:
+    """What the chart needs of each case that has a target, as the tables now have it."""
+    peers = published_rows("peers")
+    results = []
+    for case, _, times, floor, target, _ in published_rows("b200").values():
+        time, low, high = map(float, re.findall(r"[\d.]+", times))
+        peer_times = re.findall(r"(\w[^;]*?) ([\d.]+) \(", peers[case][1]) if case in peers else []
+        result = {
+            "case": case,
+            "modelled_us": time,
+            "modelled_range_us": [low, high],
+            "floor_us": float(floor),
+            "target_us": float(target or 0),
+            "peer_modelled_us": {name: [float(peer_time)] for name, peer_time in peer_times},
+        }
+        results.append(result)
+    return [result for result in results if result["target_us"]]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("files", nargs="+", type=Path, help="between them, every case on all three GPUs")
-    by_gpu: dict[str, dict[str, Result]] = {}
+    parser.add_argument("files", nargs="+", type=Path, help="with any cases, on any of the three GPUs")
+    by_gpu: dict[str, dict[str, Result]] = defaultdict(dict)
     for file in parser.parse_args().files:
         for result in json.loads(file.read_text()):
-            by_gpu.setdefault(result["gpu"], {})[result["case"]] = result
-    results = [by_gpu[B200.name][case] for case in model.CASES]
-    publish("headlines", headlines(by_gpu[B200.name]))
-    publish("b200", cases(results))
-    publish("peers", peers(results))
-    publish("other-gpus", other_gpus(by_gpu))
-    draw([result for result in results if result["target_us"]], ROOT / "docs" / "modelled.svg", B200.label)
+            by_gpu[result["gpu"]][result["case"]] = result
+    update_headlines(by_gpu[B200.name])
+    update_cases(by_gpu[B200.name])
+    update_peers(by_gpu[B200.name])
+    update_other_gpus(by_gpu)
+    draw(charted(), ROOT / "docs" / "modelled.svg", B200.label)
 
 
 if __name__ == "__main__":

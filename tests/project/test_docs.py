@@ -69,5 +69,14 @@ def test_publishing_replaces_one_table_and_nothing_else(tmp_path, monkeypatch):
     assert page.read_text() == template.format("| h |\n|---|\n| \\1 |")
 
 
+def test_an_update_replaces_and_adds_rows_keeps_the_others_and_drops_unlisted_ones(tmp_path, monkeypatch):
+    page, header = tmp_path / "page.md", ["case", "time"]
+    template = "<!-- generated: x -->\n{}\n<!-- end -->\n"
+    page.write_text(template.format(docs_tables.markdown(header, [["a", "1"], ["c", ""], ["gone", "9"]])))
+    monkeypatch.setattr(docs_tables, "pages", lambda: [page])
+    docs_tables.update("x", header, [["b", "2"], ["a", "3"]], order="abcd")
+    assert page.read_text() == template.format(docs_tables.markdown(header, [["a", "3"], ["b", "2"], ["c", ""]]))
+
+
 def test_the_changelog_opens_with_this_version():
     assert re.search(r"^## ([\d.]+)", PAGES["CHANGELOG.md"].read_text(), re.MULTILINE)[1] == ck.__version__
