@@ -58,6 +58,12 @@ def test_matches_the_two_operators(kernels, lengths, tokens, sms, layer):
     assert_rows_within(result, on_the_cpu(call), BOUND[result.dtype])
 
 
+@pytest.mark.needs_tcgen05("on mma.sync a tile has 16 tokens, and an SM one tile")
+def test_two_tiles_of_32_tokens_on_each_sm_need_no_launch_to_merge(kernels):
+    call = decode([*[2] * 15, 900, *[2] * 15], tokens=2)
+    assert_rows_within(run(kernels, call, sms=2), on_the_cpu(call), BOUND[BF16])
+
+
 @pytest.mark.parametrize("is_sparse", [False, also(True)])
 def test_a_gate(kernels, is_sparse):
     call, attend = decode([700, 3, 300], tokens=2), ck.mla_decode
@@ -109,7 +115,7 @@ def test_sparse_attention_and_8_bit_weights(kernels, weights):
 
 @pytest.mark.parametrize(
     "lengths, layer",
-    [([300, *[1] * 16], {}), also([700], {"dtype": FP16})],
+    [([300, *[1] * 64], {}), also([700], {"dtype": FP16})],
     ids=["too many tokens for each SM", "fp32 partial results"],
 )
 def test_the_merge_keeps_its_launch(kernels, lengths, layer):

@@ -26,7 +26,6 @@ FEW_TOKENS = 32  # up to here, a kernel quantises its own activations
 WIDEST_SPLIT = 8  # the largest portable cluster
 COMPUTED_SLABS = 5  # the most that a CTA can take if its input is COMPUTED, since it keeps them all
 MERGED_SLABS = 8  # and if it is MERGED: 512 channels of 16 bits
-MERGED_TOKENS = 16
 
 FACTOR_BYTES = 4  # factors and scales are fp32
 TABLE_BYTES = SLAB * FACTOR_BYTES  # a factor for each channel of an 8-bit slab
@@ -128,6 +127,11 @@ class GemmConfig(ABC):
     def parks_weights(self) -> bool:
         """Whether a merged input meets weights that wait for it in TMEM, as one deep stage."""
         return False
+
+    @property
+    def merged_tokens(self) -> int:
+        """The most in a tile of a merged input. Parked weights leave it their shared memory."""
+        return FEW_TOKENS if self.parks_weights else FEW_TOKENS // 2
 
     @property
     def holds_next_kernel(self) -> bool:
@@ -267,7 +271,7 @@ class GemmConfig(ABC):
             Input.LOADED: self.loaded_stages,
             Input.QUANTISED: _QUANTISED_STAGES,
             Input.COMPUTED: COMPUTED_SLABS,
-            Input.MERGED: MERGED_SLABS * MERGED_TOKENS // self.tokens,
+            Input.MERGED: MERGED_SLABS * self.merged_tokens // self.tokens,
         }
         return {
             "activations": stages[self.input] * self.tiles_per_slab * self.tile_bytes,

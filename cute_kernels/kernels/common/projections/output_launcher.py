@@ -8,7 +8,7 @@ import torch
 
 from cute_kernels.kernels.calls import OutputCall, ProjectedCall
 from cute_kernels.kernels.common import next_weights
-from cute_kernels.kernels.common.gemm.config import FEW_TOKENS, MERGED_TOKENS, ROWS, Input
+from cute_kernels.kernels.common.gemm.config import FEW_TOKENS, ROWS, Input
 from cute_kernels.kernels.common.gemm.inputs import Activations
 from cute_kernels.kernels.common.gemm.plan import (
     GemmBackend,
@@ -25,6 +25,8 @@ from cute_kernels.kernels.common.projections.gate import Gate
 from cute_kernels.kernels.common.projections.linear import LinearProjection
 from cute_kernels.kernels.common.projections.unmerged import SCRATCH_BYTES, UnmergedRows
 from cute_kernels.runtime.executor import Executor, Start
+
+_SHORT_TILE = 16  # tokens, which one CTA on each SM merges soon enough
 
 
 def prepare(executor: Executor, gemm: GemmBackend, call: OutputCall) -> list[Start]:
@@ -71,14 +73,12 @@ def _merging_plan(
 ) -> GemmPlan | None:
     """Plan the product with w_uv on unmerged rows, or return None if that would be the slower.
 
-    One warpgroup merges a tile, so the tokens are spread over all the SMs. If a tile is still long,
-    `merge_splits` is worth its launch.
+    One warpgroup merges a tile, so the tokens are spread over all the SMs. Long tiles get two CTAs
+    on each, although the product with w_o then has no room to start early. If that is still not
+    enough, `merge_splits` is worth its launch.
     """
     heads, value_dim, _ = call.w.values.shape
     units = heads * math.ceil(value_dim / ROWS)
-    tiles = executor.target.sms // units
-    if tokens > tiles * MERGED_TOKENS:
-        return None
     config = gemm.config(
         executor.target,
         dtype=call.w.dtype,
@@ -87,7 +87,13 @@ def _merging_plan(
         input=Input.MERGED,
         scratch_bytes=SCRATCH_BYTES,
     )
-    schedule = Schedule.plan(1, tokens, units, executor.target.sms, math.ceil(tokens / tiles))
+    ctas = executor.target.sms
+    if tokens > ctas // units * _SHORT_TILE and config.parks_weights:
+        ctas *= config.blocks_per_sm
+    tiles = ctas // units
+    if tokens > tiles * config.merged_tokens:
+        return None
+    schedule = Schedule.plan(1, tokens, units, ctas, math.ceil(tokens / tiles))
     return GemmPlan(config, schedule, rows=min(value_dim, ROWS))
 
 

@@ -23,7 +23,7 @@ from cutlass import Float32, Int32, Int64, Vector, if_generate, select_
 from cutlass.cute.arch import WARP_SIZE
 
 from cute_kernels.formats import LATENT
-from cute_kernels.kernels.common.gemm.config import CHAIN_SLAB, MERGED_TOKENS, SLAB
+from cute_kernels.kernels.common.gemm.config import CHAIN_SLAB, FEW_TOKENS, SLAB
 from cute_kernels.kernels.common.gemm.parts import InputContext
 from cute_kernels.kernels.common.merge import SplitRecord, Splits
 from cute_kernels.kernels.common.softmax import NO_KEY_YET
@@ -45,7 +45,7 @@ from cute_kernels.pipelines.reduce import Combine, running_sums
 from cute_kernels.pipelines.roles import GROUP_THREADS, thread_in_group
 
 _ENTRY_BYTES = 8  # of the table in shared memory: a token's parts, and its row of the scratch
-SCRATCH_BYTES = MERGED_TOKENS * _ENTRY_BYTES
+SCRATCH_BYTES = FEW_TOKENS * _ENTRY_BYTES
 
 _CHANNELS = LATENT // GROUP_THREADS  # of a thread
 _RECORDS_IN_FLIGHT = 3  # in a thread, which covers any GPU's workers in one round
@@ -88,7 +88,8 @@ class UnmergedRows:
 
     def _merge_as_a_list(self, head: Int32, context: InputContext) -> None:
         lane = cute.arch.lane_idx()
-        entry = context.scratch + (lane & (MERGED_TOKENS - 1)) * _ENTRY_BYTES
+        most_tokens = context.config.merged_tokens
+        entry = context.scratch + lane * _ENTRY_BYTES
         count, scratch_row = load_shared(entry, Int32, 2).to_elements()
         count = Int32(select_(lane < context.item.tokens, count, 0))
         (end,) = running_sums(count)
@@ -101,9 +102,7 @@ class UnmergedRows:
             # Lane i looks up the batch's part i. Any past the batch repeat its last.
             in_batch = cutlass.min(parts - first, batch)
             index = first + cutlass.min(lane, in_batch - 1)
-            token = sum(
-                Int32(index >= cute.arch.shuffle_sync(end, i)) for i in range(MERGED_TOKENS)
-            )
+            token = sum(Int32(index >= cute.arch.shuffle_sync(end, i)) for i in range(most_tokens))
             of_token = partial(cute.arch.shuffle_sync, offset=token)
             split = index - of_token(end - count)
             splits = of_token(count)
@@ -123,7 +122,7 @@ class UnmergedRows:
         """Fill the table. A split row tile is told of by the worker that has its second split."""
         thread = thread_in_group()
         entry = context.scratch + thread * _ENTRY_BYTES
-        store_shared_if(thread < MERGED_TOKENS, entry, vector([Int32(1), Int32(0)]))
+        store_shared_if(thread < FEW_TOKENS, entry, vector([Int32(1), Int32(0)]))
         context.barrier.sync()  # no thread will mark a token as whole after this
         for first in nonempty_range(0, self.workers, _RECORDS_IN_FLIGHT * GROUP_THREADS):
             workers = [first + i * GROUP_THREADS + thread for i in range(_RECORDS_IN_FLIGHT)]
