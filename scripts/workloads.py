@@ -273,11 +273,17 @@ def _select_among_ties() -> object:
     return call.with_arguments(block_table=table, seq_lens=torch.tensor([33_000, 900, 900]).int())()
 
 
-def _score() -> object:
-    """Two requests of two entries each. The second's 18 tokens lie in two warps' worth of rows."""
-    call = Indexer(heads=32).score_keys(Inputs("cpu"), Batch(4, 9, keys=150, shorter_by=0))
-    table = call.arguments["block_table"][[0, 0, 2, 2]]
-    return call.with_arguments(block_table=table, requests=torch.tensor([0, 0, 1, 1]).int())()
+def _select_short_rows() -> object:
+    return Indexer(heads=32, topk=64).select_keys(Inputs("cpu"), Batch(2, keys=64))()
+
+
+def _score(tokens: list[int], lengths: list[int]) -> object:
+    """As vLLM has it on a B200: each token is an entry of the batch, and `requests` joins them."""
+    call = Indexer(heads=32).score_keys(Inputs("cpu"), Batch(len(tokens), keys=max(lengths), shorter_by=0))
+    requests = torch.arange(len(tokens)).repeat_interleave(torch.tensor(tokens))
+    rows = {name: call.arguments[name][requests] for name in ("q", "weights", "block_table", "scores")}
+    own_lengths = torch.tensor(lengths).int()[requests, None]
+    return call.with_arguments(**rows, lengths=own_lengths, requests=requests.int())()
 
 
 def _merge_states() -> object:
@@ -386,7 +392,9 @@ _FULL_WORKLOADS: tuple[tuple[str, int, Callable[[], object]], ...] = (
     ("select in 4 bits", 1, partial(_select, "mxfp4", *_INDEXED)),
     ("select in 4 bits on seven SMs", 7, partial(_select, "mxfp4", [1, *[0] * 33, 5], [200, *[0] * 33, 129])),
     ("select among ties", 1, _select_among_ties),
-    ("score", 2, _score),
+    ("select with no scorer", 1, _select_short_rows),
+    ("score on one SM", 1, partial(_score, *_INDEXED)),
+    ("score on three SMs", 3, partial(_score, [1, 33], [3200, 135])),
     ("index prolog", 1, _index_prolog),
     ("twins on one SM", 1, partial(_gqa_decode, 6, [5100, *_SHORT[1:]], [2, 1, 3, 0, 4, 4, 0], dim=64, softcap=30.0)),
     ("twins in splits", 4, partial(_gqa_decode, 6, [900, 300], [1, 1], dim=64)),
@@ -501,6 +509,7 @@ WARP_MMA_WORKLOADS = tuple(
         ("sm_120a", "output of many tokens", 1, partial(_output, 66, heads=3, value=128, hidden=264, stored=_E4M3)),
         ("sm_90a", "select", 1, partial(_select, "fp8", *_INDEXED)),
         ("sm_90a", "select among ties", 1, _select_among_ties),
+        ("sm_90a", "select with no scorer", 1, _select_short_rows),
         ("sm_90a", "select in 4 bits", 1, partial(_select, "mxfp4", *_INDEXED)),
         ("sm_90a", "decode and output", 2, partial(_decode_and_project, [300], 1)),
         ("sm_120a", "prolog", 1, partial(_prolog, tokens=18, hidden=328, rank=168, heads=5)),

@@ -1,4 +1,7 @@
-"""The engines' own Triton kernels write the indexer's keys with the bytes that `IndexCache` does."""
+"""The engines' own Triton kernels write the indexer's keys with the bytes that `IndexCache` does.
+
+Their own callers of DeepGEMM then get the right scores of such keys from our drop-in.
+"""
 
 import pytest
 import torch
@@ -7,6 +10,7 @@ import triton.language as tl
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 import cute_kernels as ck
+from cute_kernels.compat import deep_gemm
 
 PAGE = 64
 SLOTS = torch.tensor([70, 3, 127, 64, 0, 65])
@@ -78,3 +82,49 @@ def test_sglangs_mxfp4_writer(monkeypatch):
     ours.write(SLOTS, keys)
     assert torch.equal(theirs.scales, ours.scales) and torch.equal(theirs.read(SLOTS), ours.read(SLOTS))
     assert ours.read(SLOTS).any()
+
+
+def draft_tokens(format):
+    """Two requests of two tokens, and their logits by SGLang's reference, which are -inf past a token's length."""
+    from sglang.test.kernels.paged_mqa import ref_fp8_paged_mqa_logits
+
+    torch.manual_seed(0)
+    keys, plain = ck.IndexCache.allocate(4, PAGE, format), ck.IndexCache.allocate(4, PAGE, "fp8")
+    rows = torch.randn(4 * PAGE, 128) * torch.randn(4 * PAGE, 1).exp()
+    for cache in (keys, plain):
+        cache.write(torch.arange(4 * PAGE), rows)
+    q, weights = torch.randn(2, 2, 32, 128).to(torch.float8_e4m3fn), torch.randn(4, 32).bfloat16().float()
+    lengths, table = torch.tensor([[99, 100], [6, 7]]).int(), torch.tensor([[2, 0], [3, 1]]).int()
+    stored = plain.codes.view(q.dtype), plain.scales.view(torch.float32)[..., 0]
+    expected = ref_fp8_paged_mqa_logits(q, *stored, weights, lengths[:, -1], table, 128, PAGE)
+    return q, keys.pool[:, :, None], weights, lengths, table.repeat_interleave(2, 0), expected
+
+
+def assert_logits_close(logits, expected, bound):
+    is_seen = expected.isfinite()
+    assert ((logits - expected)[is_seen].abs() <= bound * expected[is_seen].abs().max()).all()
+
+
+def test_sglangs_call_of_deepgemm():
+    from sglang.kernels.ops.attention.dsa.paged_mqa_logits import deepgemm_paged_mqa_logits_native as call
+
+    q, pool, weights, lengths, table, expected = draft_tokens("fp8")
+    schedule = deep_gemm.get_paged_mqa_logits_metadata(lengths, PAGE, 148)
+    arguments = q.flatten(0, 1), pool, weights, lengths, table, schedule, 128
+    assert_logits_close(call(deep_gemm.fp8_paged_mqa_logits, *arguments, q_offset=4, B=2, next_n=2), expected, 1e-5)
+
+
+def test_vllms_call_of_deepgemm_on_a_b200(monkeypatch):
+    from vllm.utils import deep_gemm as wrapper
+
+    monkeypatch.setattr(wrapper, "mqa_logits_use_mx_scales", lambda: True)
+    for name in ("fp8_fp4_paged_mqa_logits", "get_paged_mqa_logits_metadata"):
+        monkeypatch.setattr(wrapper, f"_{name}_impl", getattr(deep_gemm, name))
+    q, pool, weights, lengths, table, expected = draft_tokens("fp8_ue8m0")
+    q, lengths, requests = q.view(4, 1, 32, 128), lengths.view(4, 1), torch.tensor([0, 0, 1, 1]).int()
+    scales, weights = wrapper.mqa_logits_mx_inputs(q, None, weights, torch.bfloat16)
+    schedule = wrapper.get_paged_mqa_logits_metadata(lengths, PAGE, 148, indices=requests)
+    logits = wrapper.fp8_fp4_paged_mqa_logits(
+        (q, scales), pool, weights, lengths, table, schedule, 128, logits_dtype=torch.bfloat16, indices=requests
+    )
+    assert_logits_close(logits, expected, 2**-8)

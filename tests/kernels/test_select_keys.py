@@ -259,6 +259,15 @@ def test_short_rows_are_not_scored(kernels):
     assert [launch.kernel for launch in narrow.launches] == ["select_keys"]
 
 
+@ONLY_IN_PTXCHECK
+@pytest.mark.also_on("sm_90a")
+def test_the_selector_reads_lengths_early_only_behind_a_scorer_that_has_waited(kernels):
+    given = problem([70])
+    with kernels(sms=1) as report:
+        check(given, *ck.select_keys(**given, topk=TOPK))
+    assert not report.launches[0].triggers_before_its_wait
+
+
 @pytest.mark.full
 def test_a_rows_result_depends_on_neither_its_batch_nor_the_schedule(kernels):
     given = problem([900, 300], tokens=[9, 2])

@@ -82,6 +82,7 @@ def prepare(executor: Executor, scorer_of: ScorerFactory, call: SelectCall) -> l
             counts=call.counts,
             first_row=first,
             rows=end - first,
+            follows_scorer=int(has_long_rows),
             topk=topk,
             page_size=call.keys.page_size,
         )

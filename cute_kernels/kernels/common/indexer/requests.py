@@ -1,7 +1,7 @@
 """Which request a row belongs to, and how many keys it sees. A warp reads 32 requests at a time."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import cutlass
 import cutlass.cute as cute
@@ -34,6 +34,15 @@ class Requests:
     count: Int32
     rows: Int32  # of all requests
     inner: Divisor  # the rows of a request, or all rows if they are ragged
+
+    def with_constant_lengths(self, are_constant: Int32) -> "Requests":
+        """For `describe`: declare whether no kernel in flight writes what `spans` reads."""
+
+        def declared(tensor: OptionalTensor) -> OptionalTensor:
+            return replace(tensor, values=replace(tensor.values, constant=are_constant))
+
+        keys = replace(self.keys, lengths=declared(self.keys.lengths))
+        return replace(self, keys=keys, starts=declared(self.starts))
 
     def spans(self, first_row: Int32, end_row: Int32) -> Iterator[Span]:
         """Loop at run time over the requests that may have some of these rows, with one a lane."""

@@ -10,6 +10,9 @@ another maximum is among the best. So the CTA descends the levels of scores.py w
 
 Lists keep their order, and of values that tie at a threshold the first are kept. So the slots come
 out by rising position, and the lower position wins a tie.
+
+The scorer lets this kernel start only once all before it have ended. So after a scorer, a CTA finds
+its row's request and length ahead of its PDL wait.
 """
 
 import itertools
@@ -84,6 +87,7 @@ class Selector:
 
     def describe(self, arguments: Mapping[str, Any]) -> Launch:
         params = dict(arguments)
+        params["requests"] = params["requests"].with_constant_lengths(params["follows_scorer"])
         return Launch(
             grid=(params.pop("rows"), 1, 1),
             threads=self.threads,
@@ -97,7 +101,7 @@ class Selector:
         exchange = Exchange(shared["exchange"], self.warps, box=Registers.holding(Int32(0)))
         params["requests"].prefetch_lengths()
         pdl.let_next_kernel_start()
-        pdl.wait_for_inputs()
+        if_generate(params["follows_scorer"] == 0, pdl.wait_for_inputs)
         _Row(self, exchange, shared["list"], **params).run()
 
 
@@ -112,6 +116,7 @@ class _Row:
     slots: GlobalTensor  # [row, topk]
     counts: GlobalTensor
     first_row: Int32
+    follows_scorer: Int32
     topk: Int32
     page_size: Int32
 
@@ -119,6 +124,7 @@ class _Row:
         row = self.first_row + cute.arch.block_idx()[0]
         request, seen = self.requests.of_row(row)
         is_long = seen > self.topk
+        pdl.wait_for_inputs()
         if_generate(is_long, lambda: self._list_best(request, seen))
 
         keys = self.requests.keys

@@ -88,8 +88,8 @@ class Sm100Scorer:
         with tmem.allocated(tmem.COLUMNS, mailbox) as tmem_base:
             # The set-up reads no tensor, so it overlaps the end of the kernel before.
             cta = Cta.set_up(self.config, Params(**params), tmem_base)
-            pdl.let_next_kernel_start()
             pdl.wait_for_inputs()
+            pdl.let_next_kernel_start()  # only now, since the selector reads the lengths at once
             dispatch(
                 cta,
                 Warpgroup(sum_heads, registers=80, copies=EPILOGUE_GROUPS),

@@ -76,8 +76,8 @@ class WarpScorer:
         # The set-up reads no tensor, so it overlaps the end of the kernel before.
         pool = BarrierPool(self.config.shared.addresses()["barriers"], BARRIER_BYTES)
         cta = ScorerCta.create(self.config, Params(**params), pool, _READERS)
-        pdl.let_next_kernel_start()
         pdl.wait_for_inputs()
+        pdl.let_next_kernel_start()  # only now, since the selector reads the lengths at once
         dispatch(
             cta,
             Warpgroup(each_item(score), registers=192),
