@@ -261,7 +261,7 @@ _TABLE = (
 )
 FORMATS = {format.name: format for format in _TABLE}
 PLAIN_FORMAT = "auto"
-# FlashMLA and FlashInfer name no format, and tell these apart by a row's type and size.
+# FlashMLA and FlashInfer name no format, and tell most of these apart by a row's type and size.
 UNNAMED_FORMATS = tuple(format for format in _TABLE if format.name != "int8")
 DEFAULT_FORMAT = "fp8_ds_mla"  # of a whole layer, where the caller names none
 DEFAULT_V4_FORMAT = "fp8_ds_v4"

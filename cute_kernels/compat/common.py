@@ -15,6 +15,7 @@ Widths = tuple[int, int]  # a query's latent channels and its rotary ones
 LOG2_E = math.log2(math.e)
 WITH_ROPE = (LATENT, ROPE)
 WITHOUT_ROPE = (LATENT, 0)  # or with it among the 512, as in DeepSeek-V4
+FP32_SCALED_ROW = LATENT + FP32.bytes_for(LATENT // SCALE_GROUP)  # bytes, with no RoPE
 _BYTES = (E4M3.dtype, torch.uint8, torch.int8)  # FlashMLA also takes its bytes as int8
 
 
@@ -42,26 +43,34 @@ def split_query(
 
 
 def wrap_pool(
-    name: str, pool: torch.Tensor, widths: Widths = WITH_ROPE, scale: torch.Tensor | None = None
+    name: str,
+    pool: torch.Tensor,
+    widths: Widths = WITH_ROPE,
+    scale: torch.Tensor | None = None,
+    is_split: bool = False,
 ) -> MlaCache:
     """View a pool as a cache. These libraries tell its format by the sizes of a query and a row.
 
-    So 528 and 288 bytes are DeepSeek-V4.1's rows, with their scales in them. A caller that can know
-    of another meaning must see to that first.
+    Only DeepSeek-V4.1's sizes each fit two formats. With `is_split`, a page's scales are after all
+    its rows, and otherwise in them.
     """
     check_tensor(name, pool, (*FLOATS, *_BYTES), (..., "row"))
-    by_width = {
-        variant.width: variant
+    possible = [
+        variant
         for format in UNNAMED_FORMATS
         for variant in format.variants
         if variant.widths == widths and (variant.dtype is None) == (pool.dtype in FLOATS)
-    }
-    if pool.shape[-1] not in by_width:
+    ]
+    fitting = [each for each in possible if each.width == pool.shape[-1]]
+    if not fitting:
+        sizes = " or ".join(dict.fromkeys(str(each.width) for each in possible))
         raise ValueError(
-            f"{name} has rows of {pool.shape[-1]} {pool.dtype}; for queries of {sum(widths)} "
-            f"channels they must be {' or '.join(map(str, by_width))} long"
+            f"{name} has rows of {pool.shape[-1]} {pool.dtype}; "
+            f"for queries of {sum(widths)} channels they must be {sizes} long"
         )
-    format = by_width[pool.shape[-1]]
+    if len(fitting) > 1:
+        fitting = [each for each in fitting if each.keeps_scales_apart == is_split]
+    (format,) = fitting
     # A row with scales in it has several types, so its pool's own says nothing.
     return MlaCache.wrap(pool.view(torch.uint8) if format.has_scales else pool, format.name, scale)
 
@@ -69,7 +78,7 @@ def wrap_pool(
 def wrap_fp32_scales(name: str, pool: torch.Tensor) -> MlaCache:
     """View rows that start with 512 e4m3 values and their four fp32 scales, and have no RoPE."""
     check_tensor(name, pool, _BYTES, (..., "row"))
-    size = LATENT + FP32.bytes_for(LATENT // SCALE_GROUP)
+    size = FP32_SCALED_ROW
     if pool.ndim == 4:
         pool = pool.squeeze(2 if pool.shape[2] == 1 else 1)
     if pool.ndim != 3 or pool.shape[2] < size:

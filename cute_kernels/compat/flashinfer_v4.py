@@ -20,10 +20,11 @@ from cute_kernels.ops.registry import replayed
 
 WINDOW = 128
 
-# The formats of the window's pool and of the compressed keys', where those hold bytes. FlashInfer's
-# other names are for V4.1's older pages, with their scales at the end, and for a row of its own.
+# By kv_cache_format, those of the window's pool and of the compressed keys', if they have scales.
 _FORMATS = {
     "fp8": ("fp8_ds_v4", "fp8_ds_v4"),
+    "fp8_dsv41": ("mxfp8_ds_v41_split", "mxfp8_ds_v41_split"),
+    "fp8_dsv41_fp4_ca": ("mxfp8_ds_v41_split", "nvfp4_ds_v41_split"),
     "fp8_dsv41_inline": ("mxfp8_ds_v41", "mxfp8_ds_v41"),
     "fp8_dsv41_inline_fp4_ca": ("mxfp8_ds_v41", "nvfp4_ds_v41"),
 }
@@ -179,7 +180,7 @@ def _attend(
         counts = None if counts is None else counts[: leading.numel()]
 
     window_format, extra_format = _FORMATS[format]
-    if format != "fp8":  # FlashInfer always counts those rows through any padding
+    if "inline" in format:  # FlashInfer always counts those rows through any padding
         are_offsets = True
     elif has_two_tables:
         are_offsets = bool(are_offsets)
@@ -252,11 +253,11 @@ def _wrap(
             )
         pool = pool.squeeze(head_dim)
     check_tensor(name, pool, (pool.dtype,), ("pages", "page", "row"))
-    cache = wrap_pool(name, pool, WITHOUT_ROPE)
+    cache = wrap_pool(name, pool, WITHOUT_ROPE, is_split=FORMATS[packed_format].keeps_scales_apart)
     if cache.block_scales is not None and cache.format != packed_format:
         raise ValueError(
-            f"{name} has rows of {pool.shape[2]} bytes, and by kv_cache_format they are "
-            f"{packed_format!r}; V4.1's rows need a name that says that their scales are inline"
+            f"{name} has rows of {pool.shape[2]} bytes; "
+            f"by kv_cache_format they must have {FORMATS[packed_format].width}"
         )
 
     pages, page_size, width = pool.shape

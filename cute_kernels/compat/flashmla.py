@@ -63,6 +63,7 @@ def flash_mla_with_kvcache(
     descale_q: torch.Tensor | None = None,
     descale_k: torch.Tensor | None = None,
     kv_format: str | None = None,
+    use_legacy: bool = False,
     return_lse: bool = True,
 ) -> tuple[torch.Tensor, Any]:
     """The LSE is [batch, heads, tokens] in base e.
@@ -72,13 +73,14 @@ def flash_mla_with_kvcache(
 
     A cache's format follows from the sizes of a query and a row, and each works dense or sparse.
     Rows of 528 and 288 bytes hold their own scales, as in FlashMLA since 2026-09-30. Its older
-    pages have the same shape, and would be misread, as they are by FlashMLA.
+    pages have the same shape, and need `use_legacy`. That and `kv_format` are from SGLang's copy.
     """
     require(head_dim_v=(head_dim_v, LATENT))
     state = _attend_to_pages(
         q,
         k_cache,
         kv_format,
+        bool(use_legacy),
         block_table,
         cache_seqlens,
         softmax_scale,
@@ -106,6 +108,7 @@ def _attend_to_pages(
     q: torch.Tensor,
     k_cache: torch.Tensor,
     kv_format: str | None,
+    is_split: bool,
     block_table: torch.Tensor | None,
     cache_seqlens: torch.Tensor | None,
     softmax_scale: float | None,
@@ -130,7 +133,7 @@ def _attend_to_pages(
         require(descale_k=(descale_k, None), extra_k_cache=(extra_k_cache, None))
         cache = wrap_fp32_scales("k_cache", k_cache)
     else:
-        cache = wrap_pool("k_cache", k_cache, widths, descale_k)
+        cache = wrap_pool("k_cache", k_cache, widths, descale_k, is_split)
     _check_sink(attn_sink, q)
     options: dict[str, Any] = {
         "softmax_scale": q.shape[-1] ** -0.5 if softmax_scale is None else softmax_scale,
@@ -154,7 +157,9 @@ def _attend_to_pages(
     else:
         _check_one_head("extra_k_cache", extra_k_cache)
         check_tensor("extra_indices_in_kvcache", extra_indices, INDICES, (*q.shape[:2], "topk"))
-        options["extra_cache"] = wrap_pool("extra_k_cache", extra_k_cache, widths, descale_k)
+        options["extra_cache"] = wrap_pool(
+            "extra_k_cache", extra_k_cache, widths, descale_k, is_split
+        )
         options["extra_indices"] = extra_indices
         options["extra_counts"] = _by_token("extra_topk_length", extra_topk_length, q)
 

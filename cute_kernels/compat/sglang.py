@@ -5,12 +5,10 @@ from typing import Any
 import torch
 
 from cute_kernels.compat import flashmla
-from cute_kernels.compat.common import LOG2_E, require
+from cute_kernels.compat.common import FP32_SCALED_ROW, LOG2_E, require
 from cute_kernels.compat.flashmla import FlashMLASchedMeta
-from cute_kernels.formats import FORMATS
 
 _SCHEDULE_WORDS = 8
-_V41_SIZES = (FORMATS["mxfp8_ds_v41"].width, FORMATS["nvfp4_ds_v41"].width)
 
 
 def get_mla_metadata(
@@ -53,18 +51,12 @@ def flash_mla_with_kvcache(
     heads_per_group: int = 0,
     return_lse: bool = True,
 ) -> tuple[torch.Tensor, Any]:
-    """V4.1's rows need `use_legacy=False`, which says that they hold their own scales."""
+    """With `use_legacy`, V4.1's pages have their scales after all their rows."""
     require(heads_per_group=(heads_per_group, 0))
-    if use_legacy and kv_format is None:
-        # A schedule of tensors predates V4.1, so with one its size has the older meaning.
-        has_old_schedule = indices is not None and isinstance(tile_scheduler_metadata, torch.Tensor)
-        if has_old_schedule and _row_size(k_cache) == _V41_SIZES[0]:
-            kv_format = flashmla.NO_ROPE_FORMAT
-        elif _row_size(k_cache) in _V41_SIZES or _row_size(extra_k_cache) in _V41_SIZES:
-            raise ValueError(
-                "use_legacy is True, so V4.1's pages have their scales at the end; "
-                "cute_kernels reads only the interleaved layouts, which take use_legacy=False"
-            )
+    # A schedule of tensors predates V4.1, so beside one 528 bytes have their older meaning.
+    has_old_schedule = indices is not None and isinstance(tile_scheduler_metadata, torch.Tensor)
+    if has_old_schedule and kv_format is None and k_cache.shape[-1] == FP32_SCALED_ROW:
+        kv_format = flashmla.NO_ROPE_FORMAT
     return flashmla.flash_mla_with_kvcache(
         q,
         k_cache,
@@ -83,6 +75,7 @@ def flash_mla_with_kvcache(
         descale_q=descale_q,
         descale_k=descale_k,
         kv_format=kv_format,
+        use_legacy=use_legacy,
         return_lse=return_lse,
     )
 
@@ -106,7 +99,3 @@ def flash_mla_sparse_fwd(
     if use_legacy and return_lse:
         lse.mul_(LOG2_E)
     return out, None, lse
-
-
-def _row_size(pool: Any) -> int | None:
-    return pool.shape[-1] if isinstance(pool, torch.Tensor) and pool.ndim else None

@@ -28,9 +28,6 @@ def attending(request, launching):
     return (lambda: launching("mla_decode")) if request.param == "kernels" else contextlib.nullcontext
 
 
-ON_BOTH = pytest.mark.parametrize("attending", ["reference", "kernels"], indirect=True)  # even in the quick suite
-
-
 def as_bytes(tensor):
     return tensor.contiguous().view(torch.uint8)
 
@@ -53,6 +50,9 @@ def random_rows(layout, count, seed):
         return [codes, exponents], none, codes.double() * powers.repeat_interleave(32, 1)
     if layout == "V41_FP4":
         return [packed, small], none, nvfp4
+    if layout in ("V41_SPLIT", "V41_FP4_SPLIT"):
+        (codes, scales), _, real = random_rows(layout.removesuffix("_SPLIT"), count, seed)
+        return [codes], as_bytes(scales), real
     if layout == "V32_NO_ROPE":
         scales = values[:, :4].abs() + 0.5
         return [codes, scales], none, codes.double() * scales.repeat_interleave(128, 1)
@@ -151,12 +151,12 @@ def flash_mla_arguments(window, compressed):
     ("module", "layouts", "options"),
     [
         (flashmla, ("V4", "V4"), {}),
-        also(flashmla, ("V41", "V41"), {}),
+        (flashmla, ("V41", "V41"), {}),
         (sglang, ("V4", "V4"), {"return_lse": False}),
-        also(sglang, ("V41", "V41_FP4"), {"use_legacy": False}),
+        (sglang, ("V41", "V41_FP4"), {"use_legacy": False}),
+        (sglang, ("V41_SPLIT", "V41_FP4_SPLIT"), {}),
     ],
 )
-@ON_BOTH
 def test_vllm_deepseek_v4_flashmla_and_sglang_deepseek_v4_backend(attending, module, layouts, options):
     window, compressed = Pool.of(layouts[0], 16, 0, whole_rows), Pool.of(layouts[1], 2, 1, whole_rows)
     arguments = flash_mla_arguments(window, compressed) | options
@@ -184,7 +184,7 @@ def test_a_layer_with_only_a_window_and_one_length_for_a_requests_tokens(attendi
     check(q, map(window.rows, rows), out, lse.mT.flatten(0, 1))
 
 
-@pytest.mark.parametrize(("module", "return_lse"), [(flashmla, True), (sglang, True), also(sglang, False)])
+@pytest.mark.parametrize(("module", "return_lse"), [(flashmla, True), (sglang, True), (sglang, False)])
 def test_the_prefill_of_both_on_gathered_rows(attending, module, return_lse):
     pool, q = Pool.of((BF16, 512), 16), query(4)
     with attending():
@@ -230,7 +230,7 @@ def test_vllm_deepseek_v4_flashinfer_sparse_on_sm100(attending, dtype):
     check(q, both(window, compressed, recent, older), out, sinks=SINKS, gain=0.75)
 
 
-@ON_BOTH
+@pytest.mark.parametrize("attending", ["reference", "kernels"], indirect=True)  # even in the quick suite
 def test_sglang_deepseek_v4_trtllm_backend(attending):
     window, compressed, q = Pool.of((E4M3, 512), 16), Pool.of((E4M3, 512), 2, 1), query(4, 1, dtype=E4M3)
     arguments = dsv4_arguments(window, compressed, **one_table(), seq_lens=lengths(RECENT))
@@ -244,7 +244,12 @@ def test_sglang_deepseek_v4_trtllm_backend(attending):
 
 @pytest.mark.parametrize(
     ("layouts", "options"),
-    [(("V4", "V4"), {}), also(("V41", "V41_FP4"), {"kv_cache_format": "fp8_dsv41_inline_fp4_ca"})],
+    [
+        (("V4", "V4"), {}),
+        (("V41", "V41_FP4"), {"kv_cache_format": "fp8_dsv41_inline_fp4_ca"}),
+        (("V41_SPLIT",) * 2, {"kv_cache_format": "fp8_dsv41"}),
+        (("V41_SPLIT", "V41_FP4_SPLIT"), {"kv_cache_format": "fp8_dsv41_fp4_ca"}),
+    ],
 )
 def test_vllm_deepseek_v4_flashinfer_sparse_on_sm120(attending, layouts, options):
     window, compressed = Pool.of(layouts[0], 16, 0, whole_rows), Pool.of(layouts[1], 2, 1, whole_rows)
@@ -368,7 +373,7 @@ def test_flashinfer_on_a_latent_of_256(attending):
     check(q, [pool.rows([*range(32, 48), 0, 1, 2]), pool.rows([16, 17])], out, value=256)
 
 
-@pytest.mark.parametrize("caller", ["flashinfer", also("flashmla")])
+@pytest.mark.parametrize("caller", ["flashinfer", "flashmla"])
 def test_the_nvfp4_row_of_352_bytes(attending, caller):
     pool, rows = Pool.of("NVFP4", 16), indices(HOLES)
     q = query(4, width=576, dtype=E4M3 if caller == "flashinfer" else BF16)
@@ -415,7 +420,7 @@ REFUSED = {
         *({name: TENSOR} for name in ("hca_swa_indices", "hca_compressed_block_tables", "hca_seq_lens")),
         {"dsv4_inv_rope_cos_sin_cache": TENSOR},
         {"dsv4_output_scale": TENSOR},
-        *({"kv_cache_format": name} for name in ("nvfp4", "fp8_dsv41", "fp8_dsv41_fp4_ca")),
+        {"kv_cache_format": "nvfp4"},
         {"swa_kv_cache": V41_POOL[:, :, 0]},
         {"swa_kv_cache": poisoned(2, 16, 384)},
         {"swa_kv_cache": poisoned(2, 16, 1, 512, dtype=BF16)},
@@ -435,8 +440,6 @@ REFUSED = {
         {"extra_topk_length": TENSOR[:3]},
     ],
     sglang.flash_mla_with_kvcache: [
-        {"use_legacy": True, "k_cache": V41_POOL},
-        {"use_legacy": True, "extra_k_cache": poisoned(2, 16, 1, 288)},
         {"kv_format": "V32"},
     ],
 }
