@@ -47,7 +47,8 @@ def decoded(
     values = values.to(precision).unflatten(-1, (-1, blocks.channels))
     count = values.shape[-2]
     in_order = scales[..., blocks.byte_of(torch.arange(count, device=scales.device), count)]
-    return (values * in_order.view(blocks.element.dtype).to(precision)[..., None]).flatten(-2)
+    typed = _from_ue8m0(in_order) if blocks.element is UE8M0 else in_order.view(E4M3.dtype)
+    return (values * typed.to(precision)[..., None]).flatten(-2)
 
 
 def encoded_latent(latent: torch.Tensor, format: Format) -> tuple[torch.Tensor, torch.Tensor]:
@@ -100,6 +101,12 @@ def encoded_nvfp4(
         codes = torch.where(is_better, other_codes, codes)
         own = torch.where(is_better, other, own)
     return codes.flatten(-2), own[..., 0].to(E4M3.dtype).view(torch.uint8)
+
+
+def _from_ue8m0(exponents: torch.Tensor) -> torch.Tensor:
+    """By its bits, since Inductor lacks the type. One more makes 0 a subnormal, and 255 a NaN."""
+    is_end = (exponents == 0) | (exponents == 255)
+    return (exponents.int() << 23 | is_end.int() << 22).view(torch.float32)
 
 
 def _quotient(dividend: torch.Tensor, divisor: torch.Tensor) -> torch.Tensor:

@@ -181,6 +181,6 @@ def test_a_layer_on_an_nvfp4_cache_is_as_near_as_the_reference_is(launching, bat
         return torch.cat([layer(part, step)[0] for part, step in zip(x.split(20, 1), steps, strict=True)])
 
     bound = 1.25 * row_errors(prompt_and_step("cpu"), batch.expected[0].cpu()).max().item()
-    with launching(*NARROW, *NARROW):
+    with launching(*NARROW, *NARROW, reads_on_host=True):  # building the layer does
         assert_rows_within(prompt_and_step(DEVICE), batch.expected[0], bound)
     assert bound < 0.25

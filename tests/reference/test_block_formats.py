@@ -193,3 +193,18 @@ def test_attention_on_nvfp4_is_attention_on_its_values(interleaved, compiled):
 
     run = torch.compile(append_and_attend, fullgraph=True, backend="aot_eager") if compiled else append_and_attend
     torch.testing.assert_close(run(unused(3, 4, 16, 36)), ck.attention(q, k[None], v[None]))
+
+
+@pytest.mark.full
+def test_inductor_keeps_the_offsets_of_a_pools_views_with_dynamic_shapes():
+    k, slots = torch.randn(5, 2, 64), torch.arange(14, 19)
+
+    def append(pool):
+        views = ck.nvfp4_views(pool, interleaved_v_scales=True)
+        block_scales = {"k_block_scale": views.k_block_scale, "v_block_scale": views.v_block_scale}
+        ck.append_kv(k, -k, views.k, views.v, slots, **block_scales)
+
+    pool, expected = unused(3, 4, 16, 36), unused(3, 4, 16, 36)
+    torch.compile(append, fullgraph=True, dynamic=True)(pool)
+    append(expected)
+    assert torch.equal(pool, expected)

@@ -1,5 +1,6 @@
 """Checks of an NVFP4 cache, for `attention` and `append_kv`, and the views of vLLM's pages."""
 
+import operator
 from typing import NamedTuple
 
 import torch
@@ -31,7 +32,8 @@ def nvfp4_views(pool: torch.Tensor, *, interleaved_v_scales: bool) -> Nvfp4Views
     """
     check_tensor("pool", pool, (torch.uint8,), ("pages", "2 · kv_heads", "page", "9 · D / 16"))
     checks.check_instance("interleaved_v_scales", interleaved_v_scales, bool)
-    _, both_heads, page_size, row_bytes = pool.shape
+    # This makes a tracer fix these sizes. Inductor loses a written view's offset if it is symbolic.
+    both_heads, page_size, row_bytes = (operator.index(size) for size in pool.shape[1:])
     if both_heads % 2 or row_bytes not in [9 * width // 16 for width in NVFP4_WIDTHS]:
         raise ValueError(
             f"pool has shape {list(pool.shape)}; it must be [pages, 2 · kv_heads, page, "
