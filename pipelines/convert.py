@@ -98,7 +98,7 @@ def widen_e2m1(word: Int32, dtype: type[Numeric]) -> list[Int32]:
     code = f"{{ .reg .b32 p; mov.b32 p, {power}; mul.{PAIRS[dtype]} {{$w0}}, {{$r0}}, p; }}"
     words = []
     for byte in range(4):
-        codes = _permute(word, word >> 4, 0x0400 + 0x0101 * byte)  # one at the bottom of each half
+        codes = permute(word, word >> 4, 0x0400 + 0x0101 * byte)  # one at the bottom of each half
         bits = (codes & 0x00070007) << place | (codes & 0x00080008) << 12
         words.append(_one_word(code, bits))
     return words
@@ -122,6 +122,13 @@ def spread(pair: Int32) -> tuple[Int32, Int32]:
 def widen_ue8m0(word: Int32) -> Int32:
     """Turn bytes 0 and 2 into a bf16 pair. 2^-127 becomes zero, and NaN infinity."""
     return (word & 0x00FF00FF) << 7
+
+
+def permute(low: Int32, high: int | Int32, selector: int | Int32) -> Int32:
+    """Pick four of two words' eight bytes, each named by a hex digit of `selector`."""
+    code = "prmt.b32 {$w0}, {$r0}, {$r1}, {$r2};"
+    operands = [low, Int32(high), Int32(selector)]
+    return cute.arch.inline_ptx(code, write_only_types=[Int32], read_only_args=operands)
 
 
 def multiply(pair: Int32, factors: Int32, dtype: type[Numeric]) -> Int32:
@@ -171,10 +178,6 @@ def pack_in_two(values: Sequence[Float32], dtype: type[Numeric]) -> tuple[Vector
     high = pack(values, dtype, saturate=False)
     rest = vector(values) - high.bitcast(dtype).to(Float32)
     return high, pack(rest.to_elements(), dtype, saturate=False)
-
-
-def _permute(low: Int32, high: Int32, selector: int) -> Int32:
-    return _one_word(f"prmt.b32 {{$w0}}, {{$r0}}, {{$r1}}, {selector};", low, high)
 
 
 def _one_word(code: str, *operands: Int32) -> Int32:

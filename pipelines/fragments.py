@@ -131,13 +131,6 @@ def in_widened_order(pairs: Words) -> Words:
     return [*pairs[::2], *pairs[1::2]]
 
 
-def permute(low: Int32, high: int | Int32, selector: int | Int32) -> Int32:
-    """Pick four of two words' eight bytes, each named by a hex digit of `selector`."""
-    code = "prmt.b32 {$w0}, {$r0}, {$r1}, {$r2};"
-    operands = [low, Int32(high), Int32(selector)]
-    return cute.arch.inline_ptx(code, write_only_types=[Int32], read_only_args=operands)
-
-
 def row_of_sums(
     upper: Sequence[Numeric], lower: Sequence[Numeric], lane: Int32, g: Int32, which: Int32
 ) -> list[Numeric]:

@@ -133,7 +133,11 @@ def _two_pools(formats: tuple[str, str], heads: int, counts: list[int], extra_co
     for cache in caches:
         cache.write(torch.arange(768), _random(768, 512) * torch.logspace(0, 1.5, 768)[:, None], None)
     slots = torch.arange(768).roll(256).int().masked_fill(torch.arange(768) % 7 == 3, -1).expand(len(counts), 768)
-    extra = {"extra_cache": caches[1], "extra_indices": slots, "extra_counts": torch.tensor(extra_counts).int()}
+    extra: dict[str, Any] = {
+        "extra_cache": caches[1],
+        "extra_indices": slots,
+        "extra_counts": torch.tensor(extra_counts).int(),
+    }
     q = _random(len(counts), heads, 512)
     return ck.sparse_mla(q, None, caches[0], slots, softmax_scale=0.1, counts=torch.tensor(counts).int(), **extra)
 

@@ -24,9 +24,9 @@ from cute_kernels.kernels.common.decode.slabs import (
     Half,
     PoolRow,
 )
-from cute_kernels.pipelines import convert, fragments
-from cute_kernels.pipelines.fragments import permute
-from cute_kernels.pipelines.memory import WORD_BYTES, load_shared, vector
+from cute_kernels.pipelines import convert
+from cute_kernels.pipelines.convert import permute
+from cute_kernels.pipelines.memory import WORD_BYTES, load_shared, load_shared_transposed, vector
 from cute_kernels.pipelines.roles import warp_in_group
 
 WARP_CHANNELS = 32  # of a chunk of V
@@ -44,6 +44,16 @@ _HALVES_IN_TURN = (0x5410, 0x7632)
 def channel_of_row(row: Int32) -> Int32:
     """Return the channel of a chunk that `ValueRun.widened` puts in a row of the MMA's A."""
     return (row & -WARP_CHANNELS) | (row & 7) * LANE_CHANNELS | (row >> 3) & 3
+
+
+def _own_channel() -> Int32:
+    """Return the first of the lane's channels of V, among its warp's."""
+    return cute.arch.lane_idx() & -LANE_CHANNELS
+
+
+def _own_key() -> Int32:
+    """Return the first of the lane's two keys in each eight."""
+    return 2 * (cute.arch.lane_idx() & 3)
 
 
 @dataclass(frozen=True)
@@ -217,12 +227,12 @@ class ValueRun:
             # The swizzle repeats within eight rows, so later keys are a plain offset away.
             address = self.raw.at(key, warp_byte)
             for first in keys[:: cute.arch.WARP_SIZE]:
-                words += fragments.load(address + first * self.raw.width, transposed=True)
+                words += load_shared_transposed(address + first * self.raw.width, 2).to_elements()
             return words
 
         size = element.bytes_for(LANE_CHANNELS)
-        byte = warp_byte + fragments.own_row() * size
-        addresses = [self.raw.at(fragments.own_column() + i, byte) for i in range(2)]
+        byte = warp_byte + element.bytes_for(_own_channel())
+        addresses = [self.raw.at(_own_key() + i, byte) for i in range(2)]
         for first, address in product(keys[::_MATRIX_KEYS], addresses):
             row = address + first * self.raw.width
             is_one_word = size == WORD_BYTES
@@ -270,11 +280,11 @@ class ValueRun:
 
     def _factors(self, keys: range, dtype: type[Numeric]) -> list[Int32]:
         """Return the scales of the lane's two keys in each eight."""
-        lane_channel = self.channel + fragments.own_row() * LANE_CHANNELS
+        lane_channel = self.channel + _own_channel()
         if self.reader.pool.scale_words_of(self.part).is_interleaved:
             return self._interleaved_factors(keys, lane_channel, dtype)
         row, byte = self.reader.scale_of(self.part, lane_channel)
-        address = self.reader.table + row + fragments.own_column() * WORD_BYTES
+        address = self.reader.table + row + _own_key() * WORD_BYTES
         loads = [load_shared(address + key * WORD_BYTES, Int32, 2) for key in keys[::_MATRIX_KEYS]]
         return [_factor_pair(self.part, words[0], words[1], byte, dtype) for words in loads]
 
@@ -284,7 +294,7 @@ class ValueRun:
         """Four keys' words have traded bytes, so two keys' scales are neighbours already."""
         assert self.part.blocks is not None
         row, byte = self.reader.scale_of(self.part, lane_channel)
-        key = fragments.own_column()
+        key = _own_key()
         traded_key = (key & -TOKENS_A_WORD) | byte
         address = self.reader.table + row + traded_key * WORD_BYTES + (key & (TOKENS_A_WORD - 1))
         pairs = [

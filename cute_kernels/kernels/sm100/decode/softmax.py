@@ -158,7 +158,7 @@ def _exponentiate(
 
     def start_max() -> None:
         tile_max = cta.reducer.largest(floats.add(logits, bias))
-        stats.set_max(next_reference(*stats.lane_max.get(), tile_max)[0])
+        stats.set_max(next_reference(stats.lane_max.get()[0], tile_max)[0])
         find_excess()
 
     def raise_max() -> None:

@@ -16,7 +16,7 @@ from cute_kernels.kernels.common.decode.blocks import KeyCodes
 from cute_kernels.kernels.common.decode.slabs import TOKENS_A_WORD, WORD_SCALES
 from cute_kernels.kernels.common.paging import Place
 from cute_kernels.kernels.sm100.prefill.tiling import PartTiling
-from cute_kernels.pipelines.fragments import permute
+from cute_kernels.pipelines.convert import permute
 from cute_kernels.pipelines.memory import GlobalTensor, vector
 
 _STEP_CHANNELS = 32  # that one 16-byte read brings

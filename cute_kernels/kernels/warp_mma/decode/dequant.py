@@ -14,7 +14,7 @@ from cute_kernels.kernels.common.decode.chunks import BOX_BYTES, Chunk, ChunkedR
 from cute_kernels.kernels.warp_mma.decode.config import TILE_KEYS
 from cute_kernels.kernels.warp_mma.decode.cta import Cta
 from cute_kernels.pipelines import fragments
-from cute_kernels.pipelines.convert import widen
+from cute_kernels.pipelines.convert import permute, widen
 from cute_kernels.pipelines.fragments import STEP_BYTES, M, Words
 from cute_kernels.pipelines.memory import vector
 from cute_kernels.pipelines.roles import warp_in_group
@@ -71,7 +71,7 @@ def value_steps(
         address = Int32(select_(is_key(first_key + key), row, cta.zeros))
         words = fragments.load(address, transposed=True)
         if chunk.element.is_quantised:
-            by_channel = [fragments.permute(word, 0, _SORT_BY_CHANNEL) for word in words]
+            by_channel = [permute(word, 0, _SORT_BY_CHANNEL) for word in words]
             widened = widen(vector(by_channel), chunk.element.dtype, Float16).to_elements()
             yield widened[:4]
             yield widened[4:]

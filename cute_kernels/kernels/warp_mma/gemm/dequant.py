@@ -12,6 +12,7 @@ from cutlass import Int32, select_
 from cute_kernels.kernels.common.gemm.config import CHAIN_SLAB, SLAB
 from cute_kernels.pipelines import fragments
 from cute_kernels.pipelines.architectures import Feature, has
+from cute_kernels.pipelines.convert import permute
 from cute_kernels.pipelines.fragments import M, Words
 from cute_kernels.pipelines.integers import divide
 from cute_kernels.pipelines.memory import swizzled
@@ -76,7 +77,7 @@ def _load_transposed(slab: Int32, feature: Int32, depth: int) -> Words:
 
     swap = Int32(select_((lane & 2) != 0, _SWAP_WORDS, 0))
     return [
-        fragments.permute(words[i], words[i + 1], swap ^ selector)
+        permute(words[i], words[i + 1], swap ^ selector)
         for i in (0, 2)
         for selector in (_EVEN_BYTES, _ODD_BYTES)
     ]
