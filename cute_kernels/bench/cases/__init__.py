@@ -113,7 +113,7 @@ _add("selected", "fp16, 128 tokens, 128 heads, topk 2048", 84, 92, _selected)
 for _name in ("decode-fp16", "decode-656", "decode-fp8", "sparse-656", "layer-tp8"):
     CASES[_name] = replace(CASES[_name], sample_sms=12)
 # Few of their CTAs are busy, and which those are decides the time.
-for _name in ("decode-fp8-b1", "layer-b1", "decode-small"):
+for _name in ("decode-fp8-b1", "layer-b1", "decode-small", "v41-b1", "sparse-352"):
     CASES[_name] = replace(CASES[_name], sample_sms=148)
 
 _index = partial(SelectKeys.random, batch=32, heads=32, keys=131072)

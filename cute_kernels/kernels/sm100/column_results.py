@@ -44,7 +44,6 @@ def store(
     scales: Sequence[Float32],
     channels: int | None = None,
     channel: Int32 | None = None,
-    partner: int = 1,
     wait: Callable[[], None] = lambda: None,
 ) -> None:
     """Store each value times its row's `factor` and its channel's scale. A warpgroup calls this.
@@ -52,8 +51,7 @@ def store(
     Each of `columns` is the first of a chunk of 128 channels. Lane r of every warp brings `exists`,
     `out` and `factor` for row r. Thread t brings the `scales` of channel t of each chunk.
     `channels` is how many the output has, if it ends before the last chunk does. `channel` is
-    where the thread's value goes in a chunk, if that is not channel t. Its neighbour, which
-    differs in the lowest bit, is that of thread t ^ `partner`. `wait` waits for the sums.
+    where the thread's value goes in a chunk, if that is not channel t. `wait` waits for the sums.
     """
     channel = thread_in_group() if channel is None else channel
     # An address of zero says that there is no such row, which saves shuffling a flag.
@@ -103,8 +101,7 @@ def store(
         selector = Int32(select_(is_odd, _OF_NEXT_ROW, _OF_FIRST_ROW))
         packed = [pack(pair, typed.dtype, saturate=False)[0] for pair in scaled]
         words = [
-            cute.arch.prmt(own, cute.arch.shuffle_sync_bfly(own, partner), selector)
-            for own in packed
+            cute.arch.prmt(own, cute.arch.shuffle_sync_bfly(own, 1), selector) for own in packed
         ]
         own_factor = Float32(select_(is_odd, factors[1], factors[0]))
         store_row(typed, addresses[0], channel & -2, _zeroed_if(own_factor == 0, words))

@@ -31,7 +31,6 @@ from cute_kernels.pipelines.roles import warp_in_group
 
 WARP_CHANNELS = 32  # of a chunk of V
 LANE_CHANNELS = 4
-NEIGHBOUR_ROWS = 8  # of the MMA's A, between channels 2i and 2i + 1
 _MATRIX_KEYS = 8
 _VECTOR_BYTES = 16
 _CHUNK_CHANNELS = 2 * HALF_CHANNELS
@@ -41,17 +40,12 @@ _BYTES_IN_TURN = (0x5140, 0x7362)
 _HALVES_IN_TURN = (0x5410, 0x7632)
 
 
-def channel_of_row(row: Int32) -> Int32:
-    """Return the channel of a chunk that `ValueRun.widened` puts in a row of the MMA's A."""
-    return (row & -WARP_CHANNELS) | (row & 7) * LANE_CHANNELS | (row >> 3) & 3
-
-
-def _own_channel() -> Int32:
+def own_channel() -> Int32:
     """Return the first of the lane's channels of V, among its warp's."""
     return cute.arch.lane_idx() & -LANE_CHANNELS
 
 
-def _own_key() -> Int32:
+def own_key() -> Int32:
     """Return the first of the lane's two keys in each eight."""
     return 2 * (cute.arch.lane_idx() & 3)
 
@@ -231,8 +225,8 @@ class ValueRun:
             return words
 
         size = element.bytes_for(LANE_CHANNELS)
-        byte = warp_byte + element.bytes_for(_own_channel())
-        addresses = [self.raw.at(_own_key() + i, byte) for i in range(2)]
+        byte = warp_byte + element.bytes_for(own_channel())
+        addresses = [self.raw.at(own_key() + i, byte) for i in range(2)]
         for first, address in product(keys[::_MATRIX_KEYS], addresses):
             row = address + first * self.raw.width
             is_one_word = size == WORD_BYTES
@@ -280,11 +274,11 @@ class ValueRun:
 
     def _factors(self, keys: range, dtype: type[Numeric]) -> list[Int32]:
         """Return the scales of the lane's two keys in each eight."""
-        lane_channel = self.channel + _own_channel()
+        lane_channel = self.channel + own_channel()
         if self.reader.pool.scale_words_of(self.part).is_interleaved:
             return self._interleaved_factors(keys, lane_channel, dtype)
         row, byte = self.reader.scale_of(self.part, lane_channel)
-        address = self.reader.table + row + _own_key() * WORD_BYTES
+        address = self.reader.table + row + own_key() * WORD_BYTES
         loads = [load_shared(address + key * WORD_BYTES, Int32, 2) for key in keys[::_MATRIX_KEYS]]
         return [_factor_pair(self.part, words[0], words[1], byte, dtype) for words in loads]
 
@@ -294,7 +288,7 @@ class ValueRun:
         """Four keys' words have traded bytes, so two keys' scales are neighbours already."""
         assert self.part.blocks is not None
         row, byte = self.reader.scale_of(self.part, lane_channel)
-        key = _own_key()
+        key = own_key()
         traded_key = (key & -TOKENS_A_WORD) | byte
         address = self.reader.table + row + traded_key * WORD_BYTES + (key & (TOKENS_A_WORD - 1))
         pairs = [

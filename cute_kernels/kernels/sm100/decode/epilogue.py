@@ -10,10 +10,10 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32
 
-from cute_kernels.kernels.common.decode import blocks
 from cute_kernels.kernels.common.decode.chunks import TWIN_CHANNELS
 from cute_kernels.kernels.common.split_kv import Item
 from cute_kernels.kernels.sm100 import column_results
+from cute_kernels.kernels.sm100.decode import epilogue_blocks
 from cute_kernels.kernels.sm100.decode.cta import Cta
 from cute_kernels.kernels.sm100.decode.twins import TwinRows
 from cute_kernels.pipelines.roles import thread_in_group, warp_in_group
@@ -67,25 +67,18 @@ def store_rows(
     if cutlass.const_expr(twins is not None):
         exists &= twins.is_second(lane_row) == (thread >= TWIN_CHANNELS)
         channel = thread & (TWIN_CHANNELS - 1)
-    partner = 1
-    if cutlass.const_expr(bool(cta.config.chunked.pools)):
-        channel = blocks.channel_of_row(thread)
-        partner = blocks.NEIGHBOUR_ROWS
 
     columns = [output_column(cta, i) + row_set.start for i in range(len(chunks))]
     channels = chunks[0].part.channels  # without the padding
-    column_results.store(
-        columns,
-        rows,
-        exists,
-        out_row,
-        row_factor,
-        channel_factors,
-        channels,
-        channel,
-        partner,
-        partial(await_output, cta),
-    )
+    wait = partial(await_output, cta)
+    if cutlass.const_expr(bool(cta.config.chunked.pools)):
+        # Such a cache has no scales by channel, so all the factors are the same.
+        factor = row_factor * channel_factors[0]
+        epilogue_blocks.store(columns, rows, exists, out_row, factor, channels, wait)
+    else:
+        column_results.store(
+            columns, rows, exists, out_row, row_factor, channel_factors, channels, channel, wait
+        )
     lse_slot.store_bits_if(stores_lse, (0,), lse)
     # The next item's first PV product overwrites the output, or else TMEM is freed.
     tmem.fence_before_sync()
