@@ -11,7 +11,6 @@ from cute_kernels.reference.linear import SCALE_ROWS
 # Of `select_keys`. It holds a decode step of 512 tokens with room for 200,000 keys each. One row
 # may need more.
 SCRATCH_BYTES = 512 << 20
-SCRATCH_BYTES_A_KEY = 5  # for each token: a score, and a share of the maxima above it
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,11 +6,18 @@ import torch
 
 from cute_kernels import reference
 from cute_kernels.formats import E4M3, INDEX_CHANNELS
-from cute_kernels.kernels.index_calls import SelectCall
+from cute_kernels.kernels.index_calls import SCRATCH_BYTES, SelectCall
 from cute_kernels.ops import backend, checks
 from cute_kernels.ops.checks import FLOATS, INDICES, check_tensor
 from cute_kernels.ops.indexer.cache import IndexCache
 from cute_kernels.ops.registry import operator
+
+_SCRATCH_BYTES_A_KEY = 5  # for each token: a score, and a share of the maxima above it
+
+
+def scratch_bytes(tokens: int, room: int) -> int:
+    """About what a call allocates, if a row of its block table has room for so many keys."""
+    return min(tokens * room * _SCRATCH_BYTES_A_KEY, SCRATCH_BYTES)
 
 
 def _fake(q: torch.Tensor, topk: int, **_: Any) -> tuple[torch.Tensor, ...]:

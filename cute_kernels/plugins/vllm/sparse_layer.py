@@ -26,9 +26,8 @@ from vllm.model_executor.models.utils import compute_skip_topk_layers
 from vllm.models.deepseek_v32.attention import DeepseekV32Attention
 
 from cute_kernels.formats import DEFAULT_INDEX_FORMAT, E4M3, INDEX_CHANNELS, LATENT, ROPE
-from cute_kernels.kernels.index_calls import SCRATCH_BYTES, SCRATCH_BYTES_A_KEY
 from cute_kernels.ops.indexer.cache import IndexCache
-from cute_kernels.ops.indexer.select import select_keys
+from cute_kernels.ops.indexer.select import scratch_bytes, select_keys
 from cute_kernels.ops.mla.cache import MlaCache
 from cute_kernels.ops.mla.projected import sparse_mla_output
 from cute_kernels.ops.mla.sparse import sparse_mla
@@ -280,9 +279,9 @@ class SparseLayer(DeepseekV32Attention):
     def _show_scratch(self, output: torch.Tensor) -> None:
         """Allocate what a real step of so many tokens would, for vLLM to measure."""
         tokens = len(output)
-        scores = tokens * self._vllm_config.model_config.max_model_len * SCRATCH_BYTES_A_KEY
+        scores = scratch_bytes(tokens, self._vllm_config.model_config.max_model_len)
         attended = tokens * self.num_local_heads * LATENT * output.itemsize
-        output.new_empty(min(scores, SCRATCH_BYTES) + attended, dtype=torch.uint8)
+        output.new_empty(scores + attended, dtype=torch.uint8)
 
     @property
     def _cache(self) -> MlaCache:
