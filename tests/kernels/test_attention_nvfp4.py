@@ -7,6 +7,7 @@ import torch
 
 import cute_kernels as ck
 from cute_kernels import reference
+from cute_kernels.runtime.memory import extent
 from tests.helpers.accuracy import BOUND, LSE_BOUND, Random, assert_rows_within
 from tests.kernels.cases import BF16, DEVICE, FP16, also, indices, poisoned
 
@@ -65,6 +66,12 @@ def queries(*shape, dtype=BF16):
 def test_decode(kernels, dim, interleaved, tokens, dtype):
     q = queries(3, tokens, 8 * KV_HEADS, dim, dtype=dtype)
     passes(kernels, q, "decode", **paged([701, 0, 18], dim, interleaved), causal=True)
+
+
+@pytest.mark.full
+@pytest.mark.also_on("sm_120a")
+def test_the_narrowest_heads_have_barriers_for_all_their_stages(kernels):
+    passes(kernels, queries(2, 1, 2 * KV_HEADS, 64), "decode", **paged([70, 3], 64, interleaved=True), causal=True)
 
 
 @pytest.mark.parametrize(

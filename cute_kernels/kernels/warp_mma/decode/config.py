@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from cute_kernels.kernels.common.decode.chunks import Chunk
+from cute_kernels.kernels.common.decode.chunks import BOX_BYTES, Chunk
 from cute_kernels.kernels.common.decode.config import (
     FEW_ROWS,
     WORD_BYTES,
@@ -114,6 +114,11 @@ class WarpDecodeConfig(DecodeConfig):
         return TILE_KEYS * self.rows * OPERAND_BYTES
 
     @property
+    def barrier_bytes(self) -> int:
+        """Narrower boxes give the rings more stages, and each stage has two barriers."""
+        return BarrierPool.BYTES * BOX_BYTES // self.chunked.box_bytes
+
+    @property
     def raw_rings(self) -> RawRingSizes:
         """These get all that is left, since the bytes in flight are what hides memory's latency."""
         return self.raw_rings_within(SHARED_BYTES - sum(self._other_buffers.values()))
@@ -135,6 +140,6 @@ class WarpDecodeConfig(DecodeConfig):
             "items": Items.BYTES,
             "warp_results": self.rows * GROUP_WARPS * WORD_BYTES,
             "row_factors": self.rows * WORD_BYTES,
-            "barriers": BarrierPool.BYTES,
+            "barriers": self.barrier_bytes,
             "zeros": ZERO_BYTES,
         }

@@ -34,7 +34,7 @@ class Cta(DecodeCta):
     def set_up(cls, config: WarpDecodeConfig, params: Params) -> "Cta":
         """Every thread calls this. It ends with a barrier, after which the rings may be used."""
         shared = config.shared.addresses()
-        pool = BarrierPool(shared["barriers"])
+        pool = BarrierPool(shared["barriers"], config.barrier_bytes)
 
         def ring(name: str, size: RingSize, producer: Party, consumer: Party) -> Ring:
             return Ring.create(pool, shared[name], size.stride, size.stages, producer, consumer)
