@@ -108,3 +108,17 @@ def test_ragged_keys_that_start_on_any_row(kernels, kernel):
     ragged = {"cu_seqlens_q": indices([0, 2, 5]), "cu_seqlens_k": indices([0, 7, 160])}
     q = queries(5, 4 * KV_HEADS, 128)
     passes(kernels, q, kernel, **{name: cache[name][1] for name in names}, **ragged, k_scale=0.2, causal=True)
+
+
+@pytest.mark.full
+def test_a_prompt_on_scales_that_are_aligned_only_to_words(kernels):
+    """`batch_invariant` chooses the prefill kernel wherever that is able."""
+    cache = paged([70, 3], 128, interleaved=True)
+    for name in ("k_block_scale", "v_block_scale"):
+        scales = cache[name]
+        cache[name] = poisoned(4 + extent(scales))[4:].as_strided(scales.shape, scales.stride()).copy_(scales)
+    q = queries(2, 3, 2 * KV_HEADS, 128)
+    with kernels(sms=4):
+        out = ck.attention(q, **cache, causal=True, batch_invariant=True)
+    expected, _ = reference.attention(q.double(), **cache, causal=True, precision=torch.float64)
+    assert_rows_within(out, expected, BOUND[BF16])

@@ -6,7 +6,12 @@ from cute_kernels.formats import Part
 from cute_kernels.kernels.calls import AttentionCall
 from cute_kernels.kernels.common import arguments
 from cute_kernels.kernels.common.decode.chunks import WIDTH_STEP
-from cute_kernels.kernels.common.decode.slabs import as_words, is_interleaved
+from cute_kernels.kernels.common.decode.slabs import (
+    TOKENS_A_WORD,
+    ScaleWords,
+    as_words,
+    is_interleaved,
+)
 from cute_kernels.kernels.common.loader import CacheSource, LoadMethod
 from cute_kernels.kernels.common.paging import Keys
 from cute_kernels.kernels.sm100.prefill.config import (
@@ -49,6 +54,10 @@ def refusal(call: AttentionCall) -> str | None:
                 f"{part.name}_scale has groups of channels; "
                 f"the kernel then needs k and v to have one of {sizes}"
             )
+    for name, scales in call.block_scales.items():
+        # A converter loads four keys' words at once.
+        if is_interleaved(scales) and ScaleWords.of(name, scales).vector_length < TOKENS_A_WORD:
+            return f"{name}_block_scale is interleaved; its pages and heads must start on 16 bytes"
     if call.dtype.itemsize == 1:
         # Their P has no digits to spare for V's scales, and folded rows would share a reference.
         if any(part.group for part in call.row.parts):
