@@ -46,6 +46,18 @@ def test_the_layer_serves_with_what_was_built(tmp_path, cache, index_cache, arch
     assert not left_out_of_serving(built, arch, serve)
 
 
+@pytest.mark.parametrize("drafts", [0, 1])
+def test_so_does_a_layer_with_one_ring(tmp_path, drafts):
+    """A prompt attends to a copy of the rings, which takes their strides and has more pages."""
+    layer = V4Model(0).layer(dtype=BF16).to("meta").allocate_cache(9, requests=1, drafts=drafts)
+
+    def serve(_, tokens):
+        layer(empty(1, tokens, HIDDEN), layer.plan(index(1, 32), index(1), tokens=tokens))
+
+    built = layers_of(write_config(tmp_path, CONFIG | {"compress_ratios": [0]}))
+    assert not left_out_of_serving(built, "sm_100a", serve)
+
+
 def padded_pool(page):
     """As vLLM and SGLang lay it out."""
     return empty(99, -(-page * 584 // 576) * 576, dtype=torch.uint8)[:, : page * 584].unflatten(1, (page, 1, 584))

@@ -333,7 +333,8 @@ def _zeroed_pool(
     if padding == 0:
         return padded_zeros((pages, page_size, format.width), dtype, device)
     padded = padded_zeros((pages, size + padding), dtype, device)
-    return padded[:, :size].unflatten(1, (page_size, format.width))
+    # Any other view would drop the padding from a single page's stride, which copies of it keep.
+    return padded.as_strided((pages, page_size, format.width), (size + padding, format.width, 1))
 
 
 def _checked_parts(
