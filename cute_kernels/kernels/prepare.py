@@ -85,9 +85,10 @@ def _prepare_attention(
     if call.is_empty:
         return [partial(_write_empty_rows, call)]
     # Lengths are on the device, so the limit is on what a request has room for.
-    if call.max_keys > MAX_LENGTH:
+    max_keys = sum(each.max_keys for each in call.pools)
+    if max_keys > MAX_LENGTH:
         raise ValueError(
-            f"a request has room for {call.max_keys} keys, and the kernels take at most "
+            f"a request has room for {max_keys} keys, and the kernels take at most "
             f"{MAX_LENGTH}; pass a narrower block table, or fewer keys or indices"
         )
     for each in call.pools:

@@ -96,6 +96,13 @@ def test_the_kernels_get_no_empty_pool(empty, other, lacks):
     assert only.source.indices.shape == call.arguments[f"{other}indices"].shape
 
 
+def test_the_limit_on_keys_counts_both_pools():
+    call = two_pools("meta")
+    widest = call.arguments["extra_indices"][:, :1].expand(-1, 2**30)
+    refusal = ck.supports(ck.sparse_mla, **call.arguments | {"extra_indices": widest})
+    assert f"room for {2**30 + 8} keys" in refusal
+
+
 def test_the_prolog_refuses_rows_that_its_weights_do_not_make():
     call = MlaLayer(hidden=64, rank=64, heads=1).mla_prolog(Inputs("cpu"), BATCH)
     with pytest.raises(ValueError, match="write such rows with append_mla"):
