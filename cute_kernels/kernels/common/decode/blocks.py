@@ -93,9 +93,10 @@ def _factor_pair(
     """Return the same byte of two words of scales as a pair of `dtype`."""
     assert part.blocks is not None
     if part.blocks.element == UE8M0:
-        return convert.widen_ue8m0(permute(first, second, byte * 0x0101 + 0x0400))
-    both = permute(first, second, byte * 0x11 + 0x40)
-    return convert.widen_low_pair(both, part.blocks.element.dtype, dtype)
+        in_even_bytes = permute(first, second, byte * 0x0101 + 0x0400)
+        return convert.widen_ue8m0(in_even_bytes)
+    in_low_bytes = permute(first, second, byte * 0x11 + 0x40)
+    return convert.widen_low_pair(in_low_bytes, part.blocks.element.dtype, dtype)
 
 
 @dataclass(frozen=True)
@@ -167,11 +168,11 @@ class TileReader:
         ring = self.cta.raw_values
         slab_channels = part.element.count_in(self.pool.slab_bytes)
         stage = ring.peek().address
-        if slab_channels < _CHUNK_CHANNELS:
+        if slab_channels < _CHUNK_CHANNELS:  # a chunk is two slabs
             is_second = (channel & slab_channels) != 0
             stage = Int32(select_(is_second, ring.peek_ahead(1), stage))
             release = self._release_two
-        elif min(slab_channels, part.channels) > _CHUNK_CHANNELS:
+        elif min(slab_channels, part.channels) > _CHUNK_CHANNELS:  # a slab is two chunks
             release = partial(if_generate, index & 1 == 1, ring.release)
         else:
             release = ring.release
@@ -182,15 +183,20 @@ class TileReader:
     ) -> None:
         """Two warps take the end of one part, and two the other part."""
         ring = self.cta.raw_values
-        stages = (ring.peek().address, ring.peek_ahead(1))
+        first_stage = ring.peek().address
+        second_stage = ring.peek_ahead(1)
 
         def take(half: Half, stage: Int32) -> None:
             channel = half.first + (warp_channel & (HALF_CHANNELS - 1))
             raw = self.cta.raw_rows(stage)
             work(ValueRun(self, half.part, index, channel, raw, self._release_two))
 
-        first, second = map(partial, (take, take), self.pool.value_halves[-2:], stages)
-        if_generate(warp_channel < HALF_CHANNELS, first, second)
+        first_half, second_half = self.pool.value_halves[-2:]
+        if_generate(
+            warp_channel < HALF_CHANNELS,
+            partial(take, first_half, first_stage),
+            partial(take, second_half, second_stage),
+        )
 
     def _release_two(self) -> None:
         self.cta.raw_values.release()
@@ -229,12 +235,10 @@ class ValueRun:
         addresses = [self.raw.at(own_key() + i, byte) for i in range(2)]
         for first, address in product(keys[::_MATRIX_KEYS], addresses):
             row = address + first * self.raw.width
-            is_one_word = size == WORD_BYTES
-            words += (
-                [load_shared(row, Int32)]
-                if is_one_word
-                else load_shared(row, Int32, 2).to_elements()
-            )
+            if size == WORD_BYTES:
+                words.append(load_shared(row, Int32))
+            else:
+                words += load_shared(row, Int32, 2).to_elements()
         return words
 
     def widened(

@@ -135,7 +135,7 @@ def _fetch_run(cta: DecodeCta, item: Item, run_start: Int32, entry: Numeric) -> 
     length = _run_length(cta)
     first, count = _looked_up(cta, run_start)
     place = cta.params.schedule.keys.place(item.sequence, first, count, entry)
-    if count > length:
+    if count > length:  # the lookup was for all four keys whose scales are interleaved
         place = replace(place, row=place.row + (run_start - first))
     # All the run's loads share this one 64-bit address calculation.
     origin = (place.page, place.row, item.kv_head, 0)

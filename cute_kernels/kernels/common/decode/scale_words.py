@@ -61,7 +61,9 @@ def _scale_words(cta: DecodeCta) -> Sequence[ScaleWords]:
 def _load_interleaved(
     quad: GlobalTensor, place: Place, keys: int, scales: ScaleWords
 ) -> list[list[Int32]]:
-    first = quad.moved((place.row & (TOKENS_A_WORD - keys)) * WORD_BYTES)
+    """`quad` has the words of the four keys that this run of `keys` lies among."""
+    first_in_quad = place.row & (TOKENS_A_WORD - keys)
+    first = quad.moved(first_in_quad * WORD_BYTES)
     vector_length = min(scales.vector_length, keys)
     by_word = [
         _load(first.moved(word * TOKENS_A_WORD * WORD_BYTES), place.exists, keys, vector_length)

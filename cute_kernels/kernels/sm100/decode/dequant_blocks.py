@@ -51,20 +51,21 @@ def _convert_key_tile(cta: Cta, reader: TileReader) -> None:
     halves = reader.pool.key_halves
     dtype = element_type(cta.config.dtype)
 
-    def read(half: Half, is_here: bool) -> KeyCodes:
+    def read(half: Half, has_arrived: bool) -> KeyCodes:
         ring = cta.raw_ring(half.slab)
-        stage = ring.oldest if is_here else ring.peek().address
+        stage = ring.oldest if has_arrived else ring.peek().address
         return reader.read_key(half, stage, thread_in_group())
 
-    ahead = read(halves[0], is_here=False)
+    ahead = read(halves[0], has_arrived=False)
     is_released = False
     with ExitStack() as held:
         for index, (half, following) in enumerate(zip_longest(halves, halves[1:])):
             codes = ahead
             slab_goes_on = following is not None and following.slab == half.slab
             if slab_goes_on:
-                ahead = read(following, is_here=True)
+                ahead = read(following, has_arrived=True)
             words = vector(codes.widened(dtype))
+            # A slab goes back once its last half is being read, which may be a turn early.
             is_all_read = all(later.slab != half.slab for later in halves[index + 2 :])
             if is_all_read and not is_released:
                 cta.raw_ring(half.slab).release()
@@ -78,7 +79,7 @@ def _convert_key_tile(cta: Cta, reader: TileReader) -> None:
             if ends_chunk:
                 held.close()
             if following is not None and not slab_goes_on:
-                ahead = read(following, is_here=False)
+                ahead = read(following, has_arrived=False)
 
 
 def _convert_value_tile(cta: Cta, reader: TileReader) -> None:

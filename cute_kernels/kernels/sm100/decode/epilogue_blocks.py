@@ -36,6 +36,7 @@ def store(
     first_channel = warp_in_group() * blocks.WARP_CHANNELS + blocks.own_channel()
     # An address of zero says that there is no such row, which saves shuffling a flag.
     address = vector([Int64(select_(exists, out.address, Int64(0)))]).bitcast(Int32).to_elements()
+    # The output's columns are query rows, and a lane has those that it has of V's, which are keys.
     own_rows = [
         first + blocks.own_key() + i for first in range(0, rows, _BLOCK_ROWS) for i in (0, 1)
     ]

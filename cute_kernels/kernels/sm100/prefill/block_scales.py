@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import product
 
 import cutlass.cute as cute
-from cutlass import Int32, Numeric, select_
+from cutlass import Boolean, Int32, Numeric, select_
 
 from cute_kernels.formats import log2
 from cute_kernels.kernels.common.converter import SwizzledTile
@@ -77,8 +77,12 @@ class BlockScales:
         if self.tiling.to_next_block.keys:
             return places[block]
         is_leader = cute.arch.block_idx_in_cluster() == 0
-        fields = zip(*(vars(place).values() for place in places), strict=True)
-        return Place(*(type(first)(select_(is_leader, first, second)) for first, second in fields))
+        first, second = places
+        return Place(
+            page=Int32(select_(is_leader, first.page, second.page)),
+            row=Int32(select_(is_leader, first.row, second.row)),
+            exists=Boolean(select_(is_leader, first.exists, second.exists)),
+        )
 
     def _first_channel(self, panel: int, block: int) -> Int32:
         tiling = self.tiling
