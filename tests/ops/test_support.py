@@ -204,6 +204,7 @@ TRIALS = {
     "Queries on an int8 cache": named("dtype", TYPES, stored=torch.int8),
     "Queries on an e4m3 cache": named("dtype", TYPES),
     "Queries on a cache whose rotary part is fp16": named("dtype", TYPES, rope_dtype=torch.float16),
+    "Queries on a cache with ue8m0 scales": named("dtype", TYPES, format="fp8_ds_v4"),
     "Weights, besides the activations' type": named("weights", BYTES | {"fp16": torch.float16}),
     "Weights with block scales": named("weights", BYTES, blocks=True),
     "Cache format": named("format", {name: name for name in (*FORMATS, "nvfp4")}),
