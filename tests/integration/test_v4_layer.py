@@ -275,6 +275,8 @@ def test_a_faulty_cache_or_step_is_refused_with_nothing_written():
     for options, message in (({"page_size": 32}, "a multiple of 64"), ({"format": "fp8_ds_mla"}, "widths is")):
         with pytest.raises(ValueError, match=message):
             layer.allocate_cache(1, requests=1, **options)
+    with pytest.raises(ValueError, match="whose range does not hold"):
+        V4Model(4, **SMALL).layer(dtype=torch.float16).allocate_cache(1, requests=1)
     other = layer.allocate_cache(1, 128, requests=1).plan(ints([0]), ints(4), tokens=4)
     good = layer.allocate_cache(1, 64, requests=1).cache
     step = layer.plan(ints([0]), ints(4), tokens=4)

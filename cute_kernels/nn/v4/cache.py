@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import torch
 
-from cute_kernels.formats import INDEX_CHANNELS, INDEX_PAGE_STEP, LATENT
+from cute_kernels.formats import FORMATS, INDEX_CHANNELS, INDEX_PAGE_STEP, LATENT, UE8M0
 from cute_kernels.models import V4Kind
 from cute_kernels.ops import checks
 from cute_kernels.ops.checks import check_tensor
@@ -52,6 +52,8 @@ class V4Cache:
         checks.check_instance("drafts", drafts, int)
         checks.check_optional_int("drafts", drafts, least=0)
         _check_page_size(kind, page_size)
+        for name in (format, compressed_format):
+            _check_range(name, dtype)
         options: dict[str, Any] = {"dtype": dtype, "device": device}
 
         def rings(width: int) -> torch.Tensor:
@@ -130,6 +132,16 @@ def span_of(kind: V4Kind) -> int:
 def _projected_channels(kind: V4Kind, width: int) -> int:
     """A token has values and gates for each of the compressed keys that draw on it."""
     return 2 * width * (2 if kind.overlaps else 1)
+
+
+def _check_range(format: str, dtype: torch.dtype) -> None:
+    """Attention would refuse this too, but only after a step has written its rows."""
+    checks.check_choice("format", format, FORMATS)
+    if dtype is torch.float16 and FORMATS[format].element_of("scale") == UE8M0:
+        raise ValueError(
+            f"the layer is torch.float16, whose range does not hold {format!r} rows; "
+            "it must be torch.bfloat16, or have another format"
+        )
 
 
 def _check_page_size(kind: V4Kind, page_size: int) -> None:
