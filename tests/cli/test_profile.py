@@ -96,7 +96,10 @@ def test_with_nvtx_on_a_call_opens_a_range_with_its_name(monkeypatch):
     assert pushed == ["ck.abs", "ck.abs"]
 
 
-@pytest.mark.parametrize("name", [name for name in ck.__all__ if name.islower() and name != "supports"])
+LAUNCH_NOTHING = ("supports", "nvfp4_views")
+
+
+@pytest.mark.parametrize("name", [name for name in ck.__all__ if name.islower() and name not in LAUNCH_NOTHING])
 def test_every_operator_has_a_range(name):
     assert inspect.getsource(getattr(ck, name)).startswith(("@nvtx_range\n", "@operator("))
 
