@@ -7,6 +7,7 @@ import math
 
 import torch
 
+from cute_kernels.compat.common import require
 from cute_kernels.formats import E4M3, INDEX_FORMATS
 from cute_kernels.ops import checks
 from cute_kernels.ops.checks import FLOATS, INDICES, check_tensor
@@ -91,7 +92,7 @@ def fp8_fp4_paged_mqa_logits(
         raise ValueError(f"max_context_len is {width!r}; it must be an int of 0 or more")
     if logits_dtype is None:
         logits_dtype = torch.bfloat16 if weights.dtype is torch.bfloat16 else torch.float32
-    checks.check_choice("logits_dtype", logits_dtype, (torch.float32, torch.bfloat16))
+    require(logits_dtype=(logits_dtype, torch.float32, torch.bfloat16))
 
     step = _ROW_BYTES // logits_dtype.itemsize
     rows = math.prod(values.shape[:2])
@@ -130,7 +131,9 @@ def _score(
         q = q.view(torch.uint8)
     else:
         format = "fp8" if scales is None else "fp8_ue8m0"
-    if scales is not None or format == "mxfp4":
+    if scales is None and format == "mxfp4":
+        raise ValueError("q's values are e2m1, and its scales are None; e2m1 needs them")
+    if scales is not None:
         check_tensor("q's scales", scales, (torch.int32,), (batch, tokens, heads))
     row_bytes = INDEX_FORMATS[format].width
     check_tensor("kv_cache", kv_cache, (torch.uint8,), ("pages", "page", 1, row_bytes))

@@ -209,7 +209,7 @@ def test_a_captured_call_follows_new_lengths(kernels, monkeypatch):
     [
         ("q", lambda q: q[0], "q is a Tensor; it must be the values and their scales"),
         ("q", lambda q: (q[0].bfloat16(), None), "q has dtype torch.bfloat16"),
-        ("q", lambda q: (q[0].view(torch.int8)[..., :64], None), "q's scales is a NoneType"),
+        ("q", lambda q: (q[0].view(torch.int8)[..., :64], None), "e2m1 needs them"),
         ("q", lambda q: (q[0], torch.ones(1, 2, 32, device=DEVICE)), "q's scales has dtype torch.float32"),
         ("kv_cache", lambda cache: cache[..., :68], r"kv_cache has shape .* 1, 132\]"),
         ("context_lens", lambda lengths: lengths.T, "context_lens has shape"),
