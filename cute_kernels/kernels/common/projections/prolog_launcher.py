@@ -89,6 +89,9 @@ def _prepare(
     )
     if up.config.dequantised and w.up.nbytes + w.absorb.nbytes <= _FEW_BYTES:
         down = replace(down, schedule=replace(down.schedule, hurries_next=0))
+    if up.config.multiplies_codes and up.config.input is Input.LOADED:
+        # The launch that quantises the query comes next, and would crowd onto the idle SMs.
+        down = replace(down, schedule=replace(down.schedule, overlaps_next=0))
     between = _allocate(executor, call, down, up)
     down_launches = _prepare_down(executor, gemm, call, down, between)
     return down_launches + _prepare_up(executor, gemm, call, up, between)
