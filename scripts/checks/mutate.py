@@ -63,12 +63,14 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kernel", nargs="?", default="", help="only kernels whose name matches this pattern")
     parser.add_argument("--backend", choices=("sm100", "warp_mma"), help="only this back end's workloads")
+    parser.add_argument("--workload", default="", help="only workloads whose name matches this pattern")
     parser.add_argument("--docs", action="store_true", help="rewrite the docs' table, after a run of everything")
     options = parser.parse_args()
-    if options.docs and (options.kernel or options.backend):
+    if options.docs and (options.kernel or options.backend or options.workload):
         parser.error("--docs needs every kernel")
     wanted = options.kernel
     workloads = [each for each in ALL_WORKLOADS if options.backend in (None, Target(each.arch, each.sms).backend)]
+    workloads = [each for each in workloads if re.search(options.workload, each.name)]
     torch.set_num_threads(1)  # a thread pool does not survive the fork
 
     by_program: dict[Program, list[Replay]] = defaultdict(list)
