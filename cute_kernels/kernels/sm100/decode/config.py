@@ -147,6 +147,10 @@ class Sm100DecodeConfig(DecodeConfig):
     @property
     def registers(self) -> DecodeRegisters:
         """A converter holds up to 64 words of a chunk. The softmax holds several for each row."""
+        if self.rows == MOST_ROWS and self.chunked.pools:  # the scale loader holds block scales
+            return DecodeRegisters(
+                softmax=232, key_converter=88, value_converter=104, single_warps=88
+            )
         if self.rows == MOST_ROWS:
             return DecodeRegisters(
                 softmax=240, key_converter=88, value_converter=104, single_warps=80
