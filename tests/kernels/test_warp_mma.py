@@ -95,8 +95,12 @@ def test_a_misspelt_switch_is_an_error(monkeypatch):
         Target("sm_100a", 148)
 
 
+# The selector alone has no products, and so is not of this back end.
+WITH_PRODUCTS = [each for each in WARP_MMA_WORKLOADS if each.arch == HOPPER and "no scorer" not in each.name]
+
+
 @ONLY_IN_PTXCHECK
-@pytest.mark.parametrize("workload", [each for each in WARP_MMA_WORKLOADS if each.arch == HOPPER], ids=lambda w: w.name)
+@pytest.mark.parametrize("workload", WITH_PRODUCTS, ids=lambda w: w.name)
 def test_hopper_keeps_to_an_rtxs_shared_memory_and_holds_two_ctas(workload):
     with ptxcheck.checking(sms=workload.sms, arch=HOPPER, execute=False) as report:
         workload.call()
