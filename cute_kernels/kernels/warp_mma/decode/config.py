@@ -14,6 +14,7 @@ from cute_kernels.kernels.common.decode.config import (
     RawRingSizes,
 )
 from cute_kernels.kernels.common.items import Items
+from cute_kernels.kernels.common.loader import LoadMethod
 from cute_kernels.kernels.warp_mma.budget import SHARED_BYTES
 from cute_kernels.pipelines import fragments
 from cute_kernels.pipelines.barriers import BarrierPool
@@ -31,6 +32,7 @@ _MIN_SCALE_BATCH = 2  # tiles, if the registers allow
 # In each math thread. Any more would leave no registers for a second CTA, and two CTAs of 16 rows
 # that share their keys through L2 are faster than one of 32.
 _MAX_OUTPUT_REGISTERS = 64
+_COPYING_REGISTERS = 88  # of a loader that holds the address of each key that it copies
 
 
 class WarpDecodeRegisters(NamedTuple):
@@ -57,7 +59,10 @@ class WarpDecodeConfig(DecodeConfig):
             held_stages = sum(stage.is_value for stage in self.chunked.longest_raw_stages)
         has_stages = self.raw_rings.values.stages >= held_stages
         output_registers = self.chunked.value_channels * self.rows // GROUP_THREADS
-        return has_stages and output_registers <= _MAX_OUTPUT_REGISTERS
+        has_registers = output_registers <= _MAX_OUTPUT_REGISTERS
+        if self.load_method is LoadMethod.COPY:
+            has_registers &= self.registers.loaders >= _COPYING_REGISTERS
+        return has_stages and has_registers
 
     # The products
 
