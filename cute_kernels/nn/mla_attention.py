@@ -16,7 +16,7 @@ from cute_kernels.nn.expanded import ExpandedForm
 from cute_kernels.nn.mla_weights import LayerTensors
 from cute_kernels.nn.step import Step, StepPlanner
 from cute_kernels.ops import checks
-from cute_kernels.ops.checks import FLOATS, check_tensor
+from cute_kernels.ops.checks import check_tensor
 from cute_kernels.ops.indexer.cache import IndexCache
 from cute_kernels.ops.indexer.prolog import index_prolog
 from cute_kernels.ops.indexer.select import select_keys
@@ -85,10 +85,7 @@ class MlaAttention(torch.nn.Module):
         norm = tensors.get("kv_a_layernorm.weight", torch.empty(0))
         dtype = dtype or norm.dtype
         device = torch.device(norm.device if device is None else device)
-        if dtype not in FLOATS:
-            raise TypeError(
-                f"dtype is {dtype}; it is that of the activations, and must be one of {FLOATS}"
-            )
+        checks.check_activations(dtype)
         named = LayerTensors(tensors, prefix, dtype, device)
         self.prolog, self.output = named.pack(self.config, self.heads, self.rotary.interleaved)
         self.expanded = ExpandedForm.of(self.prolog, self.output)

@@ -96,6 +96,14 @@ def check_optional_int(name: str, value: object, least: int) -> None:
         raise ValueError(f"{name} is {value}; it must be {least} or more, or None")
 
 
+def check_activations(dtype: torch.dtype | None) -> None:
+    """Check a layer's `dtype` argument."""
+    if dtype not in FLOATS:
+        raise TypeError(
+            f"dtype is {dtype}; it is that of the activations, and must be one of {FLOATS}"
+        )
+
+
 def check_kernel_dtype(name: str, dtype: torch.dtype) -> None:
     if dtype not in HALVES:
         raise TypeError(f"{name} has dtype {dtype}; the kernels need {either(HALVES)}")

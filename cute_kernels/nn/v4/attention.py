@@ -64,10 +64,7 @@ class V4Attention(torch.nn.Module):
                 f"that must divide the {self.config.groups} groups of heads"
             )
         dtype = dtype or model.dtype
-        if dtype not in FLOATS:
-            raise TypeError(
-                f"dtype is {dtype}; it is that of the activations, and must be one of {FLOATS}"
-            )
+        checks.check_activations(dtype)
         if device is None:
             device = next(iter(tensors.values()), torch.empty(0)).device
         named = V4Tensors.of(tensors, prefix, dtype, torch.device(device))

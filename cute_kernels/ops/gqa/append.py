@@ -95,9 +95,7 @@ def checked_rows(
         )
     cache = typed(f"{name}_cache", cache, kv_dtype, new.dtype)
     check_tensor(f"{name}_cache", cache, (cache.dtype,), ("pages", "page", *new.shape[-2:]))
-    checks.check_bulk(name, new)
-    checks.check_bulk(f"{name}_cache", cache)
-    checks.check_writable(f"{name}_cache", cache)
+    _check_memory(name, new, cache)
 
     if scale_out is None:
         scales, constant = split_scale(f"{name}_scale", scale, cache)
@@ -130,9 +128,7 @@ def _nvfp4_rows(
     cache = nvfp4.checked_codes(f"{name}_cache", cache, kv_dtype)
     check_tensor(f"{name}_cache", cache, (cache.dtype,), ("pages", "page", "kv_heads", "D / 2"))
     check_tensor(name, new, FLOATS, (..., cache.shape[2], E2M1.count_in(cache.shape[3])))
-    checks.check_bulk(name, new)
-    checks.check_bulk(f"{name}_cache", cache)
-    checks.check_writable(f"{name}_cache", cache)
+    _check_memory(name, new, cache)
     block_scale = nvfp4.checked_block_scales(name, block_scale, cache)
     checks.check_writable(f"{name}_block_scale", block_scale)
     scales, constant = nvfp4.split_global_scale(f"{name}_scale", scale, cache)
@@ -145,6 +141,12 @@ def _nvfp4_rows(
         computes_scale=False,
         block_scales=block_scale,
     )
+
+
+def _check_memory(name: str, new: torch.Tensor, cache: torch.Tensor) -> None:
+    checks.check_bulk(name, new)
+    checks.check_bulk(f"{name}_cache", cache)
+    checks.check_writable(f"{name}_cache", cache)
 
 
 def check_together(keys: NewRows, values: NewRows, slots: torch.Tensor) -> None:

@@ -14,16 +14,11 @@ from itertools import product
 import cutlass.cute as cute
 from cutlass import Int32, Numeric, Uint16, if_generate, select_
 
-from cute_kernels.formats import E2M1, UE8M0, Part, log2
+from cute_kernels.formats import E2M1, SCALE_INTERLEAVE, UE8M0, Part, log2
 from cute_kernels.kernels.common.converter import SwizzledTile
+from cute_kernels.kernels.common.decode.chunks import CHUNK_CHANNELS
 from cute_kernels.kernels.common.decode.cta import DecodeCta
-from cute_kernels.kernels.common.decode.slabs import (
-    HALF_CHANNELS,
-    TOKENS_A_WORD,
-    WORD_SCALES,
-    Half,
-    PoolRow,
-)
+from cute_kernels.kernels.common.decode.slabs import HALF_CHANNELS, WORD_SCALES, Half, PoolRow
 from cute_kernels.pipelines import convert
 from cute_kernels.pipelines.convert import permute
 from cute_kernels.pipelines.memory import WORD_BYTES, load_shared, load_shared_transposed, vector
@@ -33,7 +28,6 @@ WARP_CHANNELS = 32  # of a chunk of V
 LANE_CHANNELS = 4
 _MATRIX_KEYS = 8
 _VECTOR_BYTES = 16
-_CHUNK_CHANNELS = 2 * HALF_CHANNELS
 
 # Selectors of `prmt` that interleave two words' low halves, or their high ones.
 _BYTES_IN_TURN = (0x5140, 0x7362)
@@ -159,8 +153,8 @@ class TileReader:
         warp_channel = warp_in_group() * WARP_CHANNELS
         for index in loop(0, chunks - has_mixed_chunk):
             # The warps that lie past a narrow head read it again, and their output is not stored.
-            in_chunk = warp_channel & (min(part.channels, _CHUNK_CHANNELS) - 1)
-            work(self._run(part, index, index * _CHUNK_CHANNELS + in_chunk))
+            in_chunk = warp_channel & (min(part.channels, CHUNK_CHANNELS) - 1)
+            work(self._run(part, index, index * CHUNK_CHANNELS + in_chunk))
         if has_mixed_chunk:
             self._mixed_chunk(work, chunks - 1, warp_channel)
 
@@ -168,11 +162,11 @@ class TileReader:
         ring = self.cta.raw_values
         slab_channels = part.element.count_in(self.pool.slab_bytes)
         stage = ring.peek().address
-        if slab_channels < _CHUNK_CHANNELS:  # a chunk is two slabs
+        if slab_channels < CHUNK_CHANNELS:  # a chunk is two slabs
             is_second = (channel & slab_channels) != 0
             stage = Int32(select_(is_second, ring.peek_ahead(1), stage))
             release = self._release_two
-        elif min(slab_channels, part.channels) > _CHUNK_CHANNELS:  # a slab is two chunks
+        elif min(slab_channels, part.channels) > CHUNK_CHANNELS:  # a slab is two chunks
             release = partial(if_generate, index & 1 == 1, ring.release)
         else:
             release = ring.release
@@ -293,8 +287,8 @@ class ValueRun:
         assert self.part.blocks is not None
         row, byte = self.reader.scale_of(self.part, lane_channel)
         key = own_key()
-        traded_key = (key & -TOKENS_A_WORD) | byte
-        address = self.reader.table + row + traded_key * WORD_BYTES + (key & (TOKENS_A_WORD - 1))
+        traded_key = (key & -SCALE_INTERLEAVE) | byte
+        address = self.reader.table + row + traded_key * WORD_BYTES + (key & (SCALE_INTERLEAVE - 1))
         pairs = [
             load_shared(address + first * WORD_BYTES, Uint16) for first in keys[::_MATRIX_KEYS]
         ]

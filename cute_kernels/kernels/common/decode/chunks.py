@@ -16,7 +16,6 @@ row with scales by block is seen here as it is after them, in Q's type: see slab
 """
 
 import itertools
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -27,7 +26,7 @@ from cutlass import Int32
 
 from cute_kernels.formats import ELEMENTS, Element, Part, Row
 from cute_kernels.kernels.calls import AttentionCall
-from cute_kernels.kernels.common.decode.slabs import PoolRow, Slab
+from cute_kernels.kernels.common.decode.slabs import PoolRow, Slab, scales_a_load
 
 CHUNK_CHANNELS = 128
 BOX_BYTES = 128  # of one key in a TMA box: the widest row that TMA can swizzle
@@ -38,7 +37,6 @@ VALUE_DIMS = (64, 128, 256, 512)
 WIDTH_STEP = 16
 TWIN_CHANNELS = CHUNK_CHANNELS // 2  # of each of two KV heads that share a chunk
 
-_MAX_VECTOR_LENGTH = 4  # scales in one load, which is at most 16 bytes
 _MAX_COARSE_SCALES = 8  # of one key
 
 
@@ -99,14 +97,10 @@ class TokenScales:
     def of(cls, part_name: str, tensor: torch.Tensor | None) -> "TokenScales":
         if tensor is None:
             return cls(part_name)
-        *outer_sizes, groups = tensor.shape
-        *outer_strides, group_stride = tensor.stride()
-        if group_stride != 1:
+        groups = tensor.shape[-1]
+        if tensor.stride(-1) != 1:
             return cls(part_name, groups)
-        # A vector load must be aligned to its size, whichever token and head it is for.
-        start = tensor.data_ptr() // tensor.itemsize
-        steps = [step for size, step in zip(outer_sizes, outer_strides, strict=True) if size > 1]
-        return cls(part_name, groups, math.gcd(_MAX_VECTOR_LENGTH, groups, start, *steps))
+        return cls(part_name, groups, scales_a_load(tensor))
 
 
 @dataclass(frozen=True)

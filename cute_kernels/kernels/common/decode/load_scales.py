@@ -11,10 +11,10 @@ from typing import NamedTuple
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Numeric, if_generate
 
+from cute_kernels.formats import SCALE_INTERLEAVE
 from cute_kernels.kernels.common.decode.config import WORD_BYTES
 from cute_kernels.kernels.common.decode.cta import DecodeCta
 from cute_kernels.kernels.common.decode.scale_words import fetch_words, without_absent_keys
-from cute_kernels.kernels.common.decode.slabs import TOKENS_A_WORD
 from cute_kernels.kernels.common.loader import LoadMethod
 from cute_kernels.kernels.common.optional import OptionalTensor
 from cute_kernels.kernels.common.split_kv import Item
@@ -92,8 +92,8 @@ def _run_length(cta: DecodeCta) -> int:
 def _looked_up(cta: DecodeCta, run_start: Int32) -> tuple[Int32, int]:
     """Return the first and the count of the keys that a run loads scales for."""
     length = _run_length(cta)
-    if length < TOKENS_A_WORD and cta.pool_row is not None and cta.pool_row.is_interleaved:
-        return run_start & -TOKENS_A_WORD, TOKENS_A_WORD
+    if length < SCALE_INTERLEAVE and cta.pool_row is not None and cta.pool_row.is_interleaved:
+        return run_start & -SCALE_INTERLEAVE, SCALE_INTERLEAVE
     return run_start, length
 
 

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 from cutlass import Boolean, Int32, select_
 
-from cute_kernels.formats import log2
+from cute_kernels.formats import SCALE_INTERLEAVE, log2
 from cute_kernels.kernels.common.decode.cta import DecodeCta
-from cute_kernels.kernels.common.decode.slabs import TOKENS_A_WORD, ScaleWords
+from cute_kernels.kernels.common.decode.slabs import ScaleWords
 from cute_kernels.kernels.common.paging import KeyRange, Place
 from cute_kernels.pipelines.memory import WORD_BYTES, GlobalTensor
 
@@ -23,7 +23,7 @@ def fetch_words(
     for scales in _scale_words(cta):
         tensor = cta.params.pool.block_scales[scales.part_name]
         if scales.is_interleaved:
-            quad = tensor.part((place.page, place.row >> log2(TOKENS_A_WORD), head))
+            quad = tensor.part((place.page, place.row >> log2(SCALE_INTERLEAVE), head))
             own = _load_interleaved(quad, place, len(exists), scales)
         else:
             first = tensor.part((place.page, place.row, head))
@@ -39,7 +39,7 @@ def without_absent_keys(
     cta: DecodeCta, words: Sequence[Int32], sequence: KeyRange, position: Int32
 ) -> list[Int32]:
     """Clear the interleaved scales of rows that are no keys. Others' were never loaded."""
-    first = position & -TOKENS_A_WORD
+    first = position & -SCALE_INTERLEAVE
     cleared: list[Int32] = []
     for scales in _scale_words(cta):
         own = words[len(cleared) : len(cleared) + scales.words]
@@ -62,11 +62,11 @@ def _load_interleaved(
     quad: GlobalTensor, place: Place, keys: int, scales: ScaleWords
 ) -> list[list[Int32]]:
     """`quad` has the words of the four keys that this run of `keys` lies among."""
-    first_in_quad = place.row & (TOKENS_A_WORD - keys)
+    first_in_quad = place.row & (SCALE_INTERLEAVE - keys)
     first = quad.moved(first_in_quad * WORD_BYTES)
     vector_length = min(scales.vector_length, keys)
     by_word = [
-        _load(first.moved(word * TOKENS_A_WORD * WORD_BYTES), place.exists, keys, vector_length)
+        _load(first.moved(word * SCALE_INTERLEAVE * WORD_BYTES), place.exists, keys, vector_length)
         for word in range(scales.words)
     ]
     return [list(words) for words in zip(*by_word, strict=True)]

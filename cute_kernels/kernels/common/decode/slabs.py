@@ -24,17 +24,16 @@ import cutlass.cute as cute
 import torch
 from cutlass import Int32
 
-from cute_kernels.formats import Part, Row
+from cute_kernels.formats import SCALE_INTERLEAVE, Part, Row
 from cute_kernels.kernels.calls import AttentionCall
 from cute_kernels.runtime.memory import as_int32
 
 HALF_CHANNELS = 64
 WORD_SCALES = 4
-TOKENS_A_WORD = 4  # where scales are interleaved
 
 _WIDEST_SLAB = 128  # bytes that TMA can swizzle
 _NARROWEST_SLAB = 64  # bytes that the four lanes of a cp.async take
-_MAX_VECTOR_WORDS = 4
+_MAX_VECTOR_WORDS = 4  # in one load, which is at most 16 bytes
 _INTERLEAVED_RANK = 5
 
 
@@ -79,18 +78,22 @@ class ScaleWords:
 
     @classmethod
     def of(cls, part_name: str, scales: torch.Tensor) -> "ScaleWords":
-        stored = as_words(scales)
-        *outer_sizes, stored_words = stored.shape
-        # A vector load must be aligned to its size, whichever token and head it is for.
-        start = stored.data_ptr() // stored.itemsize
-        strides = zip(outer_sizes, stored.stride(), strict=False)
-        steps = [step for size, step in strides if size > 1]
         return cls(
             part_name=part_name,
             words=scales.shape[-1] // WORD_SCALES,
-            vector_length=math.gcd(_MAX_VECTOR_WORDS, stored_words, start, *steps),
+            vector_length=scales_a_load(as_words(scales)),
             is_interleaved=is_interleaved(scales),
         )
+
+
+def scales_a_load(scales: torch.Tensor) -> int:
+    """Return how many values one load may bring from a last dimension of stride 1."""
+    *outer_sizes, count = scales.shape
+    # A vector load must be aligned to its size, whichever token and head it is for.
+    start = scales.data_ptr() // scales.itemsize
+    strides = zip(outer_sizes, scales.stride(), strict=False)
+    steps = [step for size, step in strides if size > 1]
+    return math.gcd(_MAX_VECTOR_WORDS, count, start, *steps)
 
 
 def is_interleaved(scales: torch.Tensor) -> bool:
@@ -102,7 +105,7 @@ def as_words(scales: torch.Tensor) -> torch.Tensor:
     if is_interleaved(scales):
         pages, quads, _, heads, count = scales.shape
         page_stride, quad_stride, _, head_stride, _ = scales.stride()
-        size = (pages, quads, heads, TOKENS_A_WORD * count)
+        size = (pages, quads, heads, SCALE_INTERLEAVE * count)
         scales = scales.as_strided(size, (page_stride, quad_stride, head_stride, 1))
     return as_int32(scales)
 

@@ -10,10 +10,10 @@ from itertools import product
 import cutlass.cute as cute
 from cutlass import Boolean, Int32, Numeric, select_
 
-from cute_kernels.formats import log2
+from cute_kernels.formats import SCALE_INTERLEAVE, log2
 from cute_kernels.kernels.common.converter import SwizzledTile
 from cute_kernels.kernels.common.decode.blocks import KeyCodes
-from cute_kernels.kernels.common.decode.slabs import TOKENS_A_WORD, WORD_SCALES
+from cute_kernels.kernels.common.decode.slabs import WORD_SCALES
 from cute_kernels.kernels.common.paging import Place
 from cute_kernels.kernels.sm100.prefill.tiling import PartTiling
 from cute_kernels.pipelines.convert import permute
@@ -39,7 +39,7 @@ class BlockScales:
             place = self._own_place(places, block)
             word = self._first_channel(panel, block) >> log2(_WORD_CHANNELS)
             if self.is_interleaved:
-                quad = place.row >> log2(TOKENS_A_WORD)
+                quad = place.row >> log2(SCALE_INTERLEAVE)
                 index = (place.page, quad, head, word * WORD_SCALES)
                 fetched.append(self.words.load_if(place.exists, index, WORD_SCALES).to_elements())
             else:
@@ -92,7 +92,7 @@ class BlockScales:
 
 def _pick_bytes(words: Sequence[Int32], key: Int32) -> Int32:
     """Return one key's byte of each of four words of interleaved scales."""
-    selector = (key & (TOKENS_A_WORD - 1)) * 0x11 + 0x40
+    selector = (key & (SCALE_INTERLEAVE - 1)) * 0x11 + 0x40
     low = permute(words[0], words[1], selector)
     high = permute(words[2], words[3], selector)
     return permute(low, high, 0x5410)

@@ -2,16 +2,11 @@
 
 import torch
 
-from cute_kernels.formats import Part
+from cute_kernels.formats import SCALE_INTERLEAVE, Part
 from cute_kernels.kernels.calls import AttentionCall
 from cute_kernels.kernels.common import arguments
 from cute_kernels.kernels.common.decode.chunks import WIDTH_STEP
-from cute_kernels.kernels.common.decode.slabs import (
-    TOKENS_A_WORD,
-    ScaleWords,
-    as_words,
-    is_interleaved,
-)
+from cute_kernels.kernels.common.decode.slabs import ScaleWords, as_words, is_interleaved
 from cute_kernels.kernels.common.loader import CacheSource, LoadMethod
 from cute_kernels.kernels.common.paging import Keys
 from cute_kernels.kernels.sm100.prefill.config import (
@@ -56,7 +51,7 @@ def refusal(call: AttentionCall) -> str | None:
             )
     for name, scales in call.block_scales.items():
         # A converter loads four keys' words at once.
-        if is_interleaved(scales) and ScaleWords.of(name, scales).vector_length < TOKENS_A_WORD:
+        if is_interleaved(scales) and ScaleWords.of(name, scales).vector_length < SCALE_INTERLEAVE:
             return f"{name}_block_scale is interleaved; its pages and heads must start on 16 bytes"
     if call.dtype.itemsize == 1:
         # Their P has no digits to spare for V's scales, and folded rows would share a reference.
