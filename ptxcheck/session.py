@@ -36,6 +36,7 @@ class LaunchRecord:
     tally: Tally
     forms: frozenset[str]  # each opcode that ran, with its modifiers and what its descriptors said
     branches: dict[int, int]  # by PTX line: bit 0 if some lane fell through, bit 1 if some lane jumped
+    hits: list[int]  # how often a warp reached each statement
     findings: list[Fault]  # an outside kernel's faults of ordering
     binary: Binary | None = None
     triggers_before_its_wait: bool = False
@@ -146,7 +147,9 @@ def _record(name: str, launch: RunningLaunch, tally: Tally, registers: int, bina
     }
     findings = list(launch.findings.values())
     is_early = launch.pdl.triggers_before_its_wait
-    return LaunchRecord(name, launch.geometry, registers, tally, frozenset(forms), branches, findings, binary, is_early)
+    return LaunchRecord(
+        name, launch.geometry, registers, tally, frozenset(forms), branches, launch.hits, findings, binary, is_early
+    )
 
 
 @contextlib.contextmanager

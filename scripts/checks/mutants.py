@@ -69,6 +69,7 @@ _CHANGES: tuple[tuple[str, str, Rewrite], ...] = (
 class Mutant:
     change: str
     statement: Statement
+    index: int  # of the statement in its program
     rewrite: Rewrite
 
     def applied_to(self, replay: Replay) -> Replay:
@@ -84,9 +85,7 @@ class Mutant:
             return next(filter(None, (step(warp) for step in steps)), None)
 
         program.poisoned_registers = [*program.poisoned_registers, np.zeros(32, np.uint32)]
-        program.steps = [
-            run if s is self.statement else step for s, step in zip(program.statements, program.steps, strict=True)
-        ]
+        program.steps = [*program.steps[: self.index], run, *program.steps[self.index + 1 :]]
         return dataclasses.replace(replay, program=program)
 
 
@@ -96,9 +95,9 @@ def source_text(statement: Statement) -> str:
 
 
 def mutants(program: Program) -> Iterator[Mutant]:
-    for statement in program.statements:
+    for index, statement in enumerate(program.statements):
         # A stage count is no instruction of its own: it is the comparison at which a ring's cursor wraps.
         wraps = statement.opcode.startswith("setp") and "== self.stages" in source_text(statement)
         for change, pattern, rewrite in _CHANGES:
             if re.match(pattern, "wrap" if wraps else statement.opcode):
-                yield Mutant(change, statement, rewrite)
+                yield Mutant(change, statement, index, rewrite)

@@ -6,6 +6,7 @@ fewer than 95% of a back end's are caught, or if a survivor has no explanation i
 
 import argparse
 import bisect
+import gc
 import itertools
 import multiprocessing
 import re
@@ -24,19 +25,19 @@ from cute_kernels.runtime.target import Target
 from ptxcheck.program import Program
 from scripts.checks.mutants import Mutant, mutants, source_text
 from scripts.checks.replay import Replay, record
+from scripts.checks.verdicts import Verdicts
 from scripts.docs_tables import markdown, publish
 from scripts.workloads import ALL_WORKLOADS
 
 REQUIRED = 0.95  # of each back end's mutants
 FAMILIES = {"Decode": "_decode", "MLA on a pair": "mla_wide", "Prefill": "prefill", "Projections and the rest": ""}
 
-_jobs: list[tuple[Mutant, list[Replay]]] = []  # filled before the workers fork
+_jobs: list[tuple[Mutant, list[Replay], Verdicts]] = []  # filled before the workers fork
 
 
 def _try(index: int) -> str | None:
-    mutant, replays = _jobs[index]
-    faults = (mutant.applied_to(replay).fault() for replay in replays)
-    return next((fault.kind for fault in faults if fault), None)
+    mutant, replays, verdicts = _jobs[index]
+    return verdicts.first_fault(mutant, replays)
 
 
 def explain(replay: Replay, mutant: Mutant, known: list[dict[str, Any]]) -> str | None:
@@ -65,6 +66,7 @@ def main() -> int:
     parser.add_argument("--backend", choices=("sm100", "warp_mma"), help="only this back end's workloads")
     parser.add_argument("--workload", default="", help="only workloads whose name matches this pattern")
     parser.add_argument("--docs", action="store_true", help="rewrite the docs' table, after a run of everything")
+    parser.add_argument("--verdicts", type=Path, default="build/verdicts.txt", help="where runs keep what they found")
     options = parser.parse_args()
     if options.docs and (options.kernel or options.backend or options.workload):
         parser.error("--docs needs every kernel")
@@ -80,15 +82,18 @@ def main() -> int:
         for replay in record(workload) if any(re.search(wanted, launch.kernel) for launch in plan.launches) else ():
             if re.search(wanted, replay.kernel):
                 bisect.insort(by_program[replay.program], replay, key=lambda replay: replay.instructions)
-    _jobs.extend((mutant, replays) for program, replays in by_program.items() for mutant in mutants(program))
+    verdicts = Verdicts(options.verdicts, itertools.chain(*by_program.values()))
+    for program, replays in by_program.items():
+        _jobs.extend((mutant, replays, verdicts) for mutant in mutants(program))
     if not _jobs:
         parser.error(f"no kernel's name matches {wanted!r}")
     kinds: Counter[str] = Counter()
     outcomes: dict[str, dict[str, list[bool]]] = defaultdict(lambda: defaultdict(list))
     known, reasons = tomllib.loads(Path(__file__).with_name("survivors.toml").read_text())["survivor"], []
+    gc.freeze()  # or each worker would search all the recorded programs for cycles, again and again
     with multiprocessing.get_context("fork").Pool() as pool:
         results = tqdm(pool.imap(_try, range(len(_jobs))), total=len(_jobs), desc="mutants")
-        for (mutant, replays), kind in zip(_jobs, results, strict=True):
+        for (mutant, replays, _), kind in zip(_jobs, results, strict=True):
             family = next(name for name, pattern in FAMILIES.items() if pattern in replays[0].kernel)
             outcomes[Target(replays[0].program.entry.target, 1).backend][family].append(bool(kind))
             if kind:

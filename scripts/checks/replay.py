@@ -31,7 +31,12 @@ class Replay:
     memory: list[torch.Tensor]  # the bytes of every storage
     before: list[torch.Tensor]
     after: list[torch.Tensor]
-    instructions: int
+    hits: list[int]  # how often a warp reached each statement
+    ptx: str
+
+    @property
+    def instructions(self) -> int:
+        return sum(self.hits)
 
     def fault(self, seed: int = 0) -> ptxcheck.Fault | None:
         """Run the launch again. A difference in any byte of memory is a fault of the kind "wrong answer"."""
@@ -64,7 +69,7 @@ class _Recorder(ptxcheck.Session):
         super().run(program, geometry, arguments, registers, **rest)
         after = [each.clone() for each in memory]
         launch = (self.workload, rest["name"], program, geometry, arguments, registers)
-        self.replays.append(Replay(*launch, memory, before, after, self.launches[-1].counts["warp instructions"]))
+        self.replays.append(Replay(*launch, memory, before, after, self.launches[-1].hits, ptx))
 
 
 def record(workload: Workload) -> list[Replay]:

@@ -90,12 +90,17 @@ def _numbers(launch: Launch) -> list[str]:
     return [shape, *sorted(params)]
 
 
-def _code(ptx: Path) -> Record:
-    text = re.sub(r"//.*", "", ptx.read_text().partition(".section")[0])
+def without_line_info(ptx: str) -> str:
+    text = re.sub(r"//.*", "", ptx.partition(".section")[0])
     lines = [line.strip() for line in text.splitlines()]
     kept = [line for line in lines if line and not line.startswith((".loc\t", ".loc ", ".file", "$L__tmp", "$L__func"))]
-    opcodes = Counter(re.findall(r"^(?:@\S+\s+)?([a-z][\w.:]*)", "\n".join(kept), re.MULTILINE))
-    return {"digest": hashlib.sha256("\n".join(kept).encode()).hexdigest(), "opcodes": opcodes, "file": str(ptx)}
+    return "\n".join(kept)
+
+
+def _code(ptx: Path) -> Record:
+    code = without_line_info(ptx.read_text())
+    opcodes = Counter(re.findall(r"^(?:@\S+\s+)?([a-z][\w.:]*)", code, re.MULTILINE))
+    return {"digest": hashlib.sha256(code.encode()).hexdigest(), "opcodes": opcodes, "file": str(ptx)}
 
 
 def _calls() -> Iterator[tuple[str, Callable[[], object], Target, str, bool]]:
