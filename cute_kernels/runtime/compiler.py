@@ -117,10 +117,11 @@ def _launch(kernel: Kernel, signature: Mapping[str, Any], numbers: tuple, stream
 
         kernel.run(map_leaves(on_device, launch.params))
 
+    has_no_cluster = isinstance(launch.cluster, int) and launch.cluster == 1
     _entry(run, tuple(maps), tuple(values)).launch(
         grid=[Int32(extent) for extent in launch.grid],
         block=[launch.threads, 1, 1],
-        cluster=[launch.cluster, 1, 1] if launch.cluster > 1 else None,
+        cluster=None if has_no_cluster else [launch.cluster, 1, 1],
         smem=launch.shared_bytes,
         use_pdl=launch.pdl,
         min_blocks_per_mp=launch.blocks_per_sm,  # or the assembler drops `setmaxnreg`

@@ -63,7 +63,7 @@ class Launch:
     threads: int
     params: Mapping[str, Any]  # tensor maps, operands, 32-bit scalars, and dataclasses of those
     shared_bytes: int = 0
-    cluster: int = 1  # CTAs along x
+    cluster: Size = 1  # CTAs along x
     blocks_per_sm: int = 1
     pdl: bool = True  # whether it may start before the kernel in front of it has finished
 

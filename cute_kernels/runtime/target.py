@@ -41,6 +41,11 @@ class Target:
     def has(self, feature: Feature) -> bool:
         return feature in self.architecture.features
 
+    def clusters_of(self, ctas: int) -> int:
+        """Return how many clusters of this size run at once, with an SM for each CTA."""
+        usable_sms = round(self.sms * LARGE_CLUSTER_FRACTION) if ctas > 2 else self.sms
+        return usable_sms // ctas
+
     @property
     def stages_small_views(self) -> bool:
         """Every Blackwell GPU has the fault that ops/small_views.py describes."""

@@ -24,6 +24,7 @@ import torch
 from cutlass import Boolean, Float32, Int32, Int64, Numeric, select_
 from cutlass.cute.arch import WARP_SIZE
 
+from cute_kernels.formats import log2
 from cute_kernels.kernels.common.many_splits import Spaced, SplitRow
 from cute_kernels.kernels.common.states import Merging, State
 from cute_kernels.pipelines import pdl
@@ -122,6 +123,11 @@ class Splits:
             team_size=team_size,
         )
 
+    @property
+    def channel_shift(self) -> int:
+        """On the host: log2 of the scratch's channels."""
+        return log2(self.values.shape[3])
+
     def announce(self, worker: Int32, record: SplitRecord | None) -> None:
         """Write a worker's record. One thread does so in every launch."""
         words = [Int32(0)] * _RECORD_WORDS if record is None else list(vars(record).values())
@@ -191,7 +197,7 @@ class Splits:
             lse=lse,
             blocks=min(blocks_for_a_tile, blocks_in_a_wave),
             channels=out.shape[3],
-            channel_shift=padded_channels.bit_length() - 1,
+            channel_shift=self.channel_shift,
         )
 
 
@@ -225,19 +231,20 @@ class MergeSplits:
         warp = cute.arch.block_idx()[1] * _WARPS + cute.arch.warp_idx()
         pdl.wait_for_inputs()
         record = params["splits"].record(cute.arch.block_idx()[0])
-        _TileMerge(record, warp=warp, **params).run()
+        tensors = {name: param for name, param in params.items() if name != "blocks"}
+        TileMerge(record, warp=warp, warps=params["blocks"] * _WARPS, **tensors).run()
 
 
 @dataclass(frozen=True)
-class _TileMerge:
+class TileMerge:
     """One CTA's work on a row tile. A task is some channels of one row, in all the splits."""
 
     record: SplitRecord
     warp: Int32  # among those of the worker's CTAs
+    warps: Int32  # of each worker
     splits: Splits
     out: TensorArgument
     lse: TensorArgument
-    blocks: Int32  # for each worker
     channels: Int32  # of the output. The scratch's padding beyond them is never written
     channel_shift: Int32  # log2 of the scratch's channels
 
@@ -256,14 +263,14 @@ class _TileMerge:
             self._of_two_splits._by_threads(vectors=2, loads=4)
 
     @property
-    def _of_two_splits(self) -> "_TileMerge":
+    def _of_two_splits(self) -> "TileMerge":
         """In a large batch most split tiles have two. As a constant, that folds much code away."""
         record = replace(self.record, earlier_splits=Int32(1), split_count=Int32(2))
         return replace(self, record=record)
 
     def _by_threads(self, vectors: int, loads: int) -> None:
         """A task is a thread's: one vector, or two that lie half a row apart."""
-        log2_row_tasks = self.channel_shift - _log2(vectors * _VECTOR_CHANNELS)
+        log2_row_tasks = self.channel_shift - log2(vectors * _VECTOR_CHANNELS)
         for first in self._turns(self.record.rows << log2_row_tasks, at_a_time=WARP_SIZE):
             task = first + cute.arch.lane_idx()
             row = task >> log2_row_tasks
@@ -276,7 +283,7 @@ class _TileMerge:
         """A task is a warp's. In a row that is too short for it, the spare lanes repeat others."""
         box_heads = self.record.box_heads
         warp_channels = WARP_SIZE * thread_channels
-        log2_row_tasks = cutlass.max(self.channel_shift - _log2(warp_channels), 0)
+        log2_row_tasks = cutlass.max(self.channel_shift - log2(warp_channels), 0)
         for task in self._turns(self.record.rows << log2_row_tasks, at_a_time=1):
             row = task >> log2_row_tasks
             channel = (task * WARP_SIZE + cute.arch.lane_idx()) * thread_channels
@@ -295,7 +302,7 @@ class _TileMerge:
         """A run-time loop over the first task of each of this warp's turns."""
         merging_workers = self.record.split_count - 1  # all but the one that opened the tile
         warp_in_tile = self.warp * merging_workers + self.record.earlier_splits - 1
-        tile_warps = self.blocks * _WARPS * merging_workers
+        tile_warps = self.warps * merging_workers
         return plain_range(warp_in_tile * at_a_time, tasks, tile_warps * at_a_time)
 
     @property
@@ -357,7 +364,3 @@ class _TileMerge:
             cutlass.if_generate(channels[0] == 0, lambda: self.lse.store(index, lse))
 
         cutlass.if_generate((token < record.tokens) & (head < record.heads), store)
-
-
-def _log2(power_of_two: int) -> int:
-    return power_of_two.bit_length() - 1

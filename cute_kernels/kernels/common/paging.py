@@ -23,7 +23,7 @@ from cute_kernels.runtime.executor import Executor
 from cute_kernels.runtime.signature import INT32_MAX, MAX_LENGTH
 
 MIN_PAGE_SIZE = 16  # that is loaded in boxes
-_SECTOR_ENTRIES = 8  # of a 32-bit table
+SECTOR_ENTRIES = 8  # of a 32-bit table
 _NO_PAGE = -1  # outside every tensor map, so TMA fills its boxes with zeros
 
 
@@ -148,8 +148,13 @@ class Keys:
         last_key = self.max_length - 1
         is_slots = self.slot_page_size is not None
         last_column = last_key if is_slots else divide(last_key, self.entry_rows)[0]
-        column = cutlass.min(cute.arch.lane_idx() * _SECTOR_ENTRIES, last_column)
+        column = cutlass.min(cute.arch.lane_idx() * SECTOR_ENTRIES, last_column)
         self.block_table.prefetch((request, column))
+
+    def prefetch_slots(self, request: Int32) -> None:
+        """Ask L2 for a sector of a request's slots from each thread of the CTA."""
+        column = cutlass.min(cute.arch.thread_idx()[0] * SECTOR_ENTRIES, self.max_length - 1)
+        self.block_table.values.prefetch((request, column))
 
     def prefetch_length(self, request: Int32) -> None:
         self.starts.prefetch((request,))

@@ -28,7 +28,7 @@ the schedule is `unsplit`. On the host, `split_plan.py` sizes the teams. On the 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import cutlass
 import cutlass.cute as cute
@@ -41,7 +41,7 @@ from cute_kernels.kernels.common.mask import Mask
 from cute_kernels.kernels.common.merge import Destination, SplitRecord, Splits
 from cute_kernels.kernels.common.paging import KeyRange, Keys
 from cute_kernels.kernels.common.queries import Queries, Span
-from cute_kernels.kernels.common.split_plan import Tiling, plan_splits
+from cute_kernels.kernels.common.split_plan import SplitPlan, Tiling, plan_splits
 from cute_kernels.kernels.common.split_search import find_start
 from cute_kernels.pipelines import pdl
 from cute_kernels.pipelines.integers import Divisor, ceil_div, divide, divide_unless
@@ -145,13 +145,19 @@ class Schedule:
         """Size the teams and allocate their partial results, without reading any tensor."""
         queries = arguments.queries(executor, call)
         plan = plan_splits(call, tiling, queries, keys.max_length, executor.target.sms)
+        return cls.of_plan(executor, call, tiling, keys, plan)
+
+    @classmethod
+    def of_plan(
+        cls, executor: Executor, call: AttentionCall, tiling: Tiling, keys: Keys, plan: SplitPlan
+    ) -> Self:
         rows = tiling.heads * tiling.tokens
         splits = Splits.allocate(
             executor, plan.teams, plan.team_size, rows, call.out, call.has_scaled_values
         )
         may_split = not tiling.unsplit and plan.teams > 1 and keys.max_length > plan.tick_keys
         return cls(
-            queries=queries,
+            queries=arguments.queries(executor, call),
             keys=keys,
             mask=arguments.mask(call),
             kv_heads=call.kv_heads,
@@ -178,6 +184,11 @@ class Schedule:
             overlaps_next=int(not may_split or bool(call.next_weights)),
             unsplit=None if tiling.unsplit is None else int(tiling.unsplit),
         )
+
+    @property
+    def cluster_ctas(self) -> int | Int32:
+        """The CTAs that must share a cluster for the schedule's sake."""
+        return 1
 
     def with_merge(self, executor: Executor, attend: Start, call: AttentionCall) -> list[Start]:
         """Add the merge if any keys could be split. Only the device knows whether they were."""

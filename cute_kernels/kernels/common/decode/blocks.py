@@ -236,12 +236,12 @@ class ValueRun:
         return words
 
     def widened(
-        self, keys: range, codes: Sequence[Int32], dtype: type[Numeric]
+        self, codes: Sequence[Int32], factors: Sequence[Int32], dtype: type[Numeric]
     ) -> tuple[list[Int32], list[Int32]]:
-        """Return what `read` gave as the fragments of two A operands of 16 rows."""
+        """Return what `read` gave, times its `factors`, as fragments of two 16-row A operands."""
         by_matrix = list(self._by_channel(codes, dtype))
-        if self.part.blocks is not None:
-            pairs = zip(by_matrix, self._factors(keys, dtype), strict=True)
+        if factors:
+            pairs = zip(by_matrix, factors, strict=True)
             by_matrix = [
                 [convert.multiply(pair, factor, dtype) for pair in channels]
                 for channels, factor in pairs
@@ -270,8 +270,10 @@ class ValueRun:
                 in_turn = [permute(first, second, selector) for selector in _BYTES_IN_TURN]
                 yield convert.widen(vector(in_turn), element.dtype, dtype).to_elements()
 
-    def _factors(self, keys: range, dtype: type[Numeric]) -> list[Int32]:
-        """Return the scales of the lane's two keys in each eight."""
+    def factors(self, keys: range, dtype: type[Numeric]) -> list[Int32]:
+        """Return the scales of the lane's two keys in each eight, if the part has any."""
+        if self.part.blocks is None:
+            return []
         lane_channel = self.channel + own_channel()
         if self.reader.pool.scale_words_of(self.part).is_interleaved:
             return self._interleaved_factors(keys, lane_channel, dtype)

@@ -18,6 +18,7 @@ from cute_kernels.kernels.common.items import Items
 from cute_kernels.kernels.common.next_weights import Stretch
 from cute_kernels.kernels.common.optional import OptionalTensor
 from cute_kernels.kernels.common.softmax import Logits
+from cute_kernels.kernels.common.split_cluster import OnlyItem
 from cute_kernels.kernels.common.split_kv import Item, Schedule
 from cute_kernels.pipelines.barriers import BarrierPool
 from cute_kernels.pipelines.memory import TensorArgument, store_shared, vector
@@ -42,7 +43,7 @@ class Params:
     out: TensorArgument  # [batch, token, head, channel]
     lse: TensorArgument  # [batch, token, head]
     # Whether the lengths and the table may be read before the PDL wait. See `AttentionCall`.
-    # None, with no `next_weights`, where the kernel overlaps neither neighbour.
+    # None for a kind of call that never follows the prolog.
     follows_prolog: Int32
     next_weights: Mapping[str, Stretch]
 
@@ -68,7 +69,7 @@ class DecodeCta:
 
     config: DecodeConfig
     params: Params
-    items: Items
+    items: Items | OnlyItem
     scales: Ring
     raw_keys: Ring
     raw_values: Ring

@@ -11,7 +11,7 @@ from typing import Any
 import cutlass.cute as cute
 import torch
 
-from cute_kernels.kernels.calls import AttentionCall, Slots
+from cute_kernels.kernels.calls import AttentionCall, Paged, Slots
 from cute_kernels.kernels.common import arguments, next_weights
 from cute_kernels.kernels.common.decode.chunks import HEAD_DIMS, VALUE_DIMS, WIDTH_STEP
 from cute_kernels.kernels.common.decode.config import FEW_ROWS, DecodeConfig
@@ -20,6 +20,7 @@ from cute_kernels.kernels.common.decode.slabs import PoolRow, as_words
 from cute_kernels.kernels.common.loader import LoadMethod
 from cute_kernels.kernels.common.optional import OptionalTensor
 from cute_kernels.kernels.common.paging import Keys
+from cute_kernels.kernels.common.split_cluster import ClusterSchedule
 from cute_kernels.kernels.common.split_kv import Schedule
 from cute_kernels.kernels.common.split_plan import Tiling, heads_in_tile
 from cute_kernels.runtime.executor import Executor, Start
@@ -66,8 +67,12 @@ def prepare(
     call: AttentionCall,
     configure: Callable[[LoadMethod], DecodeConfig],
     kernel_class: Callable[..., Kernel],
+    cluster: int | None = None,
 ) -> list[Start]:
-    """Prepare a back end's kernel, and the merge after it if any request's keys could be split."""
+    """Prepare a back end's kernel, and the merge after it if any request's keys could be split.
+
+    With a `cluster` size, the kernel has split_cluster.py's schedule.
+    """
     calls = call.pools
     pool_keys = [arguments.keys(executor, each, _MAX_BOX_ROWS) for each in calls]
     config = configure(_load_method(executor, calls, pool_keys))
@@ -76,8 +81,12 @@ def prepare(
     if config.chunked.has_twins:
         call = as_twins(call)
     tiling = _tiling(call, config, keys.max_length, executor.target.sms)
-    schedule = Schedule.plan(executor, call, tiling, keys)
+    if cluster is None:
+        schedule = Schedule.plan(executor, call, tiling, keys)
+    else:
+        schedule = ClusterSchedule.of(executor, call, tiling, keys, cluster)
     overlaps = config.OVERLAPS and call.is_mla
+    may_follow_prolog = overlaps and isinstance(call.source, Paged)
     ctas = schedule.teams * schedule.team_size
     prefetched = next_weights.fitting(call.next_weights, ctas) if overlaps else ()
     attend = executor.prepare(
@@ -94,7 +103,7 @@ def prepare(
         schedule=schedule,
         out=call.out,
         lse=call.lse,
-        follows_prolog=int(call.follows_prolog) if overlaps else None,
+        follows_prolog=int(call.follows_prolog) if may_follow_prolog else None,
         next_weights=next_weights.Stretch.all_of(executor, prefetched) if overlaps else {},
     )
     if prefetched and len(prefetched) == len(call.next_weights):

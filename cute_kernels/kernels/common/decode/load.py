@@ -12,7 +12,9 @@ from cutlass import Int32
 from cute_kernels.kernels.common.decode.chunks import Chunk
 from cute_kernels.kernels.common.decode.cta import DecodeCta
 from cute_kernels.kernels.common.decode.slabs import Slab
+from cute_kernels.kernels.common.items import Items
 from cute_kernels.kernels.common.loader import KeyTile, Loader, LoadMethod
+from cute_kernels.kernels.common.split_cluster import OnlyItem
 from cute_kernels.kernels.common.split_kv import Item
 from cute_kernels.pipelines import pdl
 from cute_kernels.pipelines.memory import Registers
@@ -22,6 +24,9 @@ _EARLY_TILES = 2  # about what the raw rings hold
 
 def load_cache(cta: DecodeCta) -> None:
     """Find the CTA's items, publish each to the other roles, and load its tiles of K and V."""
+    if isinstance(cta.items, OnlyItem):
+        cta.items.for_each(partial(_load_item, cta, None))
+        return
     follows_prolog = cta.params.follows_prolog
     is_early = None if follows_prolog is None else Registers.holding(follows_prolog)
     cta.params.schedule.for_each_item(partial(_load_item, cta, is_early))
@@ -32,7 +37,8 @@ def _load_item(cta: DecodeCta, is_early: Registers | None, item: Item) -> None:
     pieces = cta.pieces(item)
     # This starts the first lookups, which are then in flight while the item is published.
     tiles = [_loader(own).tiles(piece.sequence, piece.start, piece.end) for own, piece in pieces]
-    cta.items.publish(item)
+    if isinstance(cta.items, Items):
+        cta.items.publish(item)
     if is_early is not None:
         cutlass.if_generate(is_early.get()[0] != 0, partial(_prefetch_first_tiles, *pieces[0]))
         is_early.set(Int32(0))

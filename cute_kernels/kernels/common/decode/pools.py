@@ -61,6 +61,10 @@ class TwoPools:
         self.first.prefetch(request)
         self.second.prefetch(request)
 
+    def prefetch_slots(self, request: Int32) -> None:
+        self.first.prefetch_slots(request)
+        self.second.prefetch_slots(request)
+
     def prefetch_length(self, request: Int32) -> None:
         self.first.prefetch_length(request)
         self.second.prefetch_length(request)

@@ -25,6 +25,7 @@ from cute_kernels.pipelines.sm100 import mma, tmem
 
 TILE_KEYS = 128  # one for each TMEM lane, and so for each softmax thread
 THREADS = 4 * GROUP_THREADS
+WARPS = THREADS // cute.arch.WARP_SIZE
 BARRIER_BYTES = 1024
 MOST_ROWS = 2 * MANY_ROWS  # a third size of tile, for the caches that leave room for it
 

@@ -3,12 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-import cutlass.cute as cute
 from cutlass import Int32
 
 from cute_kernels.kernels.common.decode.config import RingSize
 from cute_kernels.kernels.common.decode.cta import DecodeCta, Params, create_items, write_zeros
-from cute_kernels.kernels.sm100.decode.config import BARRIER_BYTES, THREADS, Sm100DecodeConfig
+from cute_kernels.kernels.common.items import Items
+from cute_kernels.kernels.common.split_cluster import ClusterSchedule, OnlyItem
+from cute_kernels.kernels.common.split_kv import Schedule
+from cute_kernels.kernels.sm100.decode.config import BARRIER_BYTES, WARPS, Sm100DecodeConfig
 from cute_kernels.pipelines.barriers import BarrierPool, NamedBarrier
 from cute_kernels.pipelines.parties import Party, Tma, Warps
 from cute_kernels.pipelines.reduce import GroupReducer
@@ -77,14 +79,12 @@ class Cta(DecodeCta):
         scores = ring(scores_at, config.score_ring, _MMA_WARP, _TMEM_WARPGROUP)
         probs = ring(shared["probs"], config.probs_ring, _FENCED_WARPGROUP, _MMA_WARP)
         query = _query_relay(config, pool, shared["query"])
-        # Every warp reads the items but the cache loader, which writes them.
-        items = create_items(pool, shared["items"], reader_warps=THREADS // cute.arch.WARP_SIZE - 1)
 
         write_zeros(shared["zeros"])
         for tensor_map in params.queries.values():
             tensor_map.prefetch()
         params.prefetch_maps()
-        pool.publish(cluster=1)
+        items = _publish_with_items(pool, params.schedule, shared["items"])
         return cls(
             config=config,
             params=params,
@@ -101,6 +101,16 @@ class Cta(DecodeCta):
             output=output_at,
             reducer=GroupReducer(shared["reducer"], SOFTMAX_BARRIER),
         )
+
+
+def _publish_with_items(pool: BarrierPool, schedule: Schedule, address: Int32) -> Items | OnlyItem:
+    if isinstance(schedule, ClusterSchedule):
+        pool.publish(cluster=1)  # no CTA signals another's barriers
+        return schedule.only_item()
+    # Every warp reads the items but the cache loader, which writes them.
+    items = create_items(pool, address, reader_warps=WARPS - 1)
+    pool.publish(cluster=1)
+    return items
 
 
 def _query_relay(config: Sm100DecodeConfig, pool: BarrierPool, address: Int32) -> Relay:

@@ -92,16 +92,19 @@ def _convert_value_chunk(cta: Cta, run: ValueRun) -> None:
     dtype = element_type(cta.config.dtype)
     has_own_stages = cta.config.value_pieces == len(_KEY_HALVES)
     codes = [run.read(keys) for keys in _KEY_HALVES]
+    factors = run.factors(_KEY_HALVES[0], dtype)
     with ExitStack() as held:
-        for index, keys in enumerate(_KEY_HALVES):
-            words = [vector(each) for each in run.widened(keys, codes[index], dtype)]
+        for index, own_codes in enumerate(codes):
+            words = [vector(each) for each in run.widened(own_codes, factors, dtype)]
             if index == 0:
                 run.release()
             if index == 0 or has_own_stages:
                 column = held.enter_context(cta.values.acquire()).address
             else:
                 column += _HALF_COLUMNS
-            ends_stage = index == 1 or has_own_stages
-            tmem.store_fragments(column, words, columns=1, wait=ends_stage)
-            if ends_stage:
+            tmem.store_fragments(column, words, columns=1, wait=False)
+            if index == 0:  # while the stores are under way
+                factors = run.factors(_KEY_HALVES[1], dtype)
+            if index == 1 or has_own_stages:
+                tmem.wait_for_stores()
                 held.close()

@@ -5,6 +5,7 @@ from functools import partial
 from cutlass import if_generate
 
 from cute_kernels.kernels.common.decode.load_scales import load_scales, look_up_first_batch
+from cute_kernels.kernels.common.split_cluster import OnlyItem
 from cute_kernels.kernels.common.split_kv import Item
 from cute_kernels.kernels.sm100.decode.cta import Cta
 from cute_kernels.pipelines import pdl
@@ -13,7 +14,12 @@ from cute_kernels.pipelines.sm100 import mma
 
 
 def load_query_and_scales(cta: Cta) -> None:
-    cta.for_each_item(_load_item)
+    if isinstance(cta.items, OnlyItem):
+        item = cta.items.item
+        _load_query(cta, item)  # first, since it needs no count of keys
+        load_scales(cta, item, look_up_first_batch(cta, item))
+    else:
+        cta.for_each_item(_load_item)
     # The QK warp's last commit arrives on a barrier in shared memory, which must still be ours.
     cta.query.to_fill.drain()
     # All of this CTA's keys have come by now, and so have nearly all of the others'.

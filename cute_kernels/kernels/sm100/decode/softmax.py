@@ -141,8 +141,9 @@ def _softmax_item(factors: Factors, cta: Cta, item: Item) -> None:
             scaled = twins.choose(*(floats.multiply(probs, scale) for scale in key.value_scales))
             _write_probs(cta, scaled, value_scales=[None])
 
-    for stats in row_sets:
-        lane_sum = cta.reducer.reduce(stats.row_sum.get(), operator.add)
+    # All the sums come first, while the last products are still under way.
+    lane_sums = [cta.reducer.reduce(stats.row_sum.get(), operator.add) for stats in row_sets]
+    for stats, lane_sum in zip(row_sets, lane_sums, strict=True):
         row_factor, lse = normaliser_and_lse(stats.lane_max.get()[0], lane_sum, stats.sink)
         store_rows(cta, item, stats.rows, row_factor, lse, factors.output, twins)
 

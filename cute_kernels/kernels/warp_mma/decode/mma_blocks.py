@@ -67,7 +67,7 @@ def add_tile(cta: Cta, reader: TileReader, output: OutputAccumulator) -> None:
         blocks = output.by_chunk[run.chunk_index]
         for first_key in range(0, TILE_KEYS, _READ_KEYS):
             keys = range(first_key, first_key + _READ_KEYS)
-            operands = run.widened(keys, run.read(keys), dtype)
+            operands = run.widened(run.read(keys), run.factors(keys, dtype), dtype)
             for step, key in enumerate(keys[::STEP_DEPTH]):
                 probs = mma.load_probs(cta, 0, key // STEP_DEPTH)
                 own = slice(step * _STEP_WORDS, (step + 1) * _STEP_WORDS)
