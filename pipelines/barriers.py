@@ -112,6 +112,12 @@ def sync_all(cluster: int = 1) -> None:
         primitives.barrier_cta_sync(0)
 
 
+def sync_cluster_memory() -> None:
+    """Wait for every thread of the cluster, and see all that they have stored, in any memory."""
+    cute.arch.cluster_arrive(aligned=True)
+    cute.arch.cluster_wait()
+
+
 @dataclass(frozen=True)
 class NamedBarrier:
     """A barrier for some of the CTA's warps. Number 0 belongs to `sync_all`."""

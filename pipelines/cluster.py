@@ -169,47 +169,62 @@ class Mailboxes:
 
     size: int  # CTAs
     lanes: int
-    mail: Int32  # [box][run][source rank]
+    words: int  # the most of one trade
+    mail: Int32  # [box][run][source rank][word]
     arrived: Int32  # a barrier for each box
     turn: Registers  # the trades so far
 
     @classmethod
-    def bytes(cls, size: int, lanes: int) -> int:
+    def bytes(cls, size: int, lanes: int, words: int = 1) -> int:
         runs = GROUP_THREADS // lanes
-        return _BOXES * runs * size * WORD_BYTES
+        return _BOXES * runs * size * words * WORD_BYTES
 
     @classmethod
-    def create(cls, pool: BarrierPool, size: int, lanes: int, mail: Int32) -> "Mailboxes":
+    def create(
+        cls, pool: BarrierPool, size: int, lanes: int, mail: Int32, words: int = 1
+    ) -> "Mailboxes":
         assert size <= lanes, "each lane sends to one CTA"
         runs = GROUP_THREADS // lanes
         arrived = pool.take(_BOXES, arrivals=runs * size)
         turn = Registers.holding(Int32(0))
-        return cls(size=size, lanes=lanes, mail=mail, arrived=arrived, turn=turn)
+        return cls(size=size, lanes=lanes, words=words, mail=mail, arrived=arrived, turn=turn)
 
     def trade(self, value: Float32) -> list[Float32]:
         """Return every CTA's value, in rank order.
 
         This also orders the warpgroup's earlier accesses to shared memory.
         """
+        assert self.words == 1
+        _, own_row = self._post([value.bitcast(Int32)])
+        return list(load_shared(own_row, Float32, self.size).to_elements())
+
+    def trade_words(self, words: Sequence[Int32], read_run: Int32, read_rank: Int32) -> list[Int32]:
+        """Return the words of one run of one CTA, which each thread may choose."""
+        box, _ = self._post(words)
+        at = box + (read_run * self.size + read_rank) * self.words * WORD_BYTES
+        return list(load_shared(at, Int32, len(words)).to_elements())
+
+    def _post(self, words: Sequence[Int32]) -> tuple[Int32, Int32]:
+        """Send the run's words, and wait for all. Returns the box, and the run's row in it."""
         (trades,) = self.turn.get()
         run, peer = divide(thread_in_group(), self.lanes)
         runs = GROUP_THREADS // self.lanes
         box = trades & 1
-        row = self.mail + (box * runs + run) * self.size * WORD_BYTES
+        letter_bytes = self.words * WORD_BYTES
+        row = self.mail + (box * runs + run) * self.size * letter_bytes
         arrived = self.arrived + box * MBARRIER_BYTES
 
         def send() -> None:
             # `st.async` releases only its own data. The arrival also tells the peer that the last
             # trade's mail has been read.
-            barriers.release_to(peer, arrived, size=WORD_BYTES)
-            at = row + cute.arch.block_idx_in_cluster() * WORD_BYTES
-            _send(at, [value.bitcast(Int32)], arrived, peer)
+            barriers.release_to(peer, arrived, size=len(words) * WORD_BYTES)
+            _send(row + cute.arch.block_idx_in_cluster() * letter_bytes, words, arrived, peer)
 
         cute.arch.sync_warp()  # the lanes that send release the other lanes' accesses too
         if_generate(peer < self.size, send)
         barriers.wait_in_cluster(arrived, phase=(trades >> 1) & 1)
         self.turn.set(trades + 1)
-        return list(load_shared(row, Float32, self.size).to_elements())
+        return self.mail + box * runs * self.size * letter_bytes, row
 
 
 @dataclass(frozen=True)

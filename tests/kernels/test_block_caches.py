@@ -1,5 +1,6 @@
 """MLA attention on rows with block scales, on other widths, and on two pools. Every unused byte is 0xFF."""
 
+import contextlib
 import math
 from dataclasses import dataclass
 
@@ -88,6 +89,35 @@ def test_one_softmax_runs_over_two_pools_with_any_counts(kernels, first, second,
     out, lse = passes(kernels, "sparse_mla", *q, window.cache, slots, counts=counts, sinks=sinks, **pools)
     assert (out[0] == 0).all()
     torch.testing.assert_close(lse[0], sinks)
+
+
+@pytest.mark.needs_tcgen05("only that decode kernel merges in a cluster")
+@pytest.mark.parametrize(
+    "heads, topk, sms, cluster",
+    [(5, 500, 148, 6), (40, 500, 10, 2), also(40, 200, 148, 4), also(64, 2000, 148, 6), also(20, 1900, 48, 6)],
+)
+def test_a_call_of_one_wave_merges_its_splits_in_the_same_launch(kernels, heads, topk, sms, cluster):
+    """Some CTAs of each cluster are left without keys, and in the first all are."""
+    window, extra = Pool.random(MXFP8), Pool.random(NVFP4, seed=1)
+    options = {
+        "counts": indices([0, 130, 0, 7, 130]),
+        "extra_cache": extra.cache,
+        "extra_indices": extra.chosen(5, topk),
+        "extra_counts": indices([0, topk, 129, 0, 1]),
+        "sinks": Random(2, torch.float32, DEVICE).normal(heads, std=3),
+    }
+    reports = []
+
+    @contextlib.contextmanager
+    def reporting(sms):
+        with kernels(sms=sms) as report:
+            yield
+        reports.append(report)
+
+    q = queries(window.cache, 5, heads)
+    passes(reporting, "sparse_mla", *q, window.cache, window.chosen(5, 130), sms=sms, **options)
+    if reports[0]:
+        assert [launch.geometry.cluster[0] for launch in reports[0].launches] == [cluster]
 
 
 @pytest.mark.also_on("sm_120a")

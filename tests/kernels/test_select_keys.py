@@ -172,6 +172,42 @@ def test_rows_that_start_on_maxima_and_other_counts(kernels, name, keys, topk):
     assert_same(results, reference.select_keys(**given, topk=topk))
 
 
+def on_clusters(kernels, given, topk):
+    with kernels(sms=10) as report:
+        results = ck.select_keys(**given, topk=topk)
+    assert not report or report.launches[-1].geometry.cluster == (8, 1, 1)
+    assert_same(results, reference.select_keys(**given, topk=topk))
+    return results
+
+
+@pytest.mark.parametrize("name", SCORES)
+def test_a_cluster_gives_the_same_set_for_any_scores(kernels, name):
+    on_clusters(kernels, with_scores(SCORES[name](1700)), topk=600)
+
+
+@pytest.mark.also_on("sm_90a")
+@pytest.mark.parametrize(
+    ("name", "keys", "topk"),
+    [
+        ("few values", 24_700, 2048),
+        also("rising", 24_577, 513),
+        also("normal", 2049, 2048),
+        also("normal", 24_576, 2048),
+        also("NaN and extremes", 40_000, 1024),
+        also("normal", 197_000, 2048),
+    ],
+)
+def test_a_cluster_shares_a_long_rows_list_and_maxima(kernels, name, keys, topk):
+    on_clusters(kernels, with_scores(SCORES[name](keys)), topk)
+
+
+def test_a_cluster_takes_a_short_row_and_one_that_lacks_pages(kernels):
+    given = problem([590, 640], page=16)
+    given["block_table"][1, 3:7] = -1
+    slots, _ = on_clusters(kernels, given, topk=600)
+    assert (slots == -1).sum(-1).flatten().tolist() == [10, 24]
+
+
 @pytest.mark.full
 def test_a_row_with_three_levels_of_maxima(kernels):
     given = with_scores(normal(200_001))
@@ -308,8 +344,10 @@ def test_the_scratch_of_a_long_prompt_is_bounded():
     assert sum(sizes) - sum(result.nbytes for result in results) < 1.001 * launcher.SCRATCH_BYTES
 
 
-def test_a_first_call_with_a_narrow_table_compiles_the_scorer_too():
-    narrow, wide = problem([30]), problem([300, 200], tokens=[3, 1])
-    first = kernels_of(lambda: ck.select_keys(**narrow, topk=64))
-    later = kernels_of(lambda: ck.select_keys(**wide, topk=64), rehearses=False)
+@pytest.mark.parametrize("topk", [64, 600])
+@pytest.mark.parametrize("tokens", [3, 50])
+def test_a_first_call_with_a_narrow_table_compiles_what_later_ones_launch(topk, tokens):
+    narrow, wide = problem([30]), problem([700, 200], tokens=[tokens, 1])
+    first = kernels_of(lambda: ck.select_keys(**narrow, topk=topk))
+    later = kernels_of(lambda: ck.select_keys(**wide, topk=topk), rehearses=False)
     assert [kernel.name for key, kernel in later.items() if key in first] == list(BOTH)

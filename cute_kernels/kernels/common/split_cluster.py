@@ -25,6 +25,7 @@ from cute_kernels.kernels.common.paging import Keys
 from cute_kernels.kernels.common.split_kv import Item, Schedule
 from cute_kernels.kernels.common.split_plan import SplitPlan, Tiling
 from cute_kernels.pipelines import pdl
+from cute_kernels.pipelines.barriers import sync_cluster_memory
 from cute_kernels.pipelines.integers import Divisor, ceil_div, divide
 from cute_kernels.pipelines.memory import GlobalTensor
 from cute_kernels.runtime.executor import Executor, Start
@@ -131,8 +132,7 @@ class ClusterSchedule(Schedule):
         )
 
         def meet_and_merge() -> None:
-            cute.arch.cluster_arrive()  # not relaxed, so it releases the partial results
-            cute.arch.cluster_wait()
+            sync_cluster_memory()
             if_generate(rank > 0, tile.run)
 
         if_generate(self.cluster_ctas > 1, meet_and_merge)

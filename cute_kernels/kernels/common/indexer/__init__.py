@@ -14,5 +14,7 @@ maxima, and so reads few of the others. A row is one query token, with all its h
     load.py, query.py      the roles that both scorers have
     heads.py               the weighted sum over a token's heads
     codes.py               the arithmetic of the formats, which `index_prolog` shares
-    select.py              the selector; threshold.py is its search
+    select.py              the selector
+    team.py                the warps that share a row: a CTA's, or a cluster's
+    threshold.py           their search; passing.py stores what it finds
 """

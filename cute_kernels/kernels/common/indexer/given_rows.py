@@ -11,10 +11,10 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Uint32, select_
 
-from cute_kernels.kernels.common.indexer.requests import SECTOR_ENTRIES, Span
+from cute_kernels.kernels.common.indexer.requests import Span
 from cute_kernels.kernels.common.indexer.scores import finite_score
 from cute_kernels.kernels.common.optional import OptionalTensor
-from cute_kernels.kernels.common.paging import Keys
+from cute_kernels.kernels.common.paging import SECTOR_ENTRIES, Keys
 from cute_kernels.pipelines.integers import Divisor, clamp, divide
 from cute_kernels.pipelines.loops import nonempty_range
 from cute_kernels.pipelines.memory import TensorArgument

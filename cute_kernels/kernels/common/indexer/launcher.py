@@ -25,6 +25,7 @@ from cute_kernels.kernels.common.indexer.given_rows import GivenRows, GivenScore
 from cute_kernels.kernels.common.indexer.requests import Requests
 from cute_kernels.kernels.common.indexer.scores import Scores
 from cute_kernels.kernels.common.indexer.select import MAX_TOPK, Selector
+from cute_kernels.kernels.common.indexer.team import CLUSTER_CTAS
 from cute_kernels.kernels.common.optional import OptionalTensor
 from cute_kernels.kernels.common.paging import Keys
 from cute_kernels.kernels.index_calls import SCRATCH_BYTES, ScoreCall, SelectCall
@@ -33,6 +34,9 @@ from cute_kernels.runtime.executor import Executor, Start
 from cute_kernels.runtime.launch import Kernel
 from cute_kernels.runtime.signature import MAX_LENGTH
 from cute_kernels.runtime.target import Target
+
+_SMALL_TOPK = 512  # up to which a CTA's team has only one warp for each scheduler
+_CLUSTERS_AN_SM = 2  # whose warps seldom wait for each other's issue slots
 
 
 class Scorer(Kernel, Protocol):
@@ -53,11 +57,29 @@ def prepare(executor: Executor, scorer_of: ScorerFactory, call: SelectCall) -> l
     if rows == 0:
         return []
     requests = _requests(executor, call)
-    selector = Selector.of(topk)
 
-    # A later call may have a wider table, or a pool with pages.
+    def prepare_selector(
+        executor: Executor, selector: Selector, scores: Scores, chunk: range
+    ) -> Start:
+        return executor.prepare(
+            selector,
+            scores=scores,
+            requests=requests,
+            slots=call.slots,
+            counts=call.counts,
+            first_row=chunk.start,
+            rows=len(chunk),
+            follows_scorer=int(scores.width > 0),
+            topk=topk,
+            page_size=call.keys.page_size,
+        )
+
+    # A later call may have other rows, a wider table, or a pool with pages.
     def rehearse(dry: Executor) -> None:
-        _prepare_scorer(dry, scorer_of, call, requests, _scratch(dry, 1, TILE_KEYS), range(1))
+        scores = _scratch(dry, 1, TILE_KEYS)
+        _prepare_scorer(dry, scorer_of, call, requests, scores, range(1))
+        for selector in (Selector.of(topk), _selector(dry.target, topk, rows=1)):
+            prepare_selector(dry, selector, scores, range(1))
 
     executor.rehearse(rehearse)
     width = cute.round_up(requests.keys.max_length, TILE_KEYS)
@@ -70,24 +92,19 @@ def prepare(executor: Executor, scorer_of: ScorerFactory, call: SelectCall) -> l
 
     starts = []
     for first in range(0, rows, chunk_rows):
-        end = min(first + chunk_rows, rows)
+        chunk = range(first, min(first + chunk_rows, rows))
+        selector = Selector.of(topk)
         if has_long_rows:
-            chunk = range(first, end)
             starts.append(_prepare_scorer(executor, scorer_of, call, requests, scores, chunk))
-        select = executor.prepare(
-            selector,
-            scores=scores,
-            requests=requests,
-            slots=call.slots,
-            counts=call.counts,
-            first_row=first,
-            rows=end - first,
-            follows_scorer=int(has_long_rows),
-            topk=topk,
-            page_size=call.keys.page_size,
-        )
-        starts.append(select)
+            selector = _selector(executor.target, topk, len(chunk))
+        starts.append(prepare_selector(executor, selector, scores, chunk))
     return starts
+
+
+def _selector(target: Target, topk: int, rows: int) -> Selector:
+    """Return the faster selector for so many rows with scores."""
+    has_idle_sms = rows <= _CLUSTERS_AN_SM * target.clusters_of(CLUSTER_CTAS)
+    return Selector.on_a_cluster() if has_idle_sms and topk > _SMALL_TOPK else Selector.of(topk)
 
 
 def prepare_scores(executor: Executor, scorer_of: ScorerFactory, call: ScoreCall) -> list[Start]:

@@ -21,12 +21,13 @@ from cute_kernels.kernels.common.indexer.cta import Item, ScorerCta
 from cute_kernels.kernels.common.indexer.requests import Span
 from cute_kernels.kernels.common.items import of_lane
 from cute_kernels.kernels.common.paging import KeyRange, Place
-from cute_kernels.pipelines.integers import ceil_div, divide
+from cute_kernels.pipelines.integers import ceil_div, clamp, divide
 from cute_kernels.pipelines.loops import nonempty_range, plain_range
 from cute_kernels.pipelines.memory import Registers, store_shared_if
 from cute_kernels.pipelines.reduce import lanes_where, running_sums
 
 WARP_SIZE = cute.arch.WARP_SIZE
+_EARLY_KEYS = 2 * TILE_KEYS  # about what HBM gives each SM while the loader finds its first item
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,37 @@ def load_keys(cta: ScorerCta) -> None:
             own_start = cute.arch.shuffle_sync(start, owner)
             _load_run(cta, of_lane(rectangle, owner), own_start, own_start + run_length)
     cta.items.close()
+
+
+def prefetch_during_search(cta: ScorerCta) -> None:
+    """Keep HBM busy while the loader looks for its first item. A spare warp calls this.
+
+    It takes the batch to be even, and to have one tile of rows a request. A wrong guess costs only
+    time in which HBM would have been idle.
+    """
+    params = cta.params
+    keys = params.requests.keys
+    count = params.requests.count
+    block = cute.arch.block_idx()[0]
+    request, share = divide(block * count, params.ctas)
+    turn, _ = divide(share, cutlass.max(count, 1))  # among the CTAs that start in this request
+    lane_offset = cute.arch.lane_idx() * keys.box_rows
+
+    # The request's first keys can be looked up beside its length, and not only after it.
+    early = turn * _EARLY_KEYS + lane_offset
+    room = Int32(select_(count > 0, keys.max_length, 0))
+    entry = keys.entry(KeyRange(request, base=Int32(0), begin=Int32(0), end=room), early)
+    sequence = keys.sequence(request, exists=count > 0)
+
+    # The loader's first entries go ahead of the keys, which would hold them up.
+    tiles = ceil_div(sequence.end, TILE_KEYS)
+    own_tile = block * ceil_div(count * tiles, params.ctas) - request * tiles
+    own = clamp(own_tile * TILE_KEYS + lane_offset, 0, keys.max_length - 1)
+    keys.block_table.prefetch((request, divide(own, keys.entry_rows)[0]))
+
+    place = keys.place(sequence, early, entry=entry)
+    is_wanted = place.exists & (sequence.end > params.topk) & (lane_offset < _EARLY_KEYS)
+    if_generate(is_wanted, partial(params.codes.prefetch_box, (place.page, place.row, Int32(0))))
 
 
 def _load_run(cta: ScorerCta, rectangle: _Rectangle, start: Int32, end: Int32) -> None:

@@ -8,13 +8,11 @@ import cutlass.cute as cute
 from cutlass import Int32, select_
 
 from cute_kernels.kernels.common.optional import OptionalTensor
-from cute_kernels.kernels.common.paging import Keys
+from cute_kernels.kernels.common.paging import SECTOR_ENTRIES, Keys
 from cute_kernels.pipelines.integers import Divisor, ceil_div, clamp, divide
 from cute_kernels.pipelines.loops import nonempty_range
 from cute_kernels.pipelines.memory import Registers
 from cute_kernels.pipelines.reduce import lanes_where
-
-SECTOR_ENTRIES = 8  # of int32
 
 
 @dataclass(frozen=True)
@@ -90,10 +88,10 @@ class Requests:
         self.keys.lengths.values.prefetch((request,))
         self.starts.values.prefetch((request * self.starts.given,))
 
-    def prefetch_pages(self, request: Int32, length: Int32) -> None:
+    def prefetch_pages(self, request: Int32, length: Int32, thread: Int32) -> None:
         """Ask L2 for a request's entries of the table, or the first ones if it has very many."""
         last_entry, _ = divide(length - 1, self.keys.entry_rows)
-        entry = cutlass.min(cute.arch.thread_idx()[0] * SECTOR_ENTRIES, last_entry)
+        entry = cutlass.min(thread * SECTOR_ENTRIES, last_entry)
         self.keys.block_table.values.prefetch((request, entry))
 
     def of_row(self, row: Int32) -> tuple[Int32, Int32]:

@@ -1,80 +1,37 @@
-"""Finds a threshold that a wanted number of a CTA's values reach, and lists those that do.
+"""Finds a threshold that a wanted number of a team's values reach, and stores those that do.
 
 The values are in registers, as vectors of four. Their order is by warp, then vector, then lane, so
 that a warp's loads are contiguous. They are finite, or -inf where there is none.
 
-A round counts the values that reach a pivot, which takes one barrier and no atomics. The next pivot
+A round counts the values that reach a pivot, which takes one trade and no atomics. The next pivot
 comes from a secant through the logarithms of the last two counts, which are nearly linear in the
 tail of most distributions. Late rounds bisect the floats' bits, so no values take more than 50.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Constexpr, Float32, Int32, Numeric, Uint32, if_generate, select_
 
+from cute_kernels.kernels.common.indexer.passing import VECTOR, Passing
 from cute_kernels.kernels.common.indexer.scores import LOWEST, PADDING
+from cute_kernels.kernels.common.indexer.team import Team
 from cute_kernels.pipelines import floats
-from cute_kernels.pipelines.barriers import sync_all
-from cute_kernels.pipelines.memory import (
-    WORD_BYTES,
-    Registers,
-    load_shared,
-    store_shared_if,
-    vector,
-)
+from cute_kernels.pipelines.memory import Registers
 from cute_kernels.pipelines.reduce import running_sums
 
 WARP_SIZE = cute.arch.WARP_SIZE
-VECTOR = 4
 
 _SECANT_ROUNDS = 16
 _ALL_BUT_SIGN = 0x7FFFFFFF
+_NO_ORDINAL = 0x7FFFFFFF  # above that of any number
+# The least of n warps' maxima is reached by about n (ln n + 0.58) values, whatever their spread.
+_ABOVE_A_WARP = 3
 _COUNT_BITS = 8  # hold a warp's count in one vector, so that a word scans four vectors
-
-# It takes the list's address, the threshold, the first index and the four values.
-_LIST_VECTOR = (
-    "{ .reg .pred p; .reg .b32 at, index; mov.b32 at, {$r0}; "
-    + "".join(
-        f"setp.ge.f32 p, {{$r{3 + i}}}, {{$r1}}; add.s32 index, {{$r2}}, {i}; "
-        f"@p st.shared.b32 [at], index; @p add.s32 at, at, {WORD_BYTES}; "
-        for i in range(VECTOR)
-    )
-    + "}"
-)
-
-
-@dataclass(frozen=True)
-class Exchange:
-    """Shows every warp of the CTA a word or two from each. Two boxes in turn take one barrier."""
-
-    BYTES = 2 * WARP_SIZE * WORD_BYTES  # for 16 warps
-
-    address: Int32
-    warps: int
-    box: Registers
-
-    def count(self, own: Int32) -> Int32:
-        """Give lane w the sum over warp w, and further lanes zero."""
-        (count,) = self._trade([_warp_sum(own)])
-        return Int32(select_(cute.arch.lane_idx() < self.warps, count, 0))
-
-    def largest(self, *own: Float32) -> list[Float32]:
-        by_warp = self._trade([cute.arch.warp_redux_sync(_ordinal(each), "max") for each in own])
-        return [_from_ordinal(cute.arch.warp_redux_sync(each, "max")) for each in by_warp]
-
-    def _trade(self, words: Sequence[Int32]) -> Sequence[Int32]:
-        lane = cute.arch.lane_idx()
-        size = len(words) * WORD_BYTES
-        (box,) = self.box.get()
-        self.box.set(box ^ (self.BYTES // 2))
-        store_shared_if(lane == 0, self.address + box + cute.arch.warp_idx() * size, vector(words))
-        sync_all()
-        at = self.address + box + (lane & (self.warps - 1)) * size
-        return load_shared(at, Int32, len(words)).to_elements()
 
 
 class Wanted(NamedTuple):
@@ -95,8 +52,8 @@ class Secant:
     def unknown(cls) -> "Secant":
         return cls(Registers.holding(*[Float32(0)] * 3))
 
-    def start(self, top: Float32) -> None:
-        self.state.set(top, log_count(Int32(1)))
+    def start(self, pivot: Float32, count: Int32) -> None:
+        self.state.set(pivot, log_count(count))
 
     def add(self, pivot: Float32, count: Int32) -> None:
         """Equal counts keep the slope that was known, and so does a forgotten point."""
@@ -124,21 +81,39 @@ def log_count(count: Int32) -> Float32:
 
 @dataclass(frozen=True)
 class Candidates:
-    exchange: Exchange
+    team: Team
     values: Registers
-    has_values: Boolean  # the same for a whole warp. One without any only joins the barriers
+    has_values: Boolean  # the same for a whole warp. One without any only joins the trades
     signs: Registers  # for each of the thread's vectors, at the last pivot: see `_sum_of_signs`
     warp_counts: Registers  # lane w has that of warp w
 
     @classmethod
-    def of(cls, exchange: Exchange, values: Registers, has_values: Boolean) -> "Candidates":
+    def of(cls, team: Team, values: Registers, has_values: Boolean) -> "Candidates":
         signs = Registers.holding(*[Int32(0)] * (values.count // VECTOR))
-        return cls(exchange, values, has_values, signs, Registers.holding(Int32(0)))
+        return cls(team, values, has_values, signs, Registers.holding(Int32(0)))
+
+    def survey(self, secant: Secant) -> tuple[Float32, Float32]:
+        """Return the top value and a first pivot, and give the secant a point to start from.
+
+        The pivot is the least of the threads' maxima, which a tenth to a quarter of the values
+        reach. Like the secant's point it goes by ranks, so a few outliers cannot move it.
+        """
+        values = self.values.get()
+        own = largest(values)
+        has_enough = (own > LOWEST) & ((values[-1] > PADDING) | (self.team.warp == 0))
+        bid = Int32(select_(has_enough, _ordinal(own), _NO_ORDINAL))
+        tops, bids = self.team.trade([_warp_max(_ordinal(own)), _warp_min(bid)])
+
+        has_bid = (bids != _NO_ORDINAL) & (cute.arch.lane_idx() < self.team.warps)
+        top = _warp_max(tops)
+        least_top = cutlass.min(_warp_min(Int32(select_(has_bid, tops, _NO_ORDINAL))), top)
+        secant.start(_from_ordinal(least_top), _ABOVE_A_WARP * _warp_sum(Int32(has_bid)))
+        return _from_ordinal(top), _from_ordinal(cutlass.min(_warp_min(bids), top))
 
     def find_threshold(
         self, wanted: Wanted, bound: Float32, top: Float32, guess: Float32, secant: Secant
     ) -> tuple[Float32, Int32]:
-        """Return a threshold, and how many values reach it. Every thread of the CTA calls this.
+        """Return a threshold, and how many values reach it. Every thread of the team calls this.
 
         At least `wanted.least` values reach `bound`, and none exceeds `top`. The guess is finite.
         If too many tie at the threshold, the later ones are dropped.
@@ -184,23 +159,21 @@ class Candidates:
         repeat_while(run_round)
         return found.get()[0], progress.get()[1]
 
-    def write_list(self, threshold: Float32, firsts: Sequence[Int32], address: Int32) -> None:
-        """List, in order, the indices of the values that reach what `find_threshold` returned.
+    def store_passing(
+        self, threshold: Float32, firsts: Sequence[Int32], store: Callable[[Passing], None]
+    ) -> None:
+        """Store, in order, the numbers of the values that reach what `find_threshold` returned.
 
-        `firsts` has the index of each vector's first value. The search's barriers have ordered this
-        after all reads of the old list.
+        `firsts` has the number of each vector's first value.
         """
 
-        def write() -> None:
+        def store_all() -> None:
             counts = [VECTOR - _negatives(signs) for signs in self.signs.get()]
-            places = _places(counts, self.warp_counts.get()[0])
+            places = _places(self.team, counts, self.warp_counts.get()[0])
             for place, first, own in zip(places, firsts, _vectors(self.values.get()), strict=True):
-                bits = [value.bitcast(Int32) for value in own]  # a float operand would cost a move
-                operands = [address + place * WORD_BYTES, threshold, first, *bits]
-                cute.arch.inline_ptx(_LIST_VECTOR, read_only_args=operands)
+                store(Passing(own, threshold, first, place))
 
-        if_generate(self.has_values, write)
-        sync_all()
+        if_generate(self.has_values, store_all)
 
     def _count(self, pivot: Float32) -> Int32:
         own = Registers.holding(Int32(0))
@@ -212,7 +185,7 @@ class Candidates:
             own.set(self.values.count - _negatives(sum(signs)))
 
         if_generate(self.has_values, count_own)
-        warp_counts = self.exchange.count(own.get()[0])
+        warp_counts = self.team.count(own.get()[0])
         self.warp_counts.set(warp_counts)
         return _warp_sum(warp_counts)
 
@@ -228,7 +201,7 @@ class Candidates:
         # Comparisons would be shared with those below, and their results held in registers.
         pairs = zip(self._signs(beyond), self._signs(tie), strict=True)
         counts = [_negatives(with_ties - without) for with_ties, without in pairs]
-        places = _places(counts, self.exchange.count(sum(counts)))
+        places = _places(self.team, counts, self.team.count(sum(counts)))
         values = []
         for place, own in zip(places, vectors, strict=True):
             for value in own:
@@ -243,6 +216,14 @@ def repeat_while(step: Constexpr[Callable[[], Boolean]]) -> None:
     goes_on = Boolean(True)
     while goes_on:
         goes_on = step()
+
+
+def largest(values: Sequence[Float32]) -> Float32:
+    """As a tree of threes, since one instruction may take three."""
+    while len(values) > 1:
+        threes = (values[first : first + 3] for first in range(0, len(values), 3))
+        values = [reduce(cute.arch.fmax, three) for three in threes]
+    return values[0]
 
 
 def _within(low: Float32, high: Float32, top: Float32, guess: Float32) -> Float32:
@@ -272,9 +253,9 @@ def _negatives(signs: Int32) -> Int32:
     return Int32(Uint32(signs * -0x20001) >> 16)
 
 
-def _places(counts: Sequence[Int32], warp_counts: Int32) -> list[Int32]:
+def _places(team: Team, counts: Sequence[Int32], warp_counts: Int32) -> list[Int32]:
     """Return how many of the counted values come before each of the thread's vectors."""
-    is_earlier = cute.arch.lane_idx() < cute.arch.warp_idx()
+    is_earlier = cute.arch.lane_idx() < team.warp
     before_vector = _warp_sum(Int32(select_(is_earlier, warp_counts, 0)))
     mask = (1 << _COUNT_BITS) - 1
     places = []
@@ -294,6 +275,14 @@ def _vectors(values: Sequence[Numeric]) -> list[Sequence[Numeric]]:
 
 def _warp_sum(value: Int32) -> Int32:
     return cute.arch.warp_redux_sync(value, "add")
+
+
+def _warp_min(value: Int32) -> Int32:
+    return cute.arch.warp_redux_sync(value, "min")
+
+
+def _warp_max(value: Int32) -> Int32:
+    return cute.arch.warp_redux_sync(value, "max")
 
 
 def _ordinal(value: Float32) -> Int32:

@@ -14,6 +14,7 @@ selector that follows this launch.
     16-19  converter  dequant.py               global memory, raw_keys    queries, weights, keys
     20     loader     common/indexer/load.py   global memory              items, raw_keys, scales
     21     MMA warp   mma.py                   queries, raw_keys or keys  products
+    22     prefetcher common/indexer/load.py   global memory              L2
 
     ring      one stage                                             lives in
     items     what to work on next; every role reads it             shared memory
@@ -37,7 +38,8 @@ import torch
 from cute_kernels.formats import E2M1, INDEX_FORMATS
 from cute_kernels.kernels.common.indexer.config import TILE_KEYS, ScorerConfig
 from cute_kernels.kernels.common.indexer.cta import Params, describe
-from cute_kernels.kernels.common.indexer.load import load_keys
+from cute_kernels.kernels.common.indexer.load import load_keys, prefetch_during_search
+from cute_kernels.kernels.common.indexer.requests import Requests
 from cute_kernels.kernels.common.items import each_item
 from cute_kernels.kernels.sm100.indexer.cta import EPILOGUE_GROUPS, Cta
 from cute_kernels.kernels.sm100.indexer.dequant import convert
@@ -84,6 +86,9 @@ class Sm100Scorer:
 
     def run(self, params: Mapping[str, Any]) -> None:
         params["requests"].prefetch_lengths()
+        single_warps = [load_keys, each_item(multiply)]
+        if isinstance(params["requests"], Requests):
+            single_warps.append(prefetch_during_search)
         mailbox = self.config.shared.addresses()["tmem_base"]
         with tmem.allocated(tmem.COLUMNS, mailbox) as tmem_base:
             # The set-up reads no tensor, so it overlaps the end of the kernel before.
@@ -94,5 +99,5 @@ class Sm100Scorer:
                 cta,
                 Warpgroup(sum_heads, registers=80, copies=EPILOGUE_GROUPS),
                 Warpgroup(convert, registers=96),
-                SingleWarps(load_keys, each_item(multiply), registers=64),
+                SingleWarps(*single_warps, registers=64),
             )
