@@ -122,7 +122,7 @@ def sync_cluster_memory() -> None:
 class NamedBarrier:
     """A barrier for some of the CTA's warps. Number 0 belongs to `sync_all`."""
 
-    number: int
+    number: int | Int32
     threads: int
 
     @dsl_user_op

@@ -79,6 +79,23 @@ def load(columns: list[Int32], count: int, *, loc: Any = None, ip: Any = None) -
     return _load("32x32b", addresses, count, half_offset=None, loc=loc)
 
 
+def own_address(column: Int32) -> Int32:
+    """Return a column's address in this warp's lanes, for `load_at`.
+
+    It keeps a register. The compiler would otherwise work it out again in front of each load.
+    """
+    address = _in_own_lanes(column)
+    return cute.arch.inline_ptx(
+        "mov.b32 {$w0}, {$r0};", write_only_types=[Int32], read_only_args=[address]
+    )
+
+
+@dsl_user_op
+def load_at(addresses: list[Int32], count: int, *, loc: Any = None, ip: Any = None) -> list[Vector]:
+    """Do as `load` does, some columns on from an `own_address`."""
+    return _load("32x32b", addresses, count, half_offset=None, loc=loc)
+
+
 @dsl_user_op
 def load_by_halves(
     first: Int32, columns: list[Int32], count: int, *, loc: Any = None, ip: Any = None

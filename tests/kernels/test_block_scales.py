@@ -96,6 +96,34 @@ def test_a_prompts_prolog(kernels, tokens, nope, dtype):
     case.check(*results)
 
 
+@pytest.mark.needs_tcgen05("only it dequantises weights")
+@pytest.mark.parametrize(
+    "leading, sms, hidden, rank",
+    [((161,), 2, 144, 192), also((3, 70), 4, 400, 320), also((150,), 16, 7168, 192)],
+    ids=str,
+)
+def test_the_down_projection_quantises_the_query_no_worse_than_the_definition(launching, leading, sms, hidden, rank):
+    case = Prolog.random(leading, hidden=hidden, rank=rank, heads=max(sms, 8)).quantised("blocks", "blocks")
+    case.x *= torch.logspace(-3, 3, leading[-1], device=DEVICE)[:, None].to(BF16)
+    case.x[(0,) * len(leading)] = 0
+    w = case.packed()
+    with launching("mla_prolog_down", "mla_prolog_up", sms=sms):
+        results = case.run(w)
+    case.check(*results)
+
+    weights = list(case.weights)
+    for index, name in ((0, "w_dq"), (3, "w_dkv_kr")):
+        weights[index] = dequantised(weights[index], case.scales[f"dequant_scale_{name}"])
+    scale = case.scales["dequant_scale_w_uq_qr"]
+    tables = {"cos": case.cos, "sin": case.sin, "precision": torch.float64}
+    defined = reference.mla_prolog(case.x, *weights, **tables, dequant_scale_w_uq_qr=scale)
+    weights[1] = dequantised(weights[1], scale)
+    exact = reference.mla_prolog(case.x, *weights, **tables)
+    for result, quantised, wanted in zip(results[:2], defined, exact, strict=False):
+        error, allowed = ((each.double() - wanted.double()).norm() for each in (result, quantised))
+        assert 0.5 * allowed < error < 1.02 * allowed  # a smaller one would show that nothing was quantised
+
+
 @ONLY_IN_PTXCHECK
 @pytest.mark.full
 @pytest.mark.parametrize("tokens", [1, 32, 33, 64, 65, 128])

@@ -2,7 +2,7 @@
 
     activations               the input warps
     16-bit                    do nothing
-    16-bit, lacking 1/rms     give the epilogue each token's 1/rms
+    lacking 1/rms             give the epilogue each token's 1/rms
     8-bit codes               give it each token's scale, or that of each token and slab
     16-bit, for `QUANTISED`   normalise and quantise them
 
@@ -51,7 +51,7 @@ class Activations:
     values: TensorArgument  # [outer, inner, head, depth], and a tensor map on the device
     # If they have 8 bits: [outer, inner, 1 or slab]. For an MMA, ue8m0 words: [slab / 4, token].
     scales: TensorArgument = None
-    norm: Norm | None = None  # still to be applied: after a 16-bit product, or before quantising
+    norm: Norm | None = None  # still to be applied: after the product, or before quantising
 
     # The rest is for a QUANTISED input. These two are [1, depth], and tensor maps on the device.
     gamma: TensorArgument = None  # the norm's
@@ -136,7 +136,7 @@ class Activations:
                 peaks=PeakSource(self.peaks, self.peak_count, self.rows),
             )
             stage.run()
-        elif context.config.scales_each_slab:
+        elif context.config.scales_each_slab and not context.config.pair:
             self._pass_on_block_scales(context)
         else:
             self._pass_on_token_factors(context)

@@ -128,6 +128,7 @@ class TokenRow:
     part: int | Int32  # this CTA's rank in a split, where each finishes its own features
     # A run-time loop over the tile. It takes the features of a step, which a split shares out.
     strips: Callable[[int], Iterator[Strip]]
+    prepared: Any = None  # from `Product.prepare_row`, if that was called
 
     def store(
         self,
@@ -176,6 +177,9 @@ class Product:
     prepare_tokens: Callable[[Int32, Int32, int], Any] | None = None
     # Stands in for `finish` in a pair, unless the product is chained.
     finish_row: Callable[[TokenRow], None] | None = None
+    # Takes a token, and starts loads for `finish_row`. It is called only where the epilogue has the
+    # slabs to add up first, and the strips are then unrolled.
+    prepare_row: Callable[[Int32], Any] | None = None
     # Whether it may share the previous product's input stage and pass. Both must have one tile.
     joins: bool = False
     # Whether its activations are the chained tile. It comes last, and its weights have 16 bits.

@@ -27,6 +27,7 @@ from cute_kernels.kernels.common.projections.unmerged import SCRATCH_BYTES, Unme
 from cute_kernels.runtime.executor import Executor, Start
 
 _SHORT_TILE = 16  # tokens, which one CTA on each SM merges soon enough
+_DECODE_TOKENS = 128  # up to which a step has no launch for the merge
 
 
 def prepare(executor: Executor, gemm: GemmBackend, call: OutputCall) -> list[Start]:
@@ -92,7 +93,10 @@ def _merging_plan(
         ctas *= config.blocks_per_sm
     tiles = ctas // units
     if tokens > tiles * config.merged_tokens:
-        return None
+        if tokens > _DECODE_TOKENS or not config.parks_weights:
+            return None
+        tiles = math.ceil(tokens / config.merged_tokens)
+        ctas = tiles * units
     schedule = Schedule.plan(1, tokens, units, ctas, math.ceil(tokens / tiles))
     return GemmPlan(config, schedule, rows=min(value_dim, ROWS))
 

@@ -12,7 +12,7 @@ partial sums of squares, and a later launch finishes the norm. How depends on th
   tokens, in `QueryNorm`. A row may lie anywhere in fp16's range before its norm, so no factor is
   safe on it until its rms is known.
 - 8-bit products: the whole norm comes just before the quantisation, since its rounding changes
-  the codes.
+  the codes. But ahead of a pair with block scales this kernel may make the codes (query_codes.py).
 """
 
 import operator
@@ -23,7 +23,7 @@ from typing import Any, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Float32, Int32, Numeric, Vector, select_
+from cutlass import Boolean, Float32, Int32, Numeric, Vector, if_generate, select_
 
 from cute_kernels.formats import LATENT, ROPE
 from cute_kernels.kernels.common.gemm.block_scales import BlockScales
@@ -34,6 +34,7 @@ from cute_kernels.kernels.common.gemm.parts import FeatureRow, Operator, Product
 from cute_kernels.kernels.common.gemm.schedule import Item, Schedule
 from cute_kernels.kernels.common.optional import OptionalTensor
 from cute_kernels.kernels.common.projections.amax import PartialAmax
+from cute_kernels.kernels.common.projections.query_codes import QueryCodes
 from cute_kernels.pipelines import pdl
 from cute_kernels.pipelines.cluster import COLUMNS
 from cute_kernels.pipelines.integers import clamp, divide
@@ -88,6 +89,7 @@ class _DownOperator(Operator):
     squares: GlobalTensor  # [token, 4 · unit]: partial sums over the query's features
     amax: PartialAmax | None
     smoothed: SmoothedQuery | None
+    codes: QueryCodes | None
     rope_factors: GlobalTensor  # [token, pair, PAIR_FACTORS]
     last_position: Int32
     tile_rows: Int32
@@ -139,6 +141,9 @@ class _DownOperator(Operator):
         if self.smoothed is not None:
             smoothed = (vector(scaled) * factors.smooth).to(self.compressed.dtype).to_elements()
             replace(piece, live=in_query).store(self.smoothed.out, (piece.feature,), smoothed)
+        if self.codes is not None:
+            store_codes = partial(self.codes.store, piece, unit, in_query, scaled)
+            if_generate(unit * self.tile_rows < self.rank, store_codes)
 
         squares = [
             Float32(select_(in_query, self._sum_of_squares(vector([value])), 0.0))

@@ -4,6 +4,7 @@ With many tokens, a small launch before an 8-bit product quantises its input, an
 up projection normalises the query. prolog_down.py says who applies which part of that norm.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -11,7 +12,7 @@ import torch
 
 from cute_kernels.kernels.calls import PrologCall
 from cute_kernels.kernels.common.block_rows import writer_of
-from cute_kernels.kernels.common.gemm.config import CHAIN_SLAB, Input
+from cute_kernels.kernels.common.gemm.config import CHAIN_SLAB, ROWS, Input
 from cute_kernels.kernels.common.gemm.inputs import Activations
 from cute_kernels.kernels.common.gemm.norm import Norm
 from cute_kernels.kernels.common.gemm.plan import (
@@ -23,6 +24,7 @@ from cute_kernels.kernels.common.gemm.plan import (
     scratch,
     weight_scales,
 )
+from cute_kernels.kernels.common.gemm.schedule import Schedule
 from cute_kernels.kernels.common.next_keys import NextKeys
 from cute_kernels.kernels.common.optional import OptionalTensor
 from cute_kernels.kernels.common.projections.amax import PartialAmax
@@ -33,6 +35,7 @@ from cute_kernels.kernels.common.projections.prolog_down import (
 )
 from cute_kernels.kernels.common.projections.prolog_norm import QueryNorm
 from cute_kernels.kernels.common.projections.prolog_up import PrologUp
+from cute_kernels.kernels.common.projections.query_codes import SCRATCH_BYTES, QueryCodes
 from cute_kernels.runtime.executor import Executor, Start
 
 # Of weights, which an up projection on half of an SM has fetched before the down projection ends.
@@ -49,6 +52,7 @@ class _Intermediates:
     norm: Norm  # of the query: the partial sums of squares, and gamma if it is still to be applied
     maxima: torch.Tensor | None  # [outer, inner, partial]
     smoothed: torch.Tensor | None  # [outer, inner, rank]
+    codes: QueryCodes | None
     rope_factors: torch.Tensor  # [token, pair, PAIR_FACTORS]
 
 
@@ -89,21 +93,43 @@ def _prepare(
     )
     if up.config.dequantised and w.up.nbytes + w.absorb.nbytes <= _FEW_BYTES:
         down = replace(down, schedule=replace(down.schedule, hurries_next=0))
-    if up.config.multiplies_codes and up.config.input is Input.LOADED:
+    makes_codes = _down_can_quantise(call, down, up)
+    if makes_codes:
+        down = _in_whole_blocks(down, features=len(w.down))
+    elif up.config.multiplies_codes and up.config.input is Input.LOADED:
         # The launch that quantises the query comes next, and would crowd onto the idle SMs.
         down = replace(down, schedule=replace(down.schedule, overlaps_next=0))
-    between = _allocate(executor, call, down, up)
+    between = _allocate(executor, call, down, up, makes_codes)
     down_launches = _prepare_down(executor, gemm, call, down, between)
     return down_launches + _prepare_up(executor, gemm, call, up, between)
 
 
-def _allocate(executor: Executor, call: PrologCall, down: GemmPlan, up: GemmPlan) -> _Intermediates:
+def _down_can_quantise(call: PrologCall, down: GemmPlan, up: GemmPlan) -> bool:
+    """Return whether query_codes.py serves. A thread of the down projection must be a feature."""
+    takes_block_codes = up.config.scales_each_slab and up.config.pair
+    return takes_block_codes and down.config.dequantised and call.w.smooth is None
+
+
+def _in_whole_blocks(down: GemmPlan, features: int) -> GemmPlan:
+    """Return the same plan with a block of features in each tile."""
+    old = down.schedule
+    units = math.ceil(features / ROWS)
+    sides = down.config.sides
+    schedule = Schedule.plan(old.outer, old.inner, units, old.clusters, old.box_tokens, sides)
+    return GemmPlan(replace(down.config, scratch_bytes=SCRATCH_BYTES), schedule, ROWS)
+
+
+def _allocate(
+    executor: Executor, call: PrologCall, down: GemmPlan, up: GemmPlan, makes_codes: bool
+) -> _Intermediates:
     w = call.w
     grid = call.x.shape[:2]
     tokens, rank = call.cq.shape
     compressed = scratch(executor, (*grid, len(w.down)), w.dtype)
 
-    applies_gamma_early = w.dtype is torch.bfloat16 and not up.config.multiplies_codes
+    applies_gamma_early = w.dtype is torch.bfloat16 and (
+        makes_codes or not up.config.multiplies_codes
+    )
     norm = Norm(
         squares=executor.empty((tokens, down.partials), torch.float32),
         partials=down.partials_of(rank),
@@ -121,6 +147,11 @@ def _allocate(executor: Executor, call: PrologCall, down: GemmPlan, up: GemmPlan
     if up.config.dequantised and w.smooth is not None:
         smoothed = scratch(executor, (*grid, rank), w.dtype)
 
+    codes = None
+    if makes_codes:
+        scales = executor.empty((tokens, math.ceil(rank / ROWS)), torch.float32)
+        codes = QueryCodes(scratch(executor, (tokens, rank), torch.uint8), scales)
+
     # The loads should coalesce. Neighbouring threads have neighbouring tokens in a pair of CTAs,
     # and otherwise neighbouring channels.
     pairs = call.q_rope.shape[2] // 2
@@ -133,6 +164,7 @@ def _allocate(executor: Executor, call: PrologCall, down: GemmPlan, up: GemmPlan
         norm=norm,
         maxima=maxima,
         smoothed=smoothed,
+        codes=codes,
         rope_factors=rope_factors,
     )
 
@@ -166,6 +198,7 @@ def _prepare_down(
         positions=OptionalTensor.of(executor, call.positions, 2, call.slots.dtype),
         amax=amax,
         smoothed=smoothed,
+        codes=between.codes,
         squares=between.norm.squares,
         last_position=call.cos.shape[1] - 1,
         tile_rows=down.rows,
@@ -191,6 +224,10 @@ def _prepare_up(
         launches = [
             executor.prepare(QueryNorm(), norm=between.norm, compressed=compressed, cq=call.cq)
         ]
+    elif between.codes is not None:
+        codes = between.codes.codes.view(*cq.shape[:2], 1, rank)
+        query = Activations(codes, between.codes.scales.unflatten(0, cq.shape[:2]), between.norm)
+        launches = []
     else:
         values = between.compressed[:, :, :rank] if between.smoothed is None else between.smoothed
         query, launches = activations_for(

@@ -44,6 +44,7 @@ from cute_kernels.pipelines.tma import TmaMap
 
 # A lane's loads in flight, of values and of gamma. Twelve of values cover DeepSeek's rank of 1536.
 _CQ_LOADS = 12
+_STRIP = 2 * COLUMNS  # rotary channels that a pair's thread finishes at a time
 
 
 @dataclass(frozen=True)
@@ -126,6 +127,7 @@ class _UpOperator(Operator):
             prepare_tokens=self._load_rope_factors,
             finish=partial(self._store_rope_feature, head),
             finish_row=partial(self._store_rope_token, head),
+            prepare_row=partial(self._load_strip_factors, feature=0),
         )
         absorb = Product(
             weights=self.w_uk,
@@ -193,19 +195,23 @@ class _UpOperator(Operator):
         encoded = self._encode_query(vector(rotated), piece.prepared)
         piece.store(self.q_rope, (head, column), encoded.to_elements())
 
+    def _load_strip_factors(self, token: Int32, feature: int | Int32) -> list[Vector]:
+        pairs = [(feature >> 1) + i for i in range(_STRIP // 2)]
+        return [self.rope_factors.load((token, pair, 0), PAIR_FACTORS) for pair in pairs]
+
     def _store_rope_token(self, head: Int32, row: TokenRow) -> None:
         """A thread has a whole token. It rotates 16 pairs at a time, which make two stores."""
         keeps_pairs = self.keeps_pairs != 0
         q_scale = self._load_q_scale()
-        for strip in row.strips(2 * COLUMNS):
-            factors = [
-                self.rope_factors.load((row.token, (strip.feature >> 1) + i, 0), PAIR_FACTORS)
-                for i in range(COLUMNS)
-            ]
+        ahead = row.prepared
+        for index, strip in enumerate(row.strips(_STRIP)):
+            factors = ahead or self._load_strip_factors(row.token, strip.feature)
             values = strip.values().to_elements()
             rotated: list[Float32] = []
             for i in range(COLUMNS):
                 rotated += _rotate(values[2 * i], values[2 * i + 1], factors[i])
+            if ahead and (index + 1) * _STRIP < ROPE:  # into the registers that are free now
+                ahead = self._load_strip_factors(row.token, strip.feature + _STRIP)
 
             for half in range(2):
                 first = half * COLUMNS

@@ -97,17 +97,22 @@ def finish_token_in_blocks(cta: Cta, work: CtaWork, row: ResultRow) -> None:
     place = _Place.of(cta, work, product)
     # Or the addresses that follow from it would be hoisted out of the loop over items, and spill.
     place = place._replace(token=after(work.item.token, place.token))
-    totals = _add_scaled_slabs(cta, work, row, place, rows)
+    totals, prepared = _add_scaled_slabs(cta, work, row, place, rows)
+    if product.has_factors:
+        with cta.factors.wait() as factors:
+            factor = load_shared(factors.address + place.token * FACTOR_BYTES, Float32)
+        totals = floats.multiply(totals, factor)
 
     def strip_values(first: int, width: int, feature: Int32) -> Vector:
         return _whole_sums(cta, totals[first : first + width])
 
-    _deliver(cta, work, row, place, partial(range, 0, rows), strip_values)
+    _deliver(cta, work, row, place, partial(range, 0, rows), strip_values, prepared)
 
 
 def _add_scaled_slabs(
     cta: Cta, work: CtaWork, row: ResultRow, place: _Place, rows: int
-) -> list[Float32]:
+) -> tuple[list[Float32], Any]:
+    """Return the sums, and what the product's `prepare_row` has loaded meanwhile."""
     product = row.product
     assert product.activation_scales is not None
     span = math.gcd(rows, SCALE_ROWS)  # features that are sure to share a scale
@@ -119,19 +124,20 @@ def _add_scaled_slabs(
     totals = [Registers.holding(*[Float32(0)] * step) for _ in range(rows // step)]
     # Each slab's scales are loaded one slab ahead, to hide their latency.
     next_scales = Registers.holding(*[each.fetch(work.first_slab) for each in scale_rows])
+    prepared = None if product.prepare_row is None else product.prepare_row(_token(work, place))
     for slab in work.slabs():
         *weight_scales, token_scale = map(ScaleRow.value, scale_rows, next_scales.get())
         scales = [scale * token_scale for scale in weight_scales]
         next_scales.set(*[each.fetch(work.slab_after(slab)) for each in scale_rows])
         with cta.accumulators.wait() as accumulator:
+            address = tmem.own_address(accumulator.address + place.column)
             for first, total in zip(range(0, rows, step), totals, strict=True):
                 for _ in once(slab):  # ptxas would load ahead until it spilled
                     # Short runs of registers are easier to place than a long one.
-                    column = accumulator.address + place.column + first
-                    runs = tmem.load([column, column + COLUMNS], COLUMNS)
+                    runs = tmem.load_at([address + first, address + first + COLUMNS], COLUMNS)
                     sums = [value for run in runs for value in run.to_elements()]
                     total.set(*floats.multiply_add(sums, scales[first // span], total.get()))
-    return [value for total in totals for value in total.get()]
+    return [value for total in totals for value in total.get()], prepared
 
 
 def _whole_sums(cta: Cta, sums: Sequence[Numeric]) -> Vector:
@@ -148,6 +154,7 @@ def _deliver(
     place: _Place,
     starts: Callable[[int], Iterable[Any]],
     strip_values: Callable[[Any, int, Int32], Vector],
+    prepared: Any = None,
 ) -> None:
     """Give the row to the operator or the chained tile. `starts` loops over strips of a width."""
     item = work.item
@@ -163,9 +170,16 @@ def _deliver(
         for strip in strips(2 * COLUMNS):
             _store_in_chained_tile(cta, row.chained_tile, place.token, strip)
     else:
-        token = item.token + cutlass.min(place.token, item.tokens - 1)
+        token = _token(work, place)
         live = place.token < item.stored_tokens
-        row.product.finish_row(TokenRow(token=token, live=live, part=rank, strips=strips))
+        row.product.finish_row(
+            TokenRow(token=token, live=live, part=rank, strips=strips, prepared=prepared)
+        )
+
+
+def _token(work: CtaWork, place: _Place) -> Int32:
+    """A thread past the tile's tokens gets the last."""
+    return work.item.token + cutlass.min(place.token, work.item.tokens - 1)
 
 
 def _load_scales(product: Product, feature: Int32, count: int) -> list[Float32]:
