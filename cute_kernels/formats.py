@@ -77,6 +77,7 @@ class Blocks:
 
 NVFP4 = Blocks(16, E4M3)  # of e2m1 codes
 NVFP4_WIDTHS = (64, 128, 256, 512)  # the channels of a head of K or V
+WORD_SCALES = 4  # one-byte scales in 32 bits
 SCALE_INTERLEAVE = 4  # tokens whose V scales alternate, in the form that engines keep on SM100
 INTERLEAVED_PAGE_STEP = 16  # attention on that form needs pages of a multiple of this
 

@@ -17,9 +17,14 @@ from cute_kernels.bench.layers import GqaLayer, Indexer, MlaLayer
 from cute_kernels.bench.ring_copy import ring_copy
 from cute_kernels.kernels.calls import CopyCall
 from cute_kernels.kernels.common.gemm.norm import Norm
+from cute_kernels.kernels.common.indexer.requests import Requests
+from cute_kernels.kernels.common.indexer.scores import FAN, Scores, level_start
+from cute_kernels.kernels.common.indexer.select import Selector
+from cute_kernels.kernels.common.paging import Keys
 from cute_kernels.kernels.common.projections.prolog_norm import QueryNorm
 from cute_kernels.ops import backend
 from cute_kernels.ops.backend import executor_for
+from cute_kernels.pipelines.integers import Divisor
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,10 @@ class Workload:
     call: Callable[[], object]
     arch: str = "sm_100a"
     full: bool = False  # whether its tests are left to `make test-full`
+
+
+_SCALE = torch.tensor(0.1)  # as a tensor, so that the softmax has a load ahead of its first item
+_SPIKE = 20  # times one key, so that a single warp sees the need to rescale
 
 
 def _random(*shape: int, dtype: torch.dtype = torch.bfloat16, std: float = 1.0) -> torch.Tensor:
@@ -75,6 +84,7 @@ _MIXED = [768, 650, 520, 0, 1, 300, *[0] * 7]  # on two SMs: one split, and more
 def _mla_cache(format: str, decades: tuple[float, float] = (0, 1.5), **options: Any) -> ck.MlaCache:
     cache = ck.MlaCache.allocate(12, 64, format, **options)
     growth = torch.logspace(*decades, 768)[:, None]  # later keys score higher, so that the softmax rescales
+    growth[170] *= _SPIKE
     cache.write(torch.arange(768), _random(768, 512) * growth, _random(768, 64))
     return cache
 
@@ -82,7 +92,7 @@ def _mla_cache(format: str, decades: tuple[float, float] = (0, 1.5), **options: 
 def _decode(heads: int, lengths: list[int], dtype: torch.dtype, format: str = "fp8_ds_mla") -> object:
     table, seq_lens = torch.arange(80).int().expand(len(lengths), 80), torch.tensor(lengths).int()
     q_nope, q_rope = (_random(len(lengths), 1, heads, width, dtype=dtype) for width in (512, 64))
-    return ck.mla_decode(q_nope, q_rope, _mla_cache(format), table, seq_lens, softmax_scale=0.1)
+    return ck.mla_decode(q_nope, q_rope, _mla_cache(format), table, seq_lens, softmax_scale=_SCALE)
 
 
 def _decode_in_two_row_sets() -> object:
@@ -91,7 +101,7 @@ def _decode_in_two_row_sets() -> object:
     for q in (q_nope, q_rope):
         q[0, :, :32] = q[1, :, 32:] = 0
     table, seq_lens = torch.arange(12).int().expand(2, 12), torch.tensor([768, 768]).int()
-    return ck.mla_decode(q_nope, q_rope, _mla_cache("fp8"), table, seq_lens, softmax_scale=0.1)
+    return ck.mla_decode(q_nope, q_rope, _mla_cache("fp8"), table, seq_lens, softmax_scale=_SCALE)
 
 
 def _decode_and_project(lengths: list[int], tokens: int) -> object:
@@ -104,6 +114,8 @@ def _decode_and_project(lengths: list[int], tokens: int) -> object:
 def _layer(heads: int, **options: Any) -> object:
     """The first CTA starts in a long request, and the last in an empty one."""
     call = MlaLayer(hidden=64, rank=64, heads=heads, **options).mla_layer(Inputs("cpu"), Batch(3, keys=700))
+    cache, pages = call.arguments["cache"], call.arguments["block_table"][0].long()
+    cache.write(pages[2::2] * cache.page_size, _SPIKE * _random(len(pages[2::2]), 512), _random(len(pages[2::2]), 64))
     return call.with_arguments(seq_lens=torch.tensor([700, 130, 0]).int())()
 
 
@@ -114,7 +126,7 @@ def _e4m3_decode(lengths: list[int]) -> object:
     starts = (torch.arange(len(table) + 1) - 130).clamp_min(0).int()
     q_nope, q_rope = (_random(len(lengths), 8, width, dtype=torch.float8_e4m3fn) for width in (512, 64))
     return ck.mla_decode(
-        q_nope, q_rope, _mla_cache("fp8"), table, seq_lens, softmax_scale=0.1, cu_seqlens_q=starts, max_seqlen_q=1
+        q_nope, q_rope, _mla_cache("fp8"), table, seq_lens, softmax_scale=_SCALE, cu_seqlens_q=starts, max_seqlen_q=1
     )
 
 
@@ -124,14 +136,16 @@ def _sparse(counts: list[int]) -> object:
     slots = torch.arange(768).roll(256).int().masked_fill(torch.arange(768) % 7 == 3, -1).expand(len(counts), 768)
     q_nope, q_rope = (_random(len(counts), 24, width) for width in (512, 64))
     cache = _mla_cache("int8", scale=scale, rope_scale=rope_scale)
-    return ck.sparse_mla(q_nope, q_rope, cache, slots, softmax_scale=0.1, counts=torch.tensor(counts).int())
+    return ck.sparse_mla(q_nope, q_rope, cache, slots, softmax_scale=_SCALE, counts=torch.tensor(counts).int())
 
 
 def _two_pools(formats: tuple[str, str], heads: int, counts: list[int], extra_counts: list[int]) -> object:
     """Every seventh index is invalid, and scores rise and fall."""
     caches = [ck.MlaCache.allocate(12, 64, format) for format in formats]
+    growth = torch.logspace(0, 1.5, 768)[:, None]
+    growth[700] *= _SPIKE
     for cache in caches:
-        cache.write(torch.arange(768), _random(768, 512) * torch.logspace(0, 1.5, 768)[:, None], None)
+        cache.write(torch.arange(768), _random(768, 512) * growth, None)
     slots = torch.arange(768).roll(256).int().masked_fill(torch.arange(768) % 7 == 3, -1).expand(len(counts), 768)
     extra: dict[str, Any] = {
         "extra_cache": caches[1],
@@ -139,7 +153,16 @@ def _two_pools(formats: tuple[str, str], heads: int, counts: list[int], extra_co
         "extra_counts": torch.tensor(extra_counts).int(),
     }
     q = _random(len(counts), heads, 512)
-    return ck.sparse_mla(q, None, caches[0], slots, softmax_scale=0.1, counts=torch.tensor(counts).int(), **extra)
+    q[0, 32:] = q[-1, :32] = 0  # so that each set of 32 rows raises its max alone
+    return ck.sparse_mla(q, None, caches[0], slots, softmax_scale=_SCALE, counts=torch.tensor(counts).int(), **extra)
+
+
+def _sparse_in_clusters(counts: list[int]) -> object:
+    """Few enough tokens for one wave. A CTA has one item, so only long ones take its rings round."""
+    slots = (torch.arange(max(counts)) + 256).remainder(768).int().expand(len(counts), -1)
+    q_nope, q_rope = (_random(len(counts), 7, width) for width in (512, 64))
+    cache = _mla_cache("fp8")
+    return ck.sparse_mla(q_nope, q_rope, cache, slots, softmax_scale=_SCALE, counts=torch.tensor(counts).int())
 
 
 def _nvfp4(kernel: str | None, tokens: list[int], lengths: list[int], gap: int = 0, **options: Any) -> object:
@@ -178,7 +201,7 @@ def _wide_decode(
         cache,
         table,
         torch.tensor(lengths, dtype=torch.int32),
-        softmax_scale=0.1,
+        softmax_scale=_SCALE,
         cu_seqlens_q=torch.tensor([0, *tokens]).cumsum(0).int(),
         max_seqlen_q=3,
         kernel="wide",
@@ -199,6 +222,7 @@ def _gqa_decode(heads: int, lengths: list[int], tokens: list[int], dim: int = 12
         seq_lens=torch.tensor(lengths, dtype=torch.int32),
         cu_seqlens_q=torch.tensor([0, *tokens], dtype=torch.int32).cumsum(0, dtype=torch.int32),
         max_seqlen_q=2,
+        softmax_scale=_SCALE,
         causal=True,
         **options,
     )
@@ -275,6 +299,26 @@ def _select_among_ties() -> object:
     call = Indexer(heads=32, topk=40).select_keys(Inputs("cpu"), Batch(3, keys=64))
     table = torch.tensor([[0] + [1] * 519, [1] + [0] * 519, [2] + [0] * 519]).int()
     return call.with_arguments(block_table=table, seq_lens=torch.tensor([33_000, 900, 900]).int())()
+
+
+def _select_on_clusters(lengths: list[int], levels: int) -> object:
+    """The selector alone, since scoring so many keys would take long. Scores take `levels` values."""
+    slots, counts = torch.zeros(len(lengths), 600, dtype=torch.int32), torch.zeros(len(lengths), dtype=torch.int32)
+    width = -(-max(lengths) // 128) * 128
+    scratch = torch.zeros(len(lengths), Scores.row_length(width))
+    scores = (_random(len(lengths), width, dtype=torch.float32) * levels / 8).round()
+    scores[torch.arange(width) >= torch.tensor(lengths)[:, None]] = -torch.inf
+    for number, level in enumerate((scores, scores.unflatten(1, (-1, FAN)).amax(2))):
+        scratch[:, level_start(width, number) :][:, : level.shape[1]] = level
+
+    if executor := executor_for(slots.device):
+        table = torch.zeros(len(lengths), width // 64, dtype=torch.int32)
+        keys = Keys.of(executor, torch.empty(1, 64), table, torch.tensor(lengths).int(), None, max_box_rows=64)
+        requests = Requests(keys, keys.starts, count=len(lengths), rows=len(lengths), inner=Divisor.of(1))
+        arguments = {"scores": Scores(scratch, width), "requests": requests, "slots": slots, "counts": counts}
+        sizes = {"first_row": 0, "rows": len(lengths), "topk": 600, "page_size": 64}
+        executor.prepare(Selector.on_a_cluster(), **arguments, **sizes, follows_scorer=int(levels > 8))()
+    return slots, counts
 
 
 def _select_short_rows() -> object:
@@ -366,7 +410,7 @@ _INT8 = partial(_output, value=128, stored=torch.int8)
 _INDEXED = ([7, 1, 1, 2, *[1] * 7], [1300, 9, 2200, 130, *[41] * 7])
 
 _V4, _V41 = ("fp8_ds_v4", "fp8_ds_v4"), ("mxfp8_ds_v41", "nvfp4_ds_v41")
-_POOL_COUNTS = ([520, 0, 3, 128, 0, 0], [650, 300, 0, 1, 0, 0])
+_POOL_COUNTS = ([520, 0, 3, 128, 300, 0, 0, 200], [650, 300, 0, 1, 130, 0, 0, 380])
 _NVFP4_BATCH = ([2, 1, 3, 0, 4, 4, 1, 1, 1], [2100, 0, 130, 5, 300, 400, 600, 700, 1])  # tokens and lengths
 
 # These cost `make test` too long, and its other tests launch most of their kernels.
@@ -383,7 +427,7 @@ _FULL_WORKLOADS: tuple[tuple[str, int, Callable[[], object]], ...] = (
     ("dequantised int8 output", 1, partial(_INT8, 40, heads=5, hidden=392)),
     ("dequantised int8 output of two tokens", 1, partial(_INT8, 2, heads=1, hidden=392)),
     ("dequantised int8 prolog of a long tile", 1, partial(_prolog, 130, 656, 448, 3, weights="int8")),
-    ("prolog of a head split over two whole SMs", 8, partial(_prolog, tokens=100, hidden=64, rank=2048, heads=1)),
+    ("prolog of a head split over two whole SMs", 8, partial(_prolog, tokens=100, hidden=1288, rank=2048, heads=1)),
     ("decode and output", 27, partial(_decode_and_project, [7000, 3, 300], 1)),
     ("decode and output of one token", 2, partial(_decode_and_project, [300], 1)),
     ("decode and output of long tiles", 2, partial(_decode_and_project, [*[2] * 15, 900, *[2] * 15], 2)),
@@ -398,6 +442,12 @@ _FULL_WORKLOADS: tuple[tuple[str, int, Callable[[], object]], ...] = (
     ("select in 4 bits on seven SMs", 7, partial(_select, "mxfp4", [1, *[0] * 33, 5], [200, *[0] * 33, 129])),
     ("select among ties", 1, _select_among_ties),
     ("select with no scorer", 1, _select_short_rows),
+    ("select on clusters", 16, partial(_select_on_clusters, [900, 30_000, 5], levels=2**20)),
+    ("select among ties on a cluster", 16, partial(_select_on_clusters, [1500, 197_000], levels=8)),
+    ("sparse decode of one wave", 2, partial(_sparse_in_clusters, [1900, 0])),
+    ("sparse decode in clusters of two", 4, partial(_sparse_in_clusters, [250, 100])),
+    ("sparse decode in a cluster of five", 8, partial(_sparse_in_clusters, [600])),
+    ("prolog that quantises early", 2, partial(_BLOCKS, tokens=290, hidden=528, rank=320, heads=5)),
     ("score on one SM", 1, partial(_score, *_INDEXED)),
     ("score on three SMs", 3, partial(_score, [1, 33], [3200, 135])),
     ("index prolog", 1, _index_prolog),

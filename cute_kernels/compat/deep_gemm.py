@@ -8,6 +8,7 @@ import math
 import torch
 
 from cute_kernels.compat.common import require
+from cute_kernels.compat.query_tokens import of_each_token
 from cute_kernels.formats import E4M3, INDEX_FORMATS
 from cute_kernels.ops import checks
 from cute_kernels.ops.checks import FLOATS, INDICES, check_tensor
@@ -100,17 +101,10 @@ def fp8_fp4_paged_mqa_logits(
     if clean_logits:
         padded.fill_(-math.inf)
     if context_lens.ndim == 1 and values.ndim == 4:
-        context_lens = _of_each_token(context_lens, tokens=values.shape[1])
+        context_lens = of_each_token(context_lens, tokens=values.shape[1])
     logits = padded[:, :width]
     _score(values, scales, kv_cache, weights, context_lens, block_table, indices, logits)
     return logits
-
-
-def _of_each_token(last_lengths: torch.Tensor, tokens: int) -> torch.Tensor:
-    if tokens == 1:
-        return last_lengths[:, None]
-    offsets = torch.arange(1 - tokens, 1, dtype=last_lengths.dtype, device=last_lengths.device)
-    return last_lengths[:, None] + offsets
 
 
 @replayed("fp8_fp4_paged_mqa_logits", writes=("logits",))

@@ -11,7 +11,7 @@ from typing import Any, cast
 import torch
 
 from cute_kernels.compat.common import WITHOUT_ROPE, require, split_query, widened, wrap_pool
-from cute_kernels.compat.query_tokens import QueryTokens
+from cute_kernels.compat.query_tokens import QueryTokens, shaped
 from cute_kernels.formats import FORMATS
 from cute_kernels.ops.checks import INDICES, check_instance, check_tensor
 from cute_kernels.ops.mla.cache import MlaCache
@@ -184,15 +184,17 @@ def _attend(
         are_offsets = True
     elif has_two_tables:
         are_offsets = bool(are_offsets)
-    options: dict[str, Any] = {"counts": _shaped("swa_topk_lens", counts, leading)}
+    options: dict[str, Any] = {"counts": _shaped_if_given("swa_topk_lens", counts, leading)}
     if extra_indices is not None:
         lengths_name = "extra_sparse_topk_lens" if has_two_tables else "sparse_topk_lens"
         options |= {
             "extra_cache": _wrap(
                 "compressed_kv_cache", extra_pool, layout, extra_format, are_offsets
             ),
-            "extra_indices": _shaped("extra_sparse_indices", extra_indices, leading, "topk"),
-            "extra_counts": _shaped(lengths_name, extra_counts, leading),
+            "extra_indices": _shaped_if_given(
+                "extra_sparse_indices", extra_indices, leading, "topk"
+            ),
+            "extra_counts": _shaped_if_given(lengths_name, extra_counts, leading),
         }
     else:
         require(extra_sparse_topk_lens=(extra_counts, None))
@@ -204,7 +206,7 @@ def _attend(
         query[: leading[0]],
         None,
         _wrap("swa_kv_cache", pool, layout, window_format, are_offsets),
-        _shaped("sparse_indices", indices, leading, "topk"),
+        _shaped_if_given("sparse_indices", indices, leading, "topk"),
         softmax_scale=softmax_scale,
         out_scale=out_scale,
         sinks=sinks,
@@ -227,17 +229,8 @@ def _tokens_in_table(query: torch.Tensor, indices: torch.Tensor) -> torch.Size:
     return torch.Size((requests, *inner))
 
 
-def _shaped(name: str, tensor: Any, leading: torch.Size, *row: str) -> Any:
-    """Returns a tensor, or None, with its tokens shaped as `leading`. They may come flat."""
-    if tensor is None:
-        return None
-    check_tensor(name, tensor, INDICES, (..., *row))
-    token_dims = tensor.ndim - len(row)
-    if tensor.shape[:token_dims].numel() != leading.numel():
-        raise ValueError(
-            f"{name} has shape {list(tensor.shape)}; it must be for {leading.numel()} tokens"
-        )
-    return tensor.reshape(*leading, *tensor.shape[token_dims:])
+def _shaped_if_given(name: str, tensor: Any, leading: torch.Size, *row: str) -> Any:
+    return None if tensor is None else shaped(name, tensor, leading, *row)
 
 
 def _wrap(

@@ -12,6 +12,23 @@ def _ends(starts: torch.Tensor) -> torch.Tensor:
     return starts[1:].cummax(0).values  # unused requests may be padded with 0 or -1
 
 
+def shaped(name: str, tensor: torch.Tensor, leading: torch.Size, *row: int | str) -> torch.Tensor:
+    """Returns a tensor of indices with its tokens shaped as `leading`. They may also come flat."""
+    check_tensor(name, tensor, INDICES, (..., *row))
+    token_dims = tensor.ndim - len(row)
+    if tensor.shape[:token_dims].numel() != leading.numel():
+        raise ValueError(f"{name} has shape {list(tensor.shape)}; it must be {[*leading, *row]}")
+    return tensor.reshape(*leading, *tensor.shape[token_dims:])
+
+
+def of_each_token(last_lengths: torch.Tensor, tokens: int) -> torch.Tensor:
+    """Returns [request, token]: the keys that each sees, when the last sees `last_lengths`."""
+    if tokens == 1:
+        return last_lengths[:, None]
+    offsets = torch.arange(1 - tokens, 1, dtype=last_lengths.dtype, device=last_lengths.device)
+    return last_lengths[:, None] + offsets
+
+
 class QueryTokens:
     """Gives each query token what its request has.
 
@@ -32,13 +49,7 @@ class QueryTokens:
         self.requests = self.shape[0] if starts is None else starts.shape[0] - 1
 
     def shaped(self, name: str, tensor: torch.Tensor, *row: int) -> torch.Tensor:
-        """Returns a tensor with its tokens shaped as the query's. They may also come flat."""
-        check_tensor(name, tensor, INDICES, (..., *row))
-        if tensor.shape[: tensor.ndim - len(row)].numel() != self.count:
-            raise ValueError(
-                f"{name} has shape {list(tensor.shape)}; it must be {[*self.shape, *row]}"
-            )
-        return tensor.reshape(*self.shape, *row)
+        return shaped(name, tensor, self.shape, *row)
 
     def own_counts(self, lengths: torch.Tensor) -> torch.Tensor | None:
         """Returns the lengths if each is one token's. FlashInfer drops those of longer requests."""
@@ -65,8 +76,7 @@ class QueryTokens:
             return (lengths[requests] - later_tokens).where(later_tokens >= 0, 0)
         if self.shape[1] == 1:
             return lengths
-        from_last = torch.arange(1 - self.shape[1], 1, dtype=torch.int32, device=self.device)
-        return (lengths[:, None] + from_last).flatten()
+        return of_each_token(lengths, self.shape[1]).flatten()
 
     def check_per_request(self, name: str, tensor: Any, *row: str) -> None:
         """`check_tensor`, but with a quicker yes. Each call with DCP asks three times."""

@@ -165,22 +165,11 @@ class MlaAttention(torch.nn.Module):
             frequencies=self.frequencies,
             rope_gain=self.rotary.gain,
         )
-        if attention_mask is not None:
-            if seq_lens is not None or cu_seqlens_q is not None:
-                raise ValueError(
-                    "attention_mask was given with seq_lens or cu_seqlens_q; "
-                    "it stands in place of both"
-                )
-            return planner.padded(block_table, attention_mask, tokens)
-        if seq_lens is None:
-            raise ValueError(
-                "neither seq_lens nor attention_mask was given; "
-                "one must say how long the requests are"
-            )
-        if cu_seqlens_q is None:
-            step = planner.dense(block_table, seq_lens, tokens)
-        else:
-            step = planner.ragged(block_table, seq_lens, tokens, cu_seqlens_q, max_seqlen_q)
+        step = planner.of_batch(
+            block_table, seq_lens, tokens, cu_seqlens_q, attention_mask, max_seqlen_q
+        )
+        if attention_mask is not None:  # which says more than the hint
+            return step
         return dataclasses.replace(step, max_seqlen_k=max_seqlen_k)
 
     @torch.no_grad()

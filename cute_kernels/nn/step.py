@@ -115,6 +115,32 @@ class StepPlanner:
     frequencies: torch.Tensor
     rope_gain: float
 
+    def of_batch(
+        self,
+        block_table: torch.Tensor,
+        seq_lens: torch.Tensor | None,
+        tokens: int,
+        cu_seqlens_q: torch.Tensor | None,
+        attention_mask: torch.Tensor | None,
+        max_seqlen_q: int | None = None,
+    ) -> Step:
+        """Plan a padded, dense or ragged batch, whichever the arguments describe."""
+        if attention_mask is not None:
+            if seq_lens is not None or cu_seqlens_q is not None:
+                raise ValueError(
+                    "attention_mask was given with seq_lens or cu_seqlens_q; "
+                    "it stands in place of both"
+                )
+            return self.padded(block_table, attention_mask, tokens)
+        if seq_lens is None:
+            raise ValueError(
+                "neither seq_lens nor attention_mask was given; "
+                "one must say how long the requests are"
+            )
+        if cu_seqlens_q is None:
+            return self.dense(block_table, seq_lens, tokens)
+        return self.ragged(block_table, seq_lens, tokens, cu_seqlens_q, max_seqlen_q)
+
     def dense(self, block_table: torch.Tensor, seq_lens: torch.Tensor, tokens: int) -> Step:
         self._check(block_table, tokens, seq_lens=seq_lens)
         check_tensor("seq_lens", seq_lens, INDICES, block_table.shape[:1])

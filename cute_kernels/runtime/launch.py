@@ -91,6 +91,16 @@ class Kernel(Protocol):
         """
 
 
+def declared_constant(params: Any, are_constant: Size) -> Any:
+    """For `describe`: declare whether no kernel in flight writes any operand among the params."""
+
+    def declare(leaf: Any) -> Any:
+        is_operand = isinstance(leaf, Operand)
+        return dataclasses.replace(leaf, constant=are_constant) if is_operand else leaf
+
+    return map_leaves(declare, params)
+
+
 def describe(kernel: Kernel, arguments: Mapping[str, Any]) -> Launch:
     """Evaluate a kernel's description on real tensors and plain integers."""
 

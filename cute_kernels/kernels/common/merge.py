@@ -258,9 +258,9 @@ class TileMerge:
             else:
                 self._by_warps(thread_channels=2)
         elif count > 2:
-            self._by_threads(vectors=1, loads=_FEW_SPLITS)
+            self.by_threads(vectors=1, loads=_FEW_SPLITS)
         elif count == 2:
-            self._of_two_splits._by_threads(vectors=2, loads=4)
+            self._of_two_splits.by_threads(vectors=2, loads=4)
 
     @property
     def _of_two_splits(self) -> "TileMerge":
@@ -268,7 +268,7 @@ class TileMerge:
         record = replace(self.record, earlier_splits=Int32(1), split_count=Int32(2))
         return replace(self, record=record)
 
-    def _by_threads(self, vectors: int, loads: int) -> None:
+    def by_threads(self, vectors: int, loads: int) -> None:
         """A task is a thread's: one vector, or two that lie half a row apart."""
         log2_row_tasks = self.channel_shift - log2(vectors * _VECTOR_CHANNELS)
         for first in self._turns(self.record.rows << log2_row_tasks, at_a_time=WARP_SIZE):

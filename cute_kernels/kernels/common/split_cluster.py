@@ -12,8 +12,9 @@ A CTA whose share has no keys stores an empty partial result, so every row tile 
 They go to the same scratch. After a barrier the cluster merges them, with `merge.py`'s code.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import cutlass
 import cutlass.cute as cute
@@ -27,6 +28,7 @@ from cute_kernels.kernels.common.split_plan import SplitPlan, Tiling
 from cute_kernels.pipelines import pdl
 from cute_kernels.pipelines.barriers import sync_cluster_memory
 from cute_kernels.pipelines.integers import Divisor, ceil_div, divide
+from cute_kernels.pipelines.loops import plain_range
 from cute_kernels.pipelines.memory import GlobalTensor
 from cute_kernels.runtime.executor import Executor, Start
 from cute_kernels.runtime.target import Target
@@ -120,7 +122,7 @@ class ClusterSchedule(Schedule):
             token=Int32(0),
             head=head,
         )
-        tile = TileMerge(
+        tile = _ClusterMerge(
             record=record,
             warp=cute.arch.warp_idx(),
             warps=Int32(warps),
@@ -133,7 +135,9 @@ class ClusterSchedule(Schedule):
 
         def meet_and_merge() -> None:
             sync_cluster_memory()
-            if_generate(rank > 0, tile.run)
+            of_few = partial(tile.by_threads, vectors=2, loads=_MOST_CTAS)
+            of_many = partial(tile.by_threads, vectors=1, loads=_MOST_CTAS)
+            if_generate(self.cluster_ctas <= _MOST_CTAS // 2, of_few, of_many)
 
         if_generate(self.cluster_ctas > 1, meet_and_merge)
 
@@ -142,6 +146,14 @@ class ClusterSchedule(Schedule):
         row_tile, rank = divide(cute.arch.block_idx()[0], self.cluster)
         request, head_tile = divide(row_tile, self.by.head_tiles)
         return request, head_tile * self.box_heads, rank
+
+
+class _ClusterMerge(TileMerge):
+    def _turns(self, tasks: Int32, at_a_time: int) -> Iterator[Int32]:
+        """Here the CTA that opened the tile takes its turns too."""
+        ctas = self.record.split_count
+        warp_in_tile = self.warp * ctas + self.record.earlier_splits
+        return plain_range(warp_in_tile * at_a_time, tasks, self.warps * ctas * at_a_time)
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ the schedule is `unsplit`. On the host, `split_plan.py` sizes the teams. On the 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Self
+from typing import Self
 
 import cutlass
 import cutlass.cute as cute
@@ -47,7 +47,7 @@ from cute_kernels.pipelines import pdl
 from cute_kernels.pipelines.integers import Divisor, ceil_div, divide, divide_unless
 from cute_kernels.pipelines.memory import GlobalTensor, Registers
 from cute_kernels.runtime.executor import Executor, Start
-from cute_kernels.runtime.launch import Operand, map_leaves
+from cute_kernels.runtime.launch import declared_constant
 
 _GUESS_BITS = 4  # of fraction, in the requests of a team
 _REQUESTS_BEFORE_GUESS = 7
@@ -196,11 +196,9 @@ class Schedule:
 
     def with_constant_tables(self, are_constant: Int32) -> "Schedule":
         """For `describe`: declare whether no kernel in flight writes the lengths and the table."""
-
-        def declare(leaf: Any) -> Any:
-            return replace(leaf, constant=are_constant) if isinstance(leaf, Operand) else leaf
-
-        keys, queries = (map_leaves(declare, each) for each in (self.keys, self.queries))
+        keys, queries = (
+            declared_constant(each, are_constant) for each in (self.keys, self.queries)
+        )
         return replace(self, keys=keys, queries=queries)
 
     # What any role may ask about an item's rows.
@@ -277,12 +275,17 @@ class Schedule:
         self.for_each_item(items.publish)
         items.close()
 
-    def for_each_item(self, work: Callable[[Item], None]) -> None:
-        """Run `work` on the worker's items, and tell the merge which row tile it continues."""
-        replace(self, queries=self.queries.surveyed())._walk(work)
+    def for_each_item(self, work: Callable[[Item], None], may_be_early: bool = False) -> None:
+        """Run `work` on the worker's items, and tell the merge which row tile it continues.
+
+        If the warp `may_be_early`, it has perhaps not made its PDL wait, which `work` then does.
+        """
+        replace(self, queries=self.queries.surveyed())._walk(work, may_be_early)
 
     @cute.jit
-    def _walk(self, work: cutlass.Constexpr[Callable[[Item], None]]) -> None:
+    def _walk(
+        self, work: cutlass.Constexpr[Callable[[Item], None]], may_be_early: cutlass.Constexpr[bool]
+    ) -> None:
         team, member = divide(self.worker, self.by.team_size)
         first_request, first_tick, team_ticks = find_start(
             self._ticks_of, self.queries.spans, team, self.by.teams, self.least_ticks
@@ -312,6 +315,8 @@ class Schedule:
             cursor.set(next_index, next_tick, ticks_left - taken)
         # The merge reads every worker's record, and the scratch is not initialised.
         if has_record.get()[0] == 0:
+            if cutlass.const_expr(may_be_early):
+                pdl.wait_for_inputs()  # there may have been no item
             self._announce(None)
 
     def _has_ticks_left(self, cursor: Registers) -> Boolean:
@@ -421,7 +426,6 @@ class Schedule:
 
     def _announce(self, record: SplitRecord | None) -> None:
         """Write the worker's record for the merge, from one thread of its first CTA."""
-        pdl.wait_for_inputs()  # the walk may have begun ahead of it
         is_first_lane = cute.arch.lane_idx() == 0
         is_first_cta = cute.arch.block_idx()[0] == self.worker << self.log2_worker_ctas
         is_writer = is_first_lane & is_first_cta

@@ -142,17 +142,7 @@ class V4Attention(torch.nn.Module):
         cache = self._cache
         # The kinds of layer differ in their RoPE, so the step has none of its own.
         planner = StepPlanner(cache.page_size, 0, 1, frequencies=self.frequencies[:0], rope_gain=1)
-        if attention_mask is not None and seq_lens is None and cu_seqlens_q is None:
-            batch = planner.padded(block_table, attention_mask, tokens)
-        elif attention_mask is not None or seq_lens is None:
-            raise ValueError(
-                "either seq_lens, perhaps with cu_seqlens_q, or else attention_mask must say how "
-                "long the requests are"
-            )
-        elif cu_seqlens_q is None:
-            batch = planner.dense(block_table, seq_lens, tokens)
-        else:
-            batch = planner.ragged(block_table, seq_lens, tokens, cu_seqlens_q, None)
+        batch = planner.of_batch(block_table, seq_lens, tokens, cu_seqlens_q, attention_mask)
 
         if rings is None:
             if len(block_table) > cache.requests:

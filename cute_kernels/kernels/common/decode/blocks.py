@@ -14,11 +14,11 @@ from itertools import product
 import cutlass.cute as cute
 from cutlass import Int32, Numeric, Uint16, if_generate, select_
 
-from cute_kernels.formats import E2M1, SCALE_INTERLEAVE, UE8M0, Part, log2
+from cute_kernels.formats import E2M1, SCALE_INTERLEAVE, UE8M0, WORD_SCALES, Part, log2
 from cute_kernels.kernels.common.converter import SwizzledTile
 from cute_kernels.kernels.common.decode.chunks import CHUNK_CHANNELS
 from cute_kernels.kernels.common.decode.cta import DecodeCta
-from cute_kernels.kernels.common.decode.slabs import HALF_CHANNELS, WORD_SCALES, Half, PoolRow
+from cute_kernels.kernels.common.decode.slabs import HALF_CHANNELS, Half, PoolRow
 from cute_kernels.pipelines import convert
 from cute_kernels.pipelines.convert import permute
 from cute_kernels.pipelines.memory import WORD_BYTES, load_shared, load_shared_transposed, vector

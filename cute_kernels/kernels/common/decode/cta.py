@@ -20,6 +20,7 @@ from cute_kernels.kernels.common.optional import OptionalTensor
 from cute_kernels.kernels.common.softmax import Logits
 from cute_kernels.kernels.common.split_cluster import OnlyItem
 from cute_kernels.kernels.common.split_kv import Item, Schedule
+from cute_kernels.pipelines import pdl
 from cute_kernels.pipelines.barriers import BarrierPool
 from cute_kernels.pipelines.memory import TensorArgument, store_shared, vector
 from cute_kernels.pipelines.ring import Ring
@@ -71,7 +72,7 @@ class DecodeCta:
     params: Params
     items: Items | OnlyItem
     scales: Ring
-    raw_keys: Ring
+    raw_keys: Any  # a Ring, or None if all of a row is its value too
     raw_values: Ring
     # Shared memory that is read in place of a row of V that is no key. Such a row may hold NaN,
     # which a probability of zero would not stop.
@@ -105,6 +106,11 @@ class DecodeCta:
         """Return the layout of a raw stage: a swizzled [key, byte] tile for each box."""
         width = self.config.chunked.box_bytes
         return SwizzledTile(stage, width, next_tile_bytes=self.config.TILE_KEYS * width)
+
+    def wait_for_inputs(self) -> None:
+        """Make a role's PDL wait, unless the set-up has."""
+        if isinstance(self.items, Items):
+            pdl.wait_for_inputs()
 
     def for_each_item(self, work: Callable[[Self, Item], None]) -> None:
         self.items.for_each(partial(work, self))

@@ -29,7 +29,7 @@ def load_cache(cta: DecodeCta) -> None:
         return
     follows_prolog = cta.params.follows_prolog
     is_early = None if follows_prolog is None else Registers.holding(follows_prolog)
-    cta.params.schedule.for_each_item(partial(_load_item, cta, is_early))
+    cta.params.schedule.for_each_item(partial(_load_item, cta, is_early), is_early is not None)
     cta.items.close()
 
 

@@ -24,12 +24,11 @@ import cutlass.cute as cute
 import torch
 from cutlass import Int32
 
-from cute_kernels.formats import SCALE_INTERLEAVE, Part, Row
+from cute_kernels.formats import SCALE_INTERLEAVE, WORD_SCALES, Part, Row
 from cute_kernels.kernels.calls import AttentionCall
 from cute_kernels.runtime.memory import as_int32
 
 HALF_CHANNELS = 64
-WORD_SCALES = 4
 
 _WIDEST_SLAB = 128  # bytes that TMA can swizzle
 _NARROWEST_SLAB = 64  # bytes that the four lanes of a cp.async take

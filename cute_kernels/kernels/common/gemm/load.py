@@ -42,7 +42,7 @@ def load_weights(cta: GemmCta) -> None:
                     if_generate(ends_batch, keep_ahead)
     if cta.config.holds_next_kernel:
         pdl.wait_for_inputs()
-    else:
+    elif cta.operator.schedule.hurries_next is not None:
         if_generate(cta.operator.schedule.hurries_next == 0, cta.weights.drain)
     pdl.let_next_kernel_start_if(cta.operator.schedule.overlaps_next != 0)
 
@@ -77,7 +77,9 @@ def _keep_ahead(cta: GemmCta, first_item: list[CtaWork], position: int, loaded: 
     schedule = cta.operator.schedule
     all_are_asked_for = loaded + ahead >= boxes
     is_only_item = schedule.items == schedule.clusters
-    is_wanted = (schedule.overlaps_next != 0) & (schedule.hurries_next != 0)
+    is_wanted = schedule.overlaps_next != 0
+    if schedule.hurries_next is not None:
+        is_wanted &= schedule.hurries_next != 0
     pdl.let_next_kernel_start_if(all_are_asked_for & is_only_item & is_wanted)
 
 

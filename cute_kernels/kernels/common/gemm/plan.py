@@ -8,13 +8,13 @@ from typing import Any, Protocol
 
 import torch
 
+from cute_kernels.formats import WORD_SCALES
 from cute_kernels.kernels.common.gemm.block_scales import BlockScales
 from cute_kernels.kernels.common.gemm.config import FEW_TOKENS, ROWS, SLAB, GemmConfig, Input
 from cute_kernels.kernels.common.gemm.inputs import Activations
 from cute_kernels.kernels.common.gemm.kernel import GemmKernel, Projection
 from cute_kernels.kernels.common.gemm.norm import Norm
 from cute_kernels.kernels.common.gemm.quantise import (
-    WORD_SCALES,
     Quantise,
     QuantiseBlocks,
     Unquantised,

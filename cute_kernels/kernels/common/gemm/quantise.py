@@ -10,6 +10,7 @@ import cutlass.cute as cute
 import torch
 from cutlass import Boolean, Float32, Int32, Vector, if_generate
 
+from cute_kernels.formats import WORD_SCALES
 from cute_kernels.kernels.common.gemm.codes import (
     LANES,
     LOAD_CHANNELS,
@@ -29,8 +30,6 @@ from cute_kernels.pipelines.quantise import larger, largest_magnitude
 from cute_kernels.pipelines.reduce import GroupReducer
 from cute_kernels.pipelines.roles import GROUP_THREADS, GROUP_WARPS, thread_in_group, warp_in_group
 from cute_kernels.runtime.launch import Launch
-
-WORD_SCALES = 4  # ue8m0 bytes
 
 _BATCH = 4  # loads that a thread has in flight
 _BLOCK_LANES = 4  # that share a block. Fewer lanes repeat its scale's arithmetic less often

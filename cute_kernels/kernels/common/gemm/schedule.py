@@ -53,8 +53,9 @@ class Schedule:
     # its CTAs spread evenly over SMs that are all empty.
     overlaps_next: Int32 = 1
     # Zero if it has so few weights that it may wait until this one has used its own. It would
-    # otherwise slow these converters down, on the SMs that the two share.
-    hurries_next: Int32 = 1
+    # otherwise slow these converters down, on the SMs that the two share. None for a
+    # kernel that never makes it wait.
+    hurries_next: Int32 = None
 
     @classmethod
     def plan(

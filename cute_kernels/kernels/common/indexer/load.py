@@ -18,7 +18,7 @@ from cutlass import Int32, if_generate, select_
 from cute_kernels.formats import INDEX_SCALE_BYTES
 from cute_kernels.kernels.common.indexer.config import BOX_MASK_OFFSET, TILE_KEYS
 from cute_kernels.kernels.common.indexer.cta import Item, ScorerCta
-from cute_kernels.kernels.common.indexer.requests import Span
+from cute_kernels.kernels.common.indexer.requests import Requests, Span
 from cute_kernels.kernels.common.items import of_lane
 from cute_kernels.kernels.common.paging import KeyRange, Place
 from cute_kernels.pipelines.integers import ceil_div, clamp, divide
@@ -91,6 +91,7 @@ def prefetch_during_search(cta: ScorerCta) -> None:
     time in which HBM would have been idle.
     """
     params = cta.params
+    assert isinstance(params.requests, Requests)
     keys = params.requests.keys
     count = params.requests.count
     block = cute.arch.block_idx()[0]

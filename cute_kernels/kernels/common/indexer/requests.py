@@ -13,6 +13,7 @@ from cute_kernels.pipelines.integers import Divisor, ceil_div, clamp, divide
 from cute_kernels.pipelines.loops import nonempty_range
 from cute_kernels.pipelines.memory import Registers
 from cute_kernels.pipelines.reduce import lanes_where
+from cute_kernels.runtime.launch import declared_constant
 
 
 @dataclass(frozen=True)
@@ -35,12 +36,10 @@ class Requests:
 
     def with_constant_lengths(self, are_constant: Int32) -> "Requests":
         """For `describe`: declare whether no kernel in flight writes what `spans` reads."""
-
-        def declared(tensor: OptionalTensor) -> OptionalTensor:
-            return replace(tensor, values=replace(tensor.values, constant=are_constant))
-
-        keys = replace(self.keys, lengths=declared(self.keys.lengths))
-        return replace(self, keys=keys, starts=declared(self.starts))
+        lengths, starts = (
+            declared_constant(each, are_constant) for each in (self.keys.lengths, self.starts)
+        )
+        return replace(self, keys=replace(self.keys, lengths=lengths), starts=starts)
 
     def spans(self, first_row: Int32, end_row: Int32) -> Iterator[Span]:
         """Loop at run time over the requests that may have some of these rows, with one a lane."""

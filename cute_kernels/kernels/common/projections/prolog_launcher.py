@@ -91,8 +91,9 @@ def _prepare(
         transposed_chain=w.absorb.stride(2) != 1,
         normalises=w.up.dtype is torch.float16,
     )
-    if up.config.dequantised and w.up.nbytes + w.absorb.nbytes <= _FEW_BYTES:
-        down = replace(down, schedule=replace(down.schedule, hurries_next=0))
+    if down.config.dequantised and up.config.dequantised:
+        hurries = w.up.nbytes + w.absorb.nbytes > _FEW_BYTES
+        down = replace(down, schedule=replace(down.schedule, hurries_next=int(hurries)))
     makes_codes = _down_can_quantise(call, down, up)
     if makes_codes:
         down = _in_whole_blocks(down, features=len(w.down))

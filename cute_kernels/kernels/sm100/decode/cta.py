@@ -72,7 +72,9 @@ class Cta(DecodeCta):
         scale_readers = Warps(3 * GROUP_WARPS) if config.chunked.scale_words else _PLAIN_WARPGROUP
 
         scales = ring(shared["scales"], config.scale_ring, _SCALE_LOADER, scale_readers)
-        raw_keys = ring(shared["raw_keys"], raw.keys, loader, _FENCED_WARPGROUP)
+        raw_keys = None
+        if raw.keys.total:
+            raw_keys = ring(shared["raw_keys"], raw.keys, loader, _FENCED_WARPGROUP)
         raw_values = ring(shared["raw_values"], raw.values, loader, value_readers)
         keys = ring(keys_at, config.key_ring, _TMEM_WARPGROUP, _MMA_WARP)
         values = ring(values_at, config.value_ring, _TMEM_WARPGROUP, _MMA_WARP)

@@ -150,7 +150,7 @@ def _prefetch_and_multiply_values(cta: Cta) -> None:
 
 def _load_cache_and_start_next(cta: Cta) -> None:
     follows_prolog = cta.params.follows_prolog
-    if_generate(follows_prolog is None or follows_prolog == 0, pdl.wait_for_inputs)
+    if_generate(follows_prolog is None or follows_prolog == 0, cta.wait_for_inputs)
     load_cache(cta)
     # Any sooner, and on idle SMs the next kernels' weights would get ahead of the keys in HBM. But
     # even now their CTAs would crowd onto the first SMs to be free. So if this kernel fetches all

@@ -29,7 +29,8 @@ def load_query_and_scales(cta: Cta) -> None:
 
 def _load_item(cta: Cta, item: Item) -> None:
     entries = look_up_first_batch(cta, item)
-    pdl.wait_for_inputs()  # if the item has come ahead of it
+    if cta.params.follows_prolog is not None:
+        pdl.wait_for_inputs()  # the item may have come ahead of it
     _load_query(cta, item)
     load_scales(cta, item, entries)
 

@@ -27,7 +27,8 @@ _THREAD_CHANNELS = 4
 
 def rewrite_query(cta: Cta, item: Item) -> None:
     """Multiply Q by its channels' ratios. The high term replaces it, and the low term follows."""
-    pdl.wait_for_inputs()
+    if cta.params.follows_prolog is not None:
+        pdl.wait_for_inputs()  # the item may have come ahead of it
     # Or the addresses that follow from it would hold registers through all the items.
     thread = after(item.head, thread_in_group())
     # These loads overlap the wait for Q.

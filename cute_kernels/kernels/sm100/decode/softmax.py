@@ -40,7 +40,7 @@ from cute_kernels.kernels.sm100.decode.cta import SOFTMAX_BARRIER, Cta
 from cute_kernels.kernels.sm100.decode.epilogue import await_output, output_column, store_rows
 from cute_kernels.kernels.sm100.decode.factors import Factors
 from cute_kernels.kernels.sm100.decode.twins import TwinRows
-from cute_kernels.pipelines import floats, pdl
+from cute_kernels.pipelines import floats
 from cute_kernels.pipelines.loops import plain_range
 from cute_kernels.pipelines.memory import Registers, load_shared, store_shared, swizzled, vector
 from cute_kernels.pipelines.reduce import broadcast
@@ -117,7 +117,7 @@ class _RowsSeeing(NamedTuple):
 
 
 def softmax(cta: Cta) -> None:
-    pdl.wait_for_inputs()
+    cta.wait_for_inputs()
     cta.for_each_item(partial(_softmax_item, Factors.load(cta)))
 
 

@@ -10,10 +10,9 @@ from itertools import product
 import cutlass.cute as cute
 from cutlass import Boolean, Int32, Numeric, select_
 
-from cute_kernels.formats import SCALE_INTERLEAVE, log2
+from cute_kernels.formats import SCALE_INTERLEAVE, WORD_SCALES, log2
 from cute_kernels.kernels.common.converter import SwizzledTile
 from cute_kernels.kernels.common.decode.blocks import KeyCodes
-from cute_kernels.kernels.common.decode.slabs import WORD_SCALES
 from cute_kernels.kernels.common.paging import Place
 from cute_kernels.kernels.sm100.prefill.tiling import PartTiling
 from cute_kernels.pipelines.convert import permute

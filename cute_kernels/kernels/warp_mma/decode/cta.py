@@ -44,7 +44,9 @@ class Cta(DecodeCta):
         uses_tma = config.load_method is not LoadMethod.COPY
         loader = Tma() if uses_tma else AsyncCopies()
         readers = Warps(GROUP_WARPS, shared=uses_tma)
-        raw_keys = ring("raw_keys", config.raw_rings.keys, loader, readers)
+        raw_keys = None
+        if config.raw_rings.keys.total:
+            raw_keys = ring("raw_keys", config.raw_rings.keys, loader, readers)
         raw_values = ring("raw_values", config.raw_rings.values, loader, readers)
         # The math warps and the scale loader read the items.
         items = create_items(pool, shared["items"], reader_warps=GROUP_WARPS + 1)
