@@ -222,7 +222,7 @@ def _gqa_decode(heads: int, lengths: list[int], tokens: list[int], dim: int = 12
         seq_lens=torch.tensor(lengths, dtype=torch.int32),
         cu_seqlens_q=torch.tensor([0, *tokens], dtype=torch.int32).cumsum(0, dtype=torch.int32),
         max_seqlen_q=2,
-        softmax_scale=_SCALE,
+        out_scale=_SCALE,
         causal=True,
         **options,
     )
