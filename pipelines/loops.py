@@ -10,6 +10,8 @@ from cutlass import Int32, LoopUnroll, for_generate, yield_out
 from cutlass._mlir import ir
 from cutlass._mlir.dialects import llvm
 
+ONCE_MARK = "// a loop of one round"  # in the PTX, for whoever counts branches that are never taken
+
 
 def plain_range(first: int | Int32, end: int | Int32, step: int | Int32 = 1) -> Iterator[Int32]:
     """Loop at run time. The body is traced once, and is not unrolled."""
@@ -40,7 +42,9 @@ def once(index: Int32) -> Iterator[Int32]:
 
     `index` is that of the loop around it, as for `after`.
     """
-    return nonempty_range(0, after(index, Int32(1)))
+    code = f"shr.u32 {{$w0}}, {{$r0}}, 31; {ONCE_MARK}\n"
+    zero = cute.arch.inline_ptx(code, write_only_types=[Int32], read_only_args=[index])
+    return nonempty_range(0, zero + 1)
 
 
 def lane_after(index: Int32) -> Int32:

@@ -16,10 +16,12 @@ import torch
 import cute_kernels.kernels
 import ptxcheck
 from cute_kernels.kernels.common.gemm.kernel import Projection
+from cute_kernels.pipelines.loops import ONCE_MARK
 from cute_kernels.runtime.launch import Kernel, TensorMap
 from scripts.checks.mutants import mutants, source_text
 from scripts.checks.replay import record
 from scripts.workloads import ALL_WORKLOADS, WORKLOADS, Workload
+from scripts.workloads.rare_paths import RARE_PATHS
 from tests.kernels.audit import audit
 from tests.kernels.cases import BF16, FP16, also
 from tests.kernels.split_tiles import SMS, SplitTiles
@@ -52,7 +54,8 @@ def test_workloads_take_both_sides_of_95_percent_of_each_kernels_branches():
     types = ((BF16, BF16), (FP16, FP16), (FP16, torch.float32))
     # No small call has so many parts. On a whole GPU some warps are left without work.
     merges = [Workload("many parts", sms, SplitTiles(*pair).merge) for pair in types for sms in (SMS, 148)]
-    for seed, workload in itertools.product(range(3), [*WORKLOADS, *merges]):
+    runs = [*itertools.product(range(3), [*WORKLOADS, *merges]), *enumerate(RARE_PATHS)]
+    for seed, workload in runs:
         with ptxcheck.checking(seed, sms=workload.sms) as report:
             workload.call()
         for launch in report.launches:
@@ -62,7 +65,8 @@ def test_workloads_take_both_sides_of_95_percent_of_each_kernels_branches():
     short = {}
     for binary, runs in launches.items():
         one_sided = [line for line in runs[0] if functools.reduce(operator.or_, (run[line] for run in runs)) != 3]
-        if len(one_sided) > 0.05 * len(runs[0]):
+        by_design = binary.ptx.read_text().count(ONCE_MARK)  # these loops cannot go round
+        if len(one_sided) - by_design > 0.05 * (len(runs[0]) - by_design):
             short[str(binary.ptx)] = (len(runs[0]), one_sided)
     assert not short
 

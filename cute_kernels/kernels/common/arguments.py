@@ -4,6 +4,8 @@ MLA has no softcap or window, and grouped-query attention few scalar scales on t
 of None, or a factor with no tensors, leaves that code out of a kernel.
 """
 
+from dataclasses import replace
+
 import torch
 
 from cute_kernels.kernels.calls import AttentionCall, Paged, Ragged, Selected, Slots
@@ -22,7 +24,10 @@ def queries(executor: Executor, call: AttentionCall) -> Queries:
     least, most = call.token_range
     # Only grouped-query attention divides a batch's requests between two kernels.
     token_range = None if call.is_mla else TokenRange(least, most)
-    return Queries.of(executor, call.out, call.cu_seqlens_q, token_range)
+    found = Queries.of(executor, call.out, call.cu_seqlens_q, token_range)
+    if isinstance(call.source, Slots):  # whose requests are one token each
+        return replace(found, starts=found.starts.never_given())
+    return found
 
 
 def keys(executor: Executor, call: AttentionCall, max_box_rows: int) -> Keys:

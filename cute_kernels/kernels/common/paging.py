@@ -121,7 +121,12 @@ class Keys:
                 f"the cache has {pages * page_size} slots; the kernels can index {INT32_MAX}"
             )
         keys = cls.of(executor, cache, indices, counts, cu_seqlens=None, max_box_rows=1)
-        return replace(keys, max_length=indices.shape[1], slot_page_size=page_size)
+        return replace(
+            keys,
+            starts=keys.starts.never_given(),
+            max_length=indices.shape[1],
+            slot_page_size=page_size,
+        )
 
     @classmethod
     def selected(
@@ -143,13 +148,13 @@ class Keys:
         )
         return replace(keys, tokens=tokens)
 
-    def prefetch(self, request: Int32) -> None:
+    def prefetch(self, request: Int32, exists: Boolean) -> None:
         """Ask L2 for the start of a request's entries. A warp calls this."""
         last_key = self.max_length - 1
         is_slots = self.slot_page_size is not None
         last_column = last_key if is_slots else divide(last_key, self.entry_rows)[0]
         column = cutlass.min(cute.arch.lane_idx() * SECTOR_ENTRIES, last_column)
-        self.block_table.prefetch((request, column))
+        self.block_table.prefetch((request, column), exists)
 
     def prefetch_slots(self, request: Int32) -> None:
         """Ask L2 for a sector of a request's slots from each thread of the CTA."""

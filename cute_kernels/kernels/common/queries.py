@@ -73,7 +73,7 @@ class Queries:
     @property
     def spans(self) -> Int32:
         """The requests, with the two of padding if queries are ragged. `given` is 0 or 1."""
-        return self.requests + 2 * self.starts.given
+        return self.requests if self.starts.given is None else self.requests + 2 * self.starts.given
 
     @property
     def max_tokens_taken(self) -> int:
@@ -89,7 +89,7 @@ class Queries:
         later requests taken, two of them could write the same row.
         """
         found = Registers.holding(self.requests, Int32(0))  # `live_requests` and `padding_start`
-        is_ragged = self.starts.given != 0
+        is_ragged = self.starts.is_given
         cutlass.if_generate(is_ragged & (self.requests > 0), lambda: self._survey(found))
         live_requests, padding_start = found.get()
         return replace(self, live_requests=live_requests, padding_start=padding_start)

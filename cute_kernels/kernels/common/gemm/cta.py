@@ -131,7 +131,10 @@ class GemmCta:
         """
         schedule = self.operator.schedule
         first = schedule.first_item(self.config.cluster)
-        for index in nonempty_range(first, schedule.items, schedule.clusters):
+        has_one_item = self.config.input is Input.MERGED
+        for index in (
+            [first] if has_one_item else nonempty_range(first, schedule.items, schedule.clusters)
+        ):
             yield from self.item_work(index, side)
 
     def first_item_work(self, side: int | Int32) -> list[CtaWork]:

@@ -59,6 +59,8 @@ def _prepare(
             scales=weight_scales(scales, w.scale_rows),
             activations=activations,
             amax=None,
+            smooth=None,
+            gate=None,
         )
         return [*quantise, multiply]
 

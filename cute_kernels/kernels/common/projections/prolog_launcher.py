@@ -236,7 +236,10 @@ def _prepare_up(
         )
 
     q_scale = call.q_scale[None] if isinstance(call.q_scale, torch.Tensor) else None
-    leaves_hbm_idle = w.up.nbytes + w.absorb.nbytes <= _EARLY_BYTES and up.config.blocks_per_sm > 1
+    next_keys = None
+    if up.config.blocks_per_sm > 1:
+        leaves_hbm_idle = w.up.nbytes + w.absorb.nbytes <= _EARLY_BYTES
+        next_keys = NextKeys.of(executor, call.next_attention if leaves_hbm_idle else None)
     project = executor.prepare(
         gemm.kernel(PrologUp("mla_prolog_up", up.config)),
         schedule=up.schedule,
@@ -255,7 +258,7 @@ def _prepare_up(
         q_scale_number=call.q_scale if isinstance(call.q_scale, float) else 1.0,
         keeps_pairs=int(call.keeps_pairs),
         norm=None if launches else between.norm,  # either launch writes `cq`
-        next_keys=NextKeys.of(executor, call.next_attention if leaves_hbm_idle else None),
+        next_keys=next_keys,
         eps_ckv=w.eps_ckv,
         compressed=compressed,
         rope_factors=between.rope_factors,

@@ -93,7 +93,7 @@ class _UpOperator(Operator):
     keeps_pairs: Int32
     rank: Int32
     eps_ckv: Float32
-    next_keys: NextKeys
+    next_keys: NextKeys | None  # None on a whole SM, whose own weights keep HBM busy
 
     def products(self, unit: Int32) -> list[Product]:
         head = unit
@@ -241,8 +241,9 @@ class _UpOperator(Operator):
         return warp * self.schedule.clusters * self.config.cluster + cute.arch.block_idx()[0]
 
     def after_activations(self) -> None:
-        pdl.wait_for_inputs()
-        if_generate(self.next_keys.pages_a_cta > 0, self.next_keys.prefetch)
+        if self.next_keys is not None:
+            pdl.wait_for_inputs()  # only one lane has waited so far
+            if_generate(self.next_keys.pages_a_cta > 0, self.next_keys.prefetch)
 
     def after_input_stages(self) -> None:
         if self.query.product_fields(self.config)["stage"] is None:

@@ -1,0 +1,48 @@
+"""Larger calls, for the branches that the workloads leave one-sided. Mutation has no need of them."""
+
+from functools import partial
+
+import torch
+
+from scripts.workloads import Workload, attention, indexer, projections
+
+_BLOCKS = {"weights": "fp8-blocks"}
+_FP16 = {"dtype": torch.float16}
+_LONG_RANK = 3264  # twice round the loops over a token's partial sums, and over its `cq`
+_MANY_TOKENS = [*[0] * 130, 300, 0, 700]  # counts for two rounds of the search
+_V4, _V41 = ("fp8_ds_v4", "fp8_ds_v4"), ("mxfp8_ds_v41", "nvfp4_ds_v41")
+_IN_A_LAYER = {"run": attention.before_weights}
+
+_output = partial(projections.output, value=128, hidden=136)
+_prolog = partial(projections.prolog, hidden=64)
+_two_pools = partial(attention.two_pools, counts=_MANY_TOKENS, extra_counts=_MANY_TOKENS[::-1], **_IN_A_LAYER)
+
+RARE_PATHS = (
+    # More slabs than the weight loader's lead.
+    Workload("deep int8 output", 1, partial(_output, 2, heads=24, stored=torch.int8, **_FP16)),
+    Workload("deep output in blocks", 1, partial(_output, 2, heads=23, stored=torch.float8_e4m3fn)),
+    Workload("deep fp16 output in blocks", 1, partial(_output, 2, heads=24, stored=torch.float8_e4m3fn, **_FP16)),
+    # Long queries, and more warps than tokens.
+    Workload("long query on a pair", 2, partial(_prolog, 257, rank=_LONG_RANK, heads=2)),
+    Workload("idle warps on pairs", 72, partial(_prolog, 257, rank=64, heads=70)),
+    Workload("long query in blocks", 1, partial(_prolog, 33, rank=_LONG_RANK, heads=1, **_BLOCKS)),
+    Workload("idle warps in blocks", 2, partial(_prolog, 1, rank=192, heads=2, **_BLOCKS)),
+    Workload("idle warps in blocks on a cluster", 4, partial(_prolog, 1, rank=3584, heads=5, **_BLOCKS)),
+    Workload("many tokens in blocks on a cluster", 4, partial(_prolog, 31, rank=3584, heads=5, **_BLOCKS)),
+    Workload("long fp16 query in blocks", 2, partial(_prolog, 257, rank=_LONG_RANK, heads=2, **_BLOCKS, **_FP16)),
+    Workload("long int8 query", 1, partial(_prolog, 130, rank=_LONG_RANK, heads=1, weights="int8")),
+    Workload("long query, quantised early", 2, partial(_prolog, 290, rank=_LONG_RANK, heads=4, **_BLOCKS)),
+    Workload("long query over two whole SMs", 8, partial(_prolog, 127, rank=_LONG_RANK, heads=1)),
+    Workload("many heads over two whole SMs", 40, partial(_prolog, 35, rank=2048, heads=5)),
+    # Each CTA of a cluster has a token, or just one has two.
+    Workload("GLM with a token a CTA", 8, partial(projections.glm, 8, 1024, False, cached=True)),
+    Workload("GLM with nine tokens", 8, partial(projections.glm, 9, 1024, False, cached=True)),
+    Workload("GLM with a whole tile", 8, partial(projections.glm, 32, 2560, False)),
+    Workload("sparse decode in a layer", 3, partial(attention.sparse, _MANY_TOKENS, heads=32, **_IN_A_LAYER)),
+    Workload("two pools in a layer", 3, partial(_two_pools, _V4, 16)),
+    Workload("64 rows on two pools in a layer", 3, partial(_two_pools, _V41, 72)),
+    Workload("a cluster in a layer", 8, partial(attention.sparse_in_clusters, [250], heads=16, **_IN_A_LAYER)),
+    Workload("a large cluster", 8, partial(attention.sparse_in_clusters, [760], heads=16)),
+    Workload("dense NVFP4 decode", 2, partial(attention.nvfp4, "decode", [1, 9], [640, 770], causal=True)),
+    Workload("select for many requests", 16, partial(indexer.select_on_clusters, [300_000], levels=2**20)),
+)
