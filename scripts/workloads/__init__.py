@@ -34,6 +34,7 @@ _PREFILLS: dict[str, tuple[int, dict[str, Any]]] = {
 
 _E4M3 = torch.float8_e4m3fn
 _BLOCKS = partial(projections.prolog, weights="fp8-blocks")
+_ON_ONE_CLUSTER = partial(projections.prolog, run=projections.on_one_cluster)
 _FP16_PROMPT = partial(_BLOCKS, tokens=257, hidden=528, rank=320, heads=3, dtype=torch.float16)
 _FP16_BLOCKS = partial(projections.output, value=128, hidden=392, stored=_E4M3, dtype=torch.float16)
 _FP16_INT8 = partial(projections.output, stored=torch.int8, dtype=torch.float16)  # bf16 would dequantise them
@@ -43,7 +44,7 @@ _INT8 = partial(projections.output, value=128, stored=torch.int8)
 _INDEXED = ([7, 1, 1, 2, *[1] * 7], [1300, 9, 2200, 130, *[41] * 7])
 
 _V4, _V41 = ("fp8_ds_v4", "fp8_ds_v4"), ("mxfp8_ds_v41", "nvfp4_ds_v41")
-_POOL_COUNTS = ([520, 0, 3, 128, 300, 0, 0, 200], [650, 300, 0, 1, 130, 0, 0, 380])
+_POOL_COUNTS = ([520, 0, 3, 128, 300, 0, 760, 200], [650, 300, 0, 1, 130, 0, 520, 380])
 _NVFP4_BATCH = ([2, 1, 3, 0, 4, 4, 1, 1, 1], [2100, 0, 130, 5, 300, 400, 600, 700, 1])  # tokens and lengths
 
 # These cost `make test` too long, and its other tests launch most of their kernels.
@@ -60,11 +61,7 @@ _FULL_WORKLOADS: tuple[tuple[str, int, Callable[[], object]], ...] = (
     ("dequantised int8 output", 1, partial(_INT8, 40, heads=5, hidden=392)),
     ("dequantised int8 output of two tokens", 1, partial(_INT8, 2, heads=1, hidden=392)),
     ("dequantised int8 prolog of a long tile", 1, partial(projections.prolog, 130, 656, 448, 3, weights="int8")),
-    (
-        "prolog of a head split over two whole SMs",
-        8,
-        partial(projections.prolog, tokens=100, hidden=1288, rank=2048, heads=1),
-    ),
+    ("prolog of heads split over two whole SMs", 24, partial(_ON_ONE_CLUSTER, 100, hidden=328, rank=2112, heads=3)),
     ("decode and output", 27, partial(projections.decode_and_project, [7000, 3, 300], 1)),
     ("decode and output of one token", 2, partial(projections.decode_and_project, [300], 1)),
     ("decode and output of long tiles", 2, partial(projections.decode_and_project, [*[2] * 15, 900, *[2] * 15], 2)),

@@ -33,7 +33,7 @@ def before_weights(attend: Callable[..., object], *arguments: Any, **options: An
     with backend.collecting() as calls:
         result = inspect.unwrap(attend)(*arguments, **options)
     if executor := backend.executor_for(torch.device("cpu")):
-        weights = (random(8192), random(8200))
+        weights = (random(40_000), random(40_008))
         (call,) = cast(list[AttentionCall], calls)
         is_dense = isinstance(call.source, Paged)
         backend.launch(executor, replace(call, follows_prolog=is_dense, next_weights=weights))
@@ -113,7 +113,7 @@ def sparse_in_clusters(counts: list[int], heads: int = 7, run: Callable[..., obj
     return run(ck.sparse_mla, q_nope, q_rope, cache, slots, softmax_scale=SCALE, counts=torch.tensor(counts).int())
 
 
-def nvfp4(kernel: str | None, tokens: list[int], lengths: list[int], gap: int = 0, **options: Any) -> object:
+def nvfp4(kernel: str | None, tokens: list[int] | int, lengths: list[int], gap: int = 0, **options: Any) -> object:
     """With e4m3 queries, which a launch of its own widens."""
     views = ck.nvfp4_views(torch.zeros(48, 2, 16, 72, dtype=torch.uint8), interleaved_v_scales=True)
     for codes in (views.k, views.v):
@@ -121,15 +121,17 @@ def nvfp4(kernel: str | None, tokens: list[int], lengths: list[int], gap: int = 
     for scales in (views.k_block_scale, views.v_block_scale):
         growth = torch.logspace(-1, 1, 48).view(48, *[1] * (scales.ndim - 1))  # so that the softmax rescales
         scales.copy_((random(*scales.shape) * growth).to(torch.float8_e4m3fn).view(torch.uint8))
+    q, starts = _queries(tokens, 2, 128, dtype=torch.float8_e4m3fn)
     return ck.attention(
-        random(sum(tokens), 2, 128, dtype=torch.float8_e4m3fn),
+        q,
         **views._asdict(),
         block_table=(torch.arange(320, dtype=torch.int32) % 48).expand(len(lengths), 320),
         seq_lens=torch.tensor(lengths, dtype=torch.int32),
-        cu_seqlens_q=torch.tensor([0, *tokens], dtype=torch.int32).cumsum(0, dtype=torch.int32),
-        max_seqlen_q=max(tokens),
+        cu_seqlens_q=starts,
+        max_seqlen_q=None if isinstance(tokens, int) else max(tokens),
+        q_scale=SCALE,
         kernel=kernel,
-        out=torch.zeros(sum(tokens), 2, 128 + gap, dtype=torch.bfloat16)[..., :128],
+        out=torch.zeros(*q.shape[:-1], 128 + gap, dtype=torch.bfloat16)[..., :128],
         **options,
     )
 
@@ -157,19 +159,27 @@ def wide_decode(
     )
 
 
-def gqa_decode(heads: int, lengths: list[int], tokens: list[int], dim: int = 128, **options: Any) -> object:
+def _queries(tokens: list[int] | int, *row: int, dtype: torch.dtype = torch.bfloat16) -> tuple[torch.Tensor, Any]:
+    """Returns q and its starts: ragged tokens, or one token for each of so many requests."""
+    if isinstance(tokens, int):
+        return random(tokens, 1, *row, dtype=dtype), None
+    return random(sum(tokens), *row, dtype=dtype), torch.tensor([0, *tokens]).cumsum(0).int()
+
+
+def gqa_decode(heads: int, lengths: list[int], tokens: list[int] | int, dim: int = 128, **options: Any) -> object:
     growth = torch.logspace(0, 1.5, 768).view(48, 16, 1, 1)
     k, v = (random(48, 16, 2, dim, std=std).to(torch.float8_e4m3fn) for std in (1, 2))
+    q, starts = _queries(tokens, heads, dim)
     return ck.attention(
-        random(sum(tokens), heads, dim),
+        q,
         k,
         v,
         k_scale=growth,
         v_scale=growth.flip(0),
         block_table=(torch.arange(320, dtype=torch.int32) % 48).expand(len(lengths), 320),
         seq_lens=torch.tensor(lengths, dtype=torch.int32),
-        cu_seqlens_q=torch.tensor([0, *tokens], dtype=torch.int32).cumsum(0, dtype=torch.int32),
-        max_seqlen_q=2,
+        cu_seqlens_q=starts,
+        max_seqlen_q=None if starts is None else 2,
         causal=True,
         **options,
     )

@@ -1,6 +1,10 @@
 """Calls of the projections, alone and behind attention."""
 
-from typing import Any
+import inspect
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, cast
 
 import torch
 
@@ -8,11 +12,14 @@ import cute_kernels as ck
 from cute_kernels.bench.calls import Batch
 from cute_kernels.bench.inputs import Inputs
 from cute_kernels.bench.layers import GqaLayer, Indexer, MlaLayer
-from cute_kernels.kernels.calls import CopyCall
+from cute_kernels.kernels.calls import AttentionCall, CopyCall, PrologCall
 from cute_kernels.kernels.common.gemm.norm import Norm
+from cute_kernels.kernels.common.gemm.schedule import Schedule
 from cute_kernels.kernels.common.projections.prolog_norm import QueryNorm
 from cute_kernels.ops import backend
 from cute_kernels.ops.backend import executor_for
+from cute_kernels.runtime.executor import Executor, Start
+from cute_kernels.runtime.launch import Kernel
 from scripts.workloads.tensors import ragged, random
 
 
@@ -34,14 +41,50 @@ def output(
     return ck.mla_output(ragged(tokens, heads, 512, dtype=dtype), w)
 
 
-def prolog(tokens: int, hidden: int, rank: int, heads: int, **layer: Any) -> object:
+def prolog(
+    tokens: int, hidden: int, rank: int, heads: int, run: Callable[..., object] = operator.call, **layer: Any
+) -> object:
     """An even number of tokens is ragged."""
     weights, scales = MlaLayer(hidden, rank, heads, **layer).prolog_weights(Inputs("cpu"))
     w = ck.MlaPrologWeights.pack(*weights, **scales)
     x = (random if tokens % 2 else ragged)(tokens, hidden, dtype=w.dtype)
     slots, rotary = torch.arange(tokens).view(x.shape[:-1]) - 1, random(x.shape[-2], 64)
     cache = ck.MlaCache.allocate(20, 16, "fp8_ds_mla")
-    return ck.mla_prolog(x, w, rotary, rotary, slots, cache)
+    return run(ck.mla_prolog, x, w, rotary, rotary, slots, cache)
+
+
+def before_attention(project: Callable[..., object], *arguments: Any) -> object:
+    """Call the prolog as a layer does, so that it prefetches keys, but launch no attention."""
+    attend = MlaLayer(heads=2).mla_decode(Inputs("cpu"), Batch(3, keys=700))
+    with backend.collecting() as calls:
+        result = inspect.unwrap(project)(*arguments)
+        inspect.unwrap(ck.mla_decode)(**attend.with_arguments(seq_lens=torch.tensor([700, 130, 0]).int()).arguments)
+    if executor := executor_for(torch.device("cpu")):
+        own, attention = cast(tuple[PrologCall, AttentionCall], calls)
+        backend.launch(executor, replace(own, next_attention=attention))
+    return result
+
+
+@dataclass
+class _OneCluster:
+    """An executor that gives all of a product's items to one cluster."""
+
+    executor: Executor
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.executor, name)
+
+    def prepare(self, kernel: Kernel, schedule: Schedule, **arguments: Any) -> Start:
+        return self.executor.prepare(kernel, schedule=replace(schedule, clusters=1), **arguments)
+
+
+def on_one_cluster(project: Callable[..., object], *arguments: Any) -> object:
+    """Some kernels are chosen only while each item has SMs of its own. This takes their rings round."""
+    with backend.collecting() as calls:
+        result = inspect.unwrap(project)(*arguments)
+    if executor := executor_for(torch.device("cpu")):
+        backend.launch(cast(Executor, _OneCluster(executor)), *calls)
+    return result
 
 
 def glm(tokens: int, hidden: int, depth_innermost: bool, cached: bool = False, heads: int = 3) -> object:

@@ -4,14 +4,18 @@ from functools import partial
 
 import torch
 
-from scripts.workloads import Workload, attention, indexer, projections
+from scripts.workloads import Workload, attention, indexer, projections, simt
 
 _BLOCKS = {"weights": "fp8-blocks"}
 _FP16 = {"dtype": torch.float16}
-_LONG_RANK = 3264  # twice round the loops over a token's partial sums, and over its `cq`
+_LONG_RANK = 8448  # twice round the loops over a token's partial sums, and over its `cq`
 _MANY_TOKENS = [*[0] * 130, 300, 0, 700]  # counts for two rounds of the search
 _V4, _V41 = ("fp8_ds_v4", "fp8_ds_v4"), ("mxfp8_ds_v41", "nvfp4_ds_v41")
 _IN_A_LAYER = {"run": attention.before_weights}
+
+_BEFORE_ATTENTION = {"run": projections.before_attention}
+# Split requests among the first, the second and the third 128 of the workers.
+_FAR_APART = [5800, *[0] * 100, 300, *[0] * 130, 300, *[0] * 10]
 
 _output = partial(projections.output, value=128, hidden=136)
 _prolog = partial(projections.prolog, hidden=64)
@@ -26,12 +30,13 @@ RARE_PATHS = (
     Workload("long query on a pair", 2, partial(_prolog, 257, rank=_LONG_RANK, heads=2)),
     Workload("idle warps on pairs", 72, partial(_prolog, 257, rank=64, heads=70)),
     Workload("long query in blocks", 1, partial(_prolog, 33, rank=_LONG_RANK, heads=1, **_BLOCKS)),
-    Workload("idle warps in blocks", 2, partial(_prolog, 1, rank=192, heads=2, **_BLOCKS)),
-    Workload("idle warps in blocks on a cluster", 4, partial(_prolog, 1, rank=3584, heads=5, **_BLOCKS)),
+    Workload("idle warps in blocks", 2, partial(_prolog, 1, rank=192, heads=2, **_BLOCKS, **_BEFORE_ATTENTION)),
+    Workload("idle warps on a cluster", 4, partial(_prolog, 1, rank=3584, heads=5, **_BLOCKS, **_BEFORE_ATTENTION)),
     Workload("many tokens in blocks on a cluster", 4, partial(_prolog, 31, rank=3584, heads=5, **_BLOCKS)),
     Workload("long fp16 query in blocks", 2, partial(_prolog, 257, rank=_LONG_RANK, heads=2, **_BLOCKS, **_FP16)),
     Workload("long int8 query", 1, partial(_prolog, 130, rank=_LONG_RANK, heads=1, weights="int8")),
-    Workload("long query, quantised early", 2, partial(_prolog, 290, rank=_LONG_RANK, heads=4, **_BLOCKS)),
+    Workload("long query, quantised early", 2, partial(_prolog, 290, rank=3264, heads=4, **_BLOCKS)),
+    Workload("short query, quantised early", 2, partial(_prolog, 261, hidden=2704, rank=192, heads=4, **_BLOCKS)),
     Workload("long query over two whole SMs", 8, partial(_prolog, 127, rank=_LONG_RANK, heads=1)),
     Workload("many heads over two whole SMs", 40, partial(_prolog, 35, rank=2048, heads=5)),
     # Each CTA of a cluster has a token, or just one has two.
@@ -41,8 +46,17 @@ RARE_PATHS = (
     Workload("sparse decode in a layer", 3, partial(attention.sparse, _MANY_TOKENS, heads=32, **_IN_A_LAYER)),
     Workload("two pools in a layer", 3, partial(_two_pools, _V4, 16)),
     Workload("64 rows on two pools in a layer", 3, partial(_two_pools, _V41, 72)),
-    Workload("a cluster in a layer", 8, partial(attention.sparse_in_clusters, [250], heads=16, **_IN_A_LAYER)),
-    Workload("a large cluster", 8, partial(attention.sparse_in_clusters, [760], heads=16)),
-    Workload("dense NVFP4 decode", 2, partial(attention.nvfp4, "decode", [1, 9], [640, 770], causal=True)),
-    Workload("select for many requests", 16, partial(indexer.select_on_clusters, [300_000], levels=2**20)),
+    Workload("a cluster in a layer", 8, partial(attention.sparse_in_clusters, [250], heads=19, **_IN_A_LAYER)),
+    Workload("large clusters", 14, partial(attention.sparse_in_clusters, [760], heads=19)),
+    # Batches that are not ragged, and leave CTAs without work.
+    Workload("dense e4m3 decode", 9, partial(attention.decode, 8, [600, 3], torch.float8_e4m3fn, "fp8")),
+    Workload("dense GQA decode", 20, partial(attention.gqa_decode, 6, [600, 3], 2)),
+    Workload("dense twins", 20, partial(attention.gqa_decode, 6, [600, 3], 2, dim=64)),
+    Workload("dense NVFP4 decode", 20, partial(attention.nvfp4, "decode", 2, [600, 3])),
+    Workload("dense NVFP4 prefill", 4, partial(attention.nvfp4, "prefill", 2, [600, 3])),
+    Workload("twins of many requests", 2, partial(attention.gqa_decode, 6, [*[0] * 130, 420], [*[0] * 130, 1], dim=64)),
+    Workload("splits far apart", 400, partial(projections.decode_and_project, _FAR_APART, 2)),
+    Workload("many splits of two tokens", 80, partial(projections.decode_and_project, [5800, *[0] * 24], 2)),
+    Workload("select from half a million", 16, partial(indexer.select_on_clusters, [530_000], levels=2**20)),
+    Workload("append NaN", 1, partial(simt.append_whole_rows, torch.nan)),
 )

@@ -26,12 +26,11 @@ def append_mla() -> object:
     return caches
 
 
-def append_whole_rows() -> object:
+def append_whole_rows(odd_value: float = 0) -> object:
     formats = ("auto", "fp8_ds_v4", "mxfp8_ds_v41", "nvfp4_ds_v41")
     caches = [ck.MlaCache.allocate(2, 4, format, widths=(512, 0)) for format in formats]
     rows = random(5, 512)
-    rows[2] *= 1e30  # whose scales take the slow way to divide
-    rows[4] = 0
+    rows[4] = odd_value
     for cache in caches:
         ck.append_mla(rows, None, torch.tensor([6, -1, 0, 8, 3]), cache)
     return caches

@@ -60,7 +60,8 @@ def test_workloads_take_both_sides_of_95_percent_of_each_kernels_branches():
             workload.call()
         for launch in report.launches:
             audit(launch)
-            launches[launch.binary].append(launch.branches)
+            if workload not in RARE_PATHS or launch.binary in launches:  # those bring in no kernel of their own
+                launches[launch.binary].append(launch.branches)
 
     short = {}
     for binary, runs in launches.items():

@@ -72,10 +72,11 @@ def _load_batch(
     if count == cta.config.scale_batch:
         entries.set(*_look_up_batch(cta, item, batch_start + count * tile_keys))
 
-    _store_tile(cta, item, tiles[0], by_head)
-    for i in range(1, count):
-        store = partial(_store_tile, cta, item, tiles[i], by_head)
-        if_generate(batch_start + i * tile_keys < item.end, store)
+    # Only an item with more tiles left than a short batch gets a longer one.
+    sure_tiles = _SHORT_BATCH + 1 if count > _SHORT_BATCH else 1
+    for i, tile in enumerate(tiles):
+        exists = i < sure_tiles or batch_start + i * tile_keys < item.end
+        if_generate(exists, partial(_store_tile, cta, item, tile, by_head))
 
 
 def _fetch_head_scales(cta: DecodeCta, item: Item) -> dict[str, list[Numeric]]:

@@ -18,11 +18,11 @@ from cute_kernels.pipelines.sm100 import mma, tmem
 
 def park_weights(cta: Cta) -> None:
     """The epilogue warps do this, having nothing else to do yet. Thread t takes row t to lane t."""
-    with cta.widened.acquire() as parked:
-        for slab in nonempty_range(0, PARKED_SLABS):
-            with cta.weights.wait() as stage:
-                words = SwizzledTile(stage.address, SLAB).load(thread_in_group(), SLAB)
-            tmem.store(parked.address + slab * mma.TMEM_COLUMNS, words)
+    for slab in nonempty_range(0, PARKED_SLABS):
+        with cta.weights.wait() as stage:
+            words = SwizzledTile(stage.address, SLAB).load(thread_in_group(), SLAB)
+        tmem.store(cta.widened.base + slab * mma.TMEM_COLUMNS, words)
+    cta.widened.hand_over(wait=False)
 
 
 def multiply_parked(cta: Cta, work: CtaWork) -> None:
@@ -31,11 +31,11 @@ def multiply_parked(cta: Cta, work: CtaWork) -> None:
     last_slab = cta.weights.peek_at(Int32(PARKED_SLABS))
     dtype = mma.input_type(cta.config.dtype)
     stride = cta.activations.stride
-    with cta.accumulators.acquire() as accumulator:
-        sums = accumulator.address
-        tokens = cta.activations.peek().address
-        deep = mma.KMajor(tokens, next_tile_bytes=stride)
-        depth = range(PARKED_SLABS * mma.DEPTH)
-        mma.multiply(sums, mma.InTmem(parked), deep, dtype, ROWS, work.item.n, False, depth=depth)
-        rest = mma.KMajor(tokens + PARKED_SLABS * stride)
-        mma.multiply(sums, mma.KMajor(last_slab), rest, dtype, ROWS, work.item.n, True)
+    sums = cta.accumulators.base
+    tokens = cta.activations.peek().address
+    deep = mma.KMajor(tokens, next_tile_bytes=stride)
+    depth = range(PARKED_SLABS * mma.DEPTH)
+    mma.multiply(sums, mma.InTmem(parked), deep, dtype, ROWS, work.item.n, False, depth=depth)
+    rest = mma.KMajor(tokens + PARKED_SLABS * stride)
+    mma.multiply(sums, mma.KMajor(last_slab), rest, dtype, ROWS, work.item.n, True)
+    cta.accumulators.hand_over(wait=False)
