@@ -5,6 +5,7 @@ from cute_kernels.ops.gqa.attention import attention
 from cute_kernels.ops.gqa.glm import GlmQkvWeights, attention_pre_quant, glm_qkv
 from cute_kernels.ops.gqa.nvfp4 import nvfp4_views
 from cute_kernels.ops.indexer.cache import IndexCache
+from cute_kernels.ops.indexer.indexed_prolog import indexed_prolog
 from cute_kernels.ops.indexer.prolog import index_prolog
 from cute_kernels.ops.indexer.score import score_keys
 from cute_kernels.ops.indexer.select import select_keys
@@ -40,6 +41,7 @@ __all__ = [
     "attention_pre_quant",
     "glm_qkv",
     "index_prolog",
+    "indexed_prolog",
     "merge_states",
     "mla_decode",
     "mla_decode_output",

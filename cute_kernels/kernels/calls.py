@@ -329,6 +329,14 @@ class LayerCall:
 
 
 @dataclass(frozen=True, eq=False)
+class IndexedPrologCall:
+    """`indexed_prolog`. The indexer's `cq` is the prolog's."""
+
+    prolog: PrologCall
+    index: IndexPrologCall
+
+
+@dataclass(frozen=True, eq=False)
 class NewRows:
     """New rows of K or of V, and the cache that they are appended to."""
 
@@ -421,6 +429,7 @@ OperatorCall = (
     | AppendKvCall
     | AppendMlaCall
     | IndexPrologCall
+    | IndexedPrologCall
     | SelectCall
     | ScoreCall
     | MergeCall

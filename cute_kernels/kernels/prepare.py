@@ -14,6 +14,7 @@ from cute_kernels.kernels.common.indexer import launcher as select_launcher
 from cute_kernels.kernels.common.projections import (
     glm_launcher,
     index_launcher,
+    indexed_launcher,
     output_launcher,
     prolog_launcher,
 )
@@ -61,6 +62,8 @@ def prepare(executor: Executor, call: calls.OperatorCall) -> list[Start]:
             return glm_launcher.prepare(executor, backend.gemm, call)
         case calls.IndexPrologCall():
             return index_launcher.prepare(executor, backend.gemm, call)
+        case calls.IndexedPrologCall():
+            return indexed_launcher.prepare(executor, backend.gemm, call)
         case calls.SelectCall():
             return select_launcher.prepare(executor, backend.index_scorer, call)
         case calls.ScoreCall():

@@ -1,6 +1,7 @@
 """Larger calls, for the branches that the workloads leave one-sided. Mutation has no need of them."""
 
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -11,7 +12,7 @@ _FP16 = {"dtype": torch.float16}
 _LONG_RANK = 8448  # twice round the loops over a token's partial sums, and over its `cq`
 _MANY_TOKENS = [*[0] * 130, 300, 0, 700]  # counts for two rounds of the search
 _V4, _V41 = ("fp8_ds_v4", "fp8_ds_v4"), ("mxfp8_ds_v41", "nvfp4_ds_v41")
-_IN_A_LAYER = {"run": attention.before_weights}
+_IN_A_LAYER: dict[str, Any] = {"run": attention.before_weights}
 
 _BEFORE_ATTENTION = {"run": projections.before_attention}
 # Split requests among the first, the second and the third 128 of the workers.

@@ -82,6 +82,7 @@ class GemmConfig(ABC):
     transposed: bool = False  # whether the 8-bit weights are [head, depth, feature]
     constant_weights: bool = True  # whether they may be loaded while the previous kernel runs
     factors: bool = True  # whether 8-bit activations have a scale for each token
+    finishes_norm: bool = False  # whether they lack a 1/rms, as those ahead of a chained tile do
     chain_depth: int = 0  # the rows of a result that is the next product's activations
     # Whether that product's weights have their features innermost. A stage is then two square
     # tiles of [depth, feature]. Only beside 16-bit weights, since no converter transposes.
@@ -244,8 +245,8 @@ class GemmConfig(ABC):
     @property
     def factor_stages(self) -> int:
         has_token_scales = self.factors and self.has_token_factors
-        # In 16 bits, only an operator with a chained product has factors: its norm's 1/rms.
-        if not has_token_scales and not self.chain_depth:
+        # In 16 bits, the only factors are a norm's 1/rms.
+        if not (has_token_scales or self.finishes_norm or self.chain_depth):
             return 0
         if self.dequantised:
             return 1  # the epilogue warps fill it for themselves

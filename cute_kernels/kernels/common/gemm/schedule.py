@@ -56,6 +56,7 @@ class Schedule:
     # otherwise slow these converters down, on the SMs that the two share. None for a
     # kernel that never makes it wait.
     hurries_next: Int32 = None
+    earlier_ctas: Int32 = None  # of another kernel in the same grid: see side_by_side.py
 
     @classmethod
     def plan(
@@ -107,7 +108,10 @@ class Schedule:
         return 0
 
     def first_item(self, cluster_size: int) -> Int32:
-        cluster, _ = divide(cute.arch.block_idx()[0], cluster_size)
+        cta = cute.arch.block_idx()[0]
+        if self.earlier_ctas is not None:
+            cta -= self.earlier_ctas
+        cluster, _ = divide(cta, cluster_size)
         return cluster
 
     def item(self, index: Int32) -> Item:

@@ -29,13 +29,13 @@ from cute_kernels.runtime.executor import Executor, Start
 def prepare(executor: Executor, gemm: GemmBackend, call: IndexPrologCall) -> list[Start]:
     def rehearse(dry: Executor) -> None:
         for tokens in gemm.REHEARSED_TOKENS:
-            _prepare(dry, gemm, call, planned_grid=(1, tokens))
+            prepare_for_grid(dry, gemm, call, planned_grid=(1, tokens))
 
     executor.rehearse(rehearse)
-    return _prepare(executor, gemm, call, planned_grid=call.x.shape[:2])
+    return prepare_for_grid(executor, gemm, call, planned_grid=call.x.shape[:2])
 
 
-def _prepare(
+def prepare_for_grid(
     executor: Executor, gemm: GemmBackend, call: IndexPrologCall, planned_grid: Sequence[int]
 ) -> list[Start]:
     """Choose kernels for a grid of tokens, which is the call's own unless this is a rehearsal."""

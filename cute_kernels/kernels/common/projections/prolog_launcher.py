@@ -59,13 +59,13 @@ class _Intermediates:
 def prepare(executor: Executor, gemm: GemmBackend, call: PrologCall) -> list[Start]:
     def rehearse(dry: Executor) -> None:
         for tokens in gemm.REHEARSED_TOKENS:
-            _prepare(dry, gemm, call, planned_grid=(1, tokens))
+            prepare_for_grid(dry, gemm, call, planned_grid=(1, tokens))
 
     executor.rehearse(rehearse)
-    return _prepare(executor, gemm, call, planned_grid=call.x.shape[:2])
+    return prepare_for_grid(executor, gemm, call, planned_grid=call.x.shape[:2])
 
 
-def _prepare(
+def prepare_for_grid(
     executor: Executor, gemm: GemmBackend, call: PrologCall, planned_grid: Sequence[int]
 ) -> list[Start]:
     """Choose kernels for a grid of tokens, which is the call's own unless this is a rehearsal."""
