@@ -89,6 +89,8 @@ class GemmConfig(ABC):
     transposed_chain: bool = False
     scratch_bytes: int = 0  # of shared memory, for the operator's own use
     pair: bool = False  # whether two CTAs share each MMA, so that each loads half of both operands
+    # Whether a pair keeps plain 16-bit weights on M, since N can be cut closer to the tokens.
+    weights_on_m: bool = False
 
     def __post_init__(self) -> None:
         assert self.tokens in (32, 64, 128)
@@ -96,6 +98,7 @@ class GemmConfig(ABC):
         assert self.input is not Input.QUANTISED or self.tokens == FEW_TOKENS
         assert not self.dequantised or (self.weights.itemsize == 1 and self.input is Input.LOADED)
         assert not self.scales_in_mma or (self.block_scales and self.tokens_on_m)
+        assert not self.weights_on_m or (self.weights is self.dtype and not self.chain_depth)
         assert self.chain_depth % CHAIN_SLAB == 0
         assert not self.transposed_chain or self.weights is self.dtype
         assert self.scratch_bytes % 16 == 0
@@ -158,7 +161,7 @@ class GemmConfig(ABC):
     @property
     def tokens_on_m(self) -> bool:
         """Whether the MMA's sides are swapped, as in most pairs. A chained product's never are."""
-        return self.pair and not self.dequantised
+        return self.pair and not self.dequantised and not self.weights_on_m
 
     @property
     def has_short_items(self) -> bool:

@@ -51,7 +51,8 @@ def _load_weight_box(cta: GemmCta, work: CtaWork, tile: WeightTile, slab: Int32)
     with cta.weights.acquire(tile.product.rows * SLAB) as stage, cute.arch.elect_one():
         corner = _weight_corner(cta, work, tile, slab)
         # Weights that are dequantised stay this CTA's own business until they are in TMEM.
-        tile.product.weights.load(corner, stage.address, stage.barrier, cta.config.tokens_on_m)
+        is_the_pairs = cta.config.pair and not cta.config.dequantised
+        tile.product.weights.load(corner, stage.address, stage.barrier, is_the_pairs)
 
 
 def _prefetch_first_slabs(cta: GemmCta) -> None:

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from cute_kernels.kernels.common.gemm.config import FEW_TOKENS, ROWS, SLAB, GemmConfig, Input
+from cute_kernels.kernels.common.gemm.config import FEW_TOKENS, PAIR, ROWS, SLAB, GemmConfig, Input
 from cute_kernels.kernels.common.gemm.kernel import Projection
 from cute_kernels.kernels.common.gemm.plan import RANKED_FEW_TOKENS, SPLITS, GemmPlan, GemmProblem
 from cute_kernels.kernels.sm100.gemm.config import TmemConfig
@@ -103,7 +103,7 @@ class _TmemProblem(GemmProblem):
 
     def exchange_clocks(self, config: GemmConfig, columns: int) -> float:
         clocks = super().exchange_clocks(config, columns)
-        if config.pair and config.dequantised:
+        if config.pair and not config.tokens_on_m:
             # Its long exchanges fill the link between SMs, over which a wider split sends more.
             return clocks * 2 * (1 - 1 / config.split)
         return clocks
@@ -182,7 +182,24 @@ def _variants(problem: _TmemProblem, unsplit_few: TmemConfig) -> list[_Variant]:
     eight_bit = _paired(problem, replace(single, dequantised=False)) if few.dequantised else []
     if eight_bit:
         return [*variants, *_for_8_bit_weights(problem, unsplit, eight_bit[0], served)]
-    return [*variants, _middle(problem, unsplit, served), _Variant(math.inf, unsplit[-1])]
+    middle = _middle(problem, unsplit, served)
+    past_one_pair = _past_one_pair(problem, unsplit[-1], middle)
+    in_order = sorted([*past_one_pair, middle], key=lambda each: each.max_tokens)
+    return [*variants, *in_order, _Variant(math.inf, unsplit[-1])]
+
+
+def _past_one_pair(problem: _TmemProblem, pair: TmemConfig, middle: _Variant) -> list[_Variant]:
+    """With the tokens on M, a few more than a pair's 256 cost as much as 256 more. On N they don't."""
+    limit = 2 * PAIR * ROWS
+    if not pair.pair or pair.chain_depth or pair.weights is not pair.dtype:
+        return []
+    clocks = functools.partial(_clocks_of_doubling, problem, limit)
+    best = min(_with_splits(problem, [replace(pair, weights_on_m=True)]), key=clocks)
+    below = middle.config if middle.max_tokens >= limit // 2 else pair
+    usual = middle.config if middle.max_tokens >= limit else pair
+    if clocks(usual) <= _NEAR * clocks(best):
+        return []
+    return [_Variant(limit // 2, below), _Variant(limit, best)]
 
 
 def _for_few_heads(problem: _TmemProblem, single: TmemConfig) -> list[_Variant]:

@@ -83,7 +83,7 @@ def _issue(
     multiply = partial(
         mma.multiply, accumulator, dtype=dtype, accumulate=accumulate, pair=config.pair
     )
-    if config.pair and not product.chained:
+    if config.tokens_on_m and not product.chained:
         tokens_on_m = partial(multiply, tokens, weights, n=PAIR * product.rows)
         whole = partial(tokens_on_m, m=PAIR * ROWS)
         short = partial(tokens_on_m, m=PAIR * SHORT_TOKENS)
