@@ -43,3 +43,10 @@ own_scores = torch.empty(1, 1, tokens, device=device)
 ck.score_keys(q[:, -1:], weights[:, -1:], keys, block_table, seq_lens[:, None], own_scores)
 agreed = torch.isin(chosen, slots[0, own_scores.topk(topk).indices]).sum()
 print(f"torch.topk on score_keys finds {agreed} of them")
+
+# A whole layer joins the indexer's prolog to the attention's, which saves launches.
+mla = normal(hidden, rank, std=0.1), normal(rank, 2 * 192, std=0.1), normal(2, 128, 512, std=0.1), normal(hidden, 576)
+prolog = ck.MlaPrologWeights.pack(*mla, 1 + normal(rank, std=0.1), 1 + normal(512, std=0.1))
+last = x[:, -1:], prolog, w, cos[-1:], sin[-1:], slots[:, -1:]
+q_nope, q_rope, cq, q, weights = ck.indexed_prolog(*last, cache, keys)
+print(f"indexed_prolog gives queries {list(q_nope.shape)} for attention, and {list(q.shape)} for the indexer")

@@ -145,15 +145,21 @@ class Ring:
         return self._address(index)
 
     @dsl_user_op
-    def hand_over(self, wait: bool = True, *, loc: Any = None, ip: Any = None) -> None:
+    def hand_over(
+        self, wait: bool = True, fence: bool = True, *, loc: Any = None, ip: Any = None
+    ) -> None:
         """Give the consumer a stage that has been filled already.
 
-        The wait may be left out if the stage is known to be empty, as it is on the first lap.
+        The wait may be left out if the stage is known to be empty, as it is on the first lap, and
+        the fence if the warp has just made it.
         """
         index, phase = self.producer_cursor.get()
         if wait:
             barriers.wait(self._empty_barrier(index), phase, loc=loc)
-        self.producer.leave(Stage(self._address(index), self._full_barrier(index)), loc)
+        if fence:
+            self.producer.leave(Stage(self._address(index), self._full_barrier(index)), loc)
+        else:
+            self.producer.signal(self._full_barrier(index), loc)
         self.producer_cursor.set(*self._next(index, phase))
 
     @dsl_user_op

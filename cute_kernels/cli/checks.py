@@ -128,11 +128,13 @@ CHECKS = {
     "sparse_mla": Check(_WIDE.sparse_mla, _FEW),
     # Hopper has no TMA gather, so there this loads by cp.async.
     "sparse_mla-narrow": Check(_MLA.sparse_mla, _FEW),
+    "sparse_mla-many": Check(replace(_MLA, topk=300).sparse_mla, Batch(1, 160, keys=400)),
     "sparse_mla-nvfp4": Check(_MLA_NVFP4.sparse_mla, _FEW),
     "sparse_mla-v4": Check(_V4.sparse_mla, Batch(2)),
     "sparse_mla-v41": Check(_V41.sparse_mla, Batch(2)),
     "selected_attention": Check(_MLA.selected_attention, _FEW),
     "index_prolog": Check(_INDEXER.index_prolog, _FEW),
+    "indexed_prolog": Check(replace(_MLA, topk=64, index_heads=32).indexed_prolog, _FEW),
     "score_keys": Check(_INDEXER.score_keys, _LONG, SELECTION_BOUND),
     "select_keys": Check(_in_whole_numbers(_INDEXER.select_keys), _LONG, bound=0.0),
     "select_keys-mxfp4": Check(
@@ -141,6 +143,11 @@ CHECKS = {
     "select_keys-2048": Check(
         _in_whole_numbers(replace(_INDEXER, heads=64, topk=2048).select_keys),
         Batch(1, 3, keys=25_000),
+        bound=0.0,
+    ),
+    "select_keys-2048-many": Check(
+        _in_whole_numbers(replace(_INDEXER, topk=2048).select_keys),
+        Batch(1, 40, keys=2200),
         bound=0.0,
     ),
     "attention-decode": Check(_GQA.attention, _LONG),

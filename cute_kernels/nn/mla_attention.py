@@ -18,7 +18,7 @@ from cute_kernels.nn.step import Step, StepPlanner
 from cute_kernels.ops import checks
 from cute_kernels.ops.checks import check_tensor
 from cute_kernels.ops.indexer.cache import IndexCache
-from cute_kernels.ops.indexer.prolog import index_prolog
+from cute_kernels.ops.indexer.indexed_prolog import indexed_prolog
 from cute_kernels.ops.indexer.select import select_keys
 from cute_kernels.ops.indexer.weights import IndexWeights
 from cute_kernels.ops.mla.cache import MlaCache
@@ -27,6 +27,7 @@ from cute_kernels.ops.mla.layer import mla_layer
 from cute_kernels.ops.mla.output import mla_output
 from cute_kernels.ops.mla.projected import mla_decode_output, sparse_mla_output
 from cute_kernels.ops.mla.prolog import mla_prolog
+from cute_kernels.ops.mla.prolog_weights import MlaPrologWeights
 from cute_kernels.ops.mla.sparse import sparse_mla
 
 Selection = torch.Tensor | Callable[[torch.Tensor], torch.Tensor]
@@ -232,8 +233,7 @@ class MlaAttention(torch.nn.Module):
         chooses = selected is None and self._exceeds_topk(step)
         w = self.expanded.prolog if expands else self.prolog
         x = step.arranged(x)
-        q_nope, q_rope, cq = mla_prolog(x, w, step.cos, step.sin, step.slots, cache)
-        self._run_indexer(x, cq, step, keys, chooses)
+        q_nope, q_rope, cq = self._project_and_choose(x, w, step, cache, keys, chooses)
         if chooses:
             slots, counts = step.chosen
         if callable(selected):
@@ -248,18 +248,26 @@ class MlaAttention(torch.nn.Module):
         most_keys = step.most_keys or step.capacity
         return self.config.topk is not None and most_keys > self.config.topk
 
-    def _run_indexer(
-        self, x: torch.Tensor, cq: torch.Tensor, step: Step, keys: IndexCache | None, chooses: bool
-    ) -> None:
-        """Write the new keys, which later steps need even if this one chooses none."""
+    def _project_and_choose(
+        self,
+        x: torch.Tensor,
+        w: MlaPrologWeights,
+        step: Step,
+        cache: MlaCache,
+        keys: IndexCache | None,
+        chooses: bool,
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """An indexer writes its new keys, which later steps need even if this one chooses none."""
+        places = (step.cos, step.sin, step.slots, cache)
         if self.indexer is None or keys is None or self.config.topk is None:
-            return
-        q, weights = index_prolog(x, cq, self.indexer, step.cos, step.sin, step.slots, keys)
+            return mla_prolog(x, w, *places)
+        q_nope, q_rope, cq, q, weights = indexed_prolog(x, w, self.indexer, *places, keys)
         if chooses:
             paging = (step.block_table, step.seq_lens)
             step.chosen[:] = select_keys(
                 q, weights, keys, *paging, topk=self.config.topk, cu_seqlens_q=step.cu_seqlens_q
             )
+        return q_nope, q_rope, cq
 
     def _attend_and_project(
         self,

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from cute_kernels.ops.indexer.cache import IndexCache
-from cute_kernels.ops.indexer.prolog import index_prolog
+from cute_kernels.ops.indexer.indexed_prolog import indexed_prolog
 from cute_kernels.ops.indexer.weights import IndexWeights
 from cute_kernels.ops.mla.cache import MlaCache
 from cute_kernels.ops.mla.layer import mla_layer
@@ -94,12 +94,27 @@ class FusedIndexer:
 
     def queries(
         self,
+        layer: FusedMla,
         x: torch.Tensor,
-        cq: torch.Tensor,
         positions: torch.Tensor,
         slots: torch.Tensor,
+        cache: MlaCache,
         keys: IndexCache,
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Add x's keys to the cache, and return the queries and their weights."""
-        cos, sin = self.cos_sin.chunk(2, -1)
-        return index_prolog(x, cq, self.w, cos, sin, slots, keys, positions=positions)
+    ) -> tuple[torch.Tensor, ...]:
+        """Add x's tokens to both caches, and return `indexed_prolog`'s results."""
+        cos, sin = layer.cos_sin.chunk(2, -1)
+        index_cos, index_sin = self.cos_sin.chunk(2, -1)
+        return indexed_prolog(
+            x,
+            layer.prolog,
+            self.w,
+            cos,
+            sin,
+            slots,
+            cache,
+            keys,
+            index_cos=index_cos,
+            index_sin=index_sin,
+            positions=positions,
+            rope_order=_ROPE_ORDER,
+        )

@@ -85,6 +85,8 @@ _FULL_WORKLOADS: tuple[tuple[str, int, Callable[[], object]], ...] = (
     ("prolog that quantises early", 2, partial(_BLOCKS, tokens=290, hidden=528, rank=320, heads=5)),
     ("score on one SM", 1, partial(indexer.score, *_INDEXED)),
     ("score on three SMs", 3, partial(indexer.score, [1, 33], [3200, 135])),
+    ("prolog beside the indexer's", 1, partial(projections.indexed_prolog, 40, hidden=1352, rank=1288, heads=3)),
+    ("output with the weights on M", 4, partial(projections.output, 290, heads=7, value=128, hidden=1024)),
     ("index prolog", 1, projections.index_prolog),
     (
         "twins on one SM",
@@ -203,7 +205,7 @@ WORKLOADS = (
 )
 
 _FEW_KEYS = [450, 0, 70, 1, *[0] * 11]  # on two CTAs: one split, and more items than their ring holds
-_GQA = partial(attention.gqa_decode, 24, [1100, 9, 130, *[0] * 11], [2, 1, 3, *[1] * 11], softcap=30.0)
+_GQA = partial(attention.gqa_decode, 24, [1100, 9, 130, 520, 200, 300, *[0] * 8], [2, 1, 3, *[1] * 11], softcap=30.0)
 _ONE_OF_EACH = ("decode", "int8 output", "prolog", "GLM in one launch")  # of its kernels, for `make test`
 
 # The back end on `mma.sync`. Only Hopper copies sparse rows, widens e4m3 and runs two CTAs an SM.

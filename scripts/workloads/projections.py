@@ -105,6 +105,11 @@ def index_prolog() -> object:
     return many.with_arguments(keys=ck.IndexCache.allocate(1, 16, "fp8", hadamard=True))(), few()
 
 
+def indexed_prolog(tokens: int, hidden: int, rank: int, heads: int) -> object:
+    layer = MlaLayer(hidden, rank, heads, topk=64, index_heads=5, rope_dtype=torch.bfloat16)
+    return layer.indexed_prolog(Inputs("cpu"), Batch(1, tokens, keys=64))()
+
+
 def decode_and_project(lengths: list[int], tokens: int) -> object:
     """With more SMs than tiles of tokens, so that the last tile is short."""
     layer = MlaLayer(hidden=64, heads=2)

@@ -1,5 +1,6 @@
 """`index_prolog` makes the indexer's queries and weights, and writes its keys as the reference does."""
 
+import contextlib
 import math
 
 import pytest
@@ -7,7 +8,9 @@ import torch
 
 import cute_kernels as ck
 from cute_kernels import reference
-from cute_kernels.bench.layers import Indexer
+from cute_kernels.bench.calls import Batch
+from cute_kernels.bench.inputs import Inputs
+from cute_kernels.bench.layers import Indexer, MlaLayer
 from cute_kernels.formats import INDEX_FORMATS
 from cute_kernels.reference.index_cache import decoded, encoded
 from cute_kernels.reference.linear import dequantised
@@ -153,3 +156,68 @@ def test_no_tokens_and_no_pages(kernels):
         assert all(map(same_bits, results, ck.index_prolog(**given)))
         q, weights = ck.index_prolog(**problem(0)[0])
     assert q.shape == (0, 3, 128) and weights.shape == (0, 3)
+
+
+def joined(tokens, **layer):
+    sizes = {"hidden": 1040, "rank": 256, "heads": 2, "topk": 64, "index_heads": 5} | layer
+    return MlaLayer(**sizes).indexed_prolog(Inputs(DEVICE), Batch(1, tokens, keys=256))
+
+
+def apart(x, w, index_w, cos, sin, slots, cache, keys, **options):
+    tables = (options.pop("index_cos", cos), options.pop("index_sin", sin))
+    *queries, cq = ck.mla_prolog(x, w, cos, sin, slots, cache, **options)
+    return *queries, cq, *ck.index_prolog(x, cq, index_w, *tables, slots, keys)
+
+
+SHARED = ["mla_prolog_down_beside_linear", "mla_prolog_up_beside_linear", "index_finish"]
+
+
+@pytest.mark.also_on("sm_90a")
+@pytest.mark.parametrize(
+    "tokens, sms, layer, shares",
+    [
+        (5, 2, {}, True),
+        also(33, 24, {"weights": "fp8-blocks", "hidden": 7168, "rank": 1536}, True),
+        also(3, 148, {"weights": "fp8-blocks", "rank": 2048, "nope": 192, "index_heads": 32}, True),
+        also(9, 148, {"rank": 1536, "index_heads": 1}, False),  # too few tiles of queries for a cluster
+        also(7, 4, {"weights": "int8", "dtype": FP16}, False),
+        also(130, 4, {}, False),
+    ],
+    ids=str,
+)
+def test_indexed_prolog_gives_what_the_two_operators_do(kernels, backend, tokens, sms, layer, shares):
+    call, twin = joined(tokens, **layer), joined(tokens, **layer)
+    own_tables = dict(
+        zip(("index_cos", "index_sin"), Random(3, BF16, DEVICE).rotary(1, tokens, 32, dtype=BF16), strict=True)
+    )
+    with kernels(sms=sms) as report:
+        results = call.with_arguments(**own_tables)()
+    with kernels(sms=sms):
+        expected = apart(**twin.arguments, **own_tables)
+    assert all(map(same_bits, results[:3], expected[:3]))
+    for result, wanted in zip(results[3:5], expected[3:], strict=True):
+        assert_rows_within(result, wanted, BOUND[expected[3].dtype])
+    slots = call.arguments["slots"].flatten()
+    assert all(map(same_bits, call.arguments["cache"].read(slots), twin.arguments["cache"].read(slots)))
+    assert_rows_within(
+        call.arguments["keys"].read(slots), twin.arguments["keys"].read(slots), BOUND[torch.float8_e4m3fn]
+    )
+    if report and backend == "sm100":
+        assert ([launch.kernel for launch in report.launches] == SHARED) == shares
+
+
+@pytest.mark.parametrize("on_kernels", [False, True])
+def test_indexed_prolog_writes_neither_cache_if_the_indexers_arguments_are_wrong(kernels, on_kernels):
+    call = joined(3)
+    cos = call.arguments["cos"]
+    other_rank = joined(3, rank=128).arguments["index_w"]
+    mistakes = [
+        ({"index_cos": cos}, "give both"),
+        ({"index_cos": cos[..., :5], "index_sin": cos}, "cos"),
+        ({"index_w": other_rank}, "rank of 128"),
+    ]
+    for changes, cause in mistakes:
+        with kernels(sms=2) if on_kernels else contextlib.nullcontext(), pytest.raises(ValueError, match=cause):
+            call.with_arguments(**changes)()
+    slots = call.arguments["slots"].flatten()
+    assert not any(part.any() for part in (*call.arguments["cache"].read(slots), call.arguments["keys"].read(slots)))

@@ -28,6 +28,18 @@ def test_matches_the_reference(kernels, seed, leading, sms, mode, options):
     case.check(result)
 
 
+@pytest.mark.needs_tcgen05("only it has pairs")
+@pytest.mark.parametrize("leading, sms, heads", [((290,), 4, 2), also((3, 97), 4, 7), also((258,), 12, 56)], ids=str)
+def test_just_past_256_tokens_a_pair_multiplies_few_more_than_there_are(kernels, leading, sms, heads):
+    case = Output.random(leading, heads=heads, hidden=256)
+    with kernels(sms=sms) as report:
+        result = case.run()
+    case.check(result)
+    if report:
+        least = result.numel() * heads * 128
+        assert report.launches[-1].counts["MMA multiply-adds"] <= 1.35 * least
+
+
 GATED = {
     "16-bit weights": ((2, 9), 1, None, {"heads": 3, "value": 72}),
     "pairs": also((2, 135), 2, None, {"heads": 2, "value": 208, "hidden": 16}),

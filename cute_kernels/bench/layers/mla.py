@@ -96,6 +96,13 @@ class MlaLayer:
         arguments = {"x": x, "w": w, "cos": cos, "sin": sin} | self._q_scale(inputs)
         return _writing(ck.mla_prolog, arguments, slots, self._empty_cache(inputs, batch))
 
+    def indexed_prolog(self, inputs: Inputs, batch: Batch) -> Call:
+        prolog = self.mla_prolog(inputs, batch).arguments
+        index = self._indexer.index_prolog(inputs, batch).arguments
+        cache, keys, slots = prolog["cache"], index["keys"], prolog["slots"].flatten()
+        arguments = prolog | {"index_w": index["w"], "keys": keys}
+        return Call(ck.indexed_prolog, arguments, lambda: [*cache.read(slots), keys.read(slots)])
+
     def append_mla(self, inputs: Inputs, batch: Batch) -> Call:
         latent, rope = (
             inputs.normal(*batch.leading, width, dtype=self.dtype) if width else None
@@ -184,7 +191,12 @@ class MlaLayer:
     def _indexer_recipes(self) -> list[Recipe]:
         if self.index_heads is None or self.topk is None or self.page_size % INDEX_PAGE_STEP:
             return []
-        indexer = Indexer(
+        return [*self._indexer.recipes(), self.indexed_prolog]
+
+    @property
+    def _indexer(self) -> Indexer:
+        assert self.index_heads is not None and self.topk is not None
+        return Indexer(
             hidden=self.hidden,
             rank=self.rank,
             heads=self.index_heads,
@@ -195,7 +207,6 @@ class MlaLayer:
             page_size=self.page_size,
             rope_dtype=self.rope_dtype,
         )
-        return indexer.recipes()
 
     def _packed_output(
         self, inputs: Inputs, unpacked: Unpacked | None = None

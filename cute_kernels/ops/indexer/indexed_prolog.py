@@ -25,13 +25,12 @@ def _fake(
     q_scale: torch.Tensor | float | None = None,
     **_: Any,
 ) -> tuple[torch.Tensor, ...]:
-    q_nope, q_rope, _cq = empty_results(x, w, q_scale)
     heads = (*x.shape[:-1], index_w.heads)
     weights = x.new_empty(heads, dtype=torch.float32)
-    return q_nope, q_rope, x.new_empty((*heads, INDEX_CHANNELS)), weights
+    return *empty_results(x, w, q_scale), x.new_empty((*heads, INDEX_CHANNELS)), weights
 
 
-@operator(results=4, fake=_fake, writes=("cache", "keys"))
+@operator(results=5, fake=_fake, writes=("cache", "keys"))
 def indexed_prolog(
     x: torch.Tensor,
     w: MlaPrologWeights,
@@ -47,8 +46,8 @@ def indexed_prolog(
     positions: torch.Tensor | None = None,
     rope_order: str = "halves",
     q_scale: torch.Tensor | float | None = None,
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Returns `mla_prolog`'s q_nope and q_rope, and `index_prolog`'s q and weights.
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Returns `mla_prolog`'s q_nope, q_rope and cq, and then `index_prolog`'s q and weights.
 
     The indexer takes cos and sin too, unless it is given tables of its own.
     """
@@ -83,4 +82,4 @@ def indexed_prolog(
         assert executor is not None
         first, second = cast(tuple[PrologCall, IndexPrologCall], calls)
         backend.launch(executor, IndexedPrologCall(first, second))
-    return q_nope, q_rope, q, weights
+    return q_nope, q_rope, cq, q, weights

@@ -4,7 +4,7 @@ That layer is never compiled. Its graphs are captured whole, or break around the
 depends on the batch's requests. A step takes one of two ways, by its number of tokens:
 
                   before the break                in the break
-    fused         mla_prolog, index_prolog        select_keys, sparse_mla_output
+    fused         indexed_prolog                  select_keys, sparse_mla_output
     otherwise     vLLM's products and writers     select_keys, sparse_mla, vLLM's product by W_UV
 
 The selection stays in vLLM's `topk_indices_buffer`, where later layers, pipeline stages and draft
@@ -163,6 +163,7 @@ class SparseLayer(DeepseekV32Attention):
             return
         x = batch.rows(self.fused.prolog.hidden)
         positions = x.new_zeros(len(x), dtype=torch.int64)
+        self._fused_queries(positions, x, batch.slots, selects=False)  # as in a later draft step
         queries = self._fused_queries(positions, x, batch.slots, selects=True)
         output = batch.rows(self.o_proj.output_size)
         self._attend(queries, *self._rehearsed_selection(queries, batch), output, is_fused=True)
@@ -177,11 +178,12 @@ class SparseLayer(DeepseekV32Attention):
         self, positions: torch.Tensor, x: torch.Tensor, slots: torch.Tensor, selects: bool
     ) -> Queries:
         assert self.fused is not None
-        q_nope, q_rope, cq = self.fused.queries(x, positions, slots, self._cache)
         if self.fused_indexer is None or not selects:
-            return Queries(q_nope, q_rope)
-        keys = self.indexer.k_cache.keys
-        return Queries(q_nope, q_rope, *self.fused_indexer.queries(x, cq, positions, slots, keys))
+            return Queries(*self.fused.queries(x, positions, slots, self._cache)[:2])
+        q_nope, q_rope, _, q, weights = self.fused_indexer.queries(
+            self.fused, x, positions, slots, self._cache, self.indexer.k_cache.keys
+        )
+        return Queries(q_nope, q_rope, q, weights)
 
     def _sparse_indexer_and_attn(
         self,

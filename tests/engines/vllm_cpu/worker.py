@@ -238,10 +238,10 @@ def _lowest_scores():
 
 
 def _index_rope_order():
-    def other_order(prolog, x, cq, w, *args, **kwargs):
-        return prolog(x, cq, dataclasses.replace(w, interleaved=not w.interleaved), *args, **kwargs)
+    def other_order(prolog, x, mla_w, w, *args, **kwargs):
+        return prolog(x, mla_w, dataclasses.replace(w, interleaved=not w.interleaved), *args, **kwargs)
 
-    return mock.patch.object(fused, "index_prolog", functools.partial(other_order, fused.index_prolog))
+    return mock.patch.object(fused, "indexed_prolog", functools.partial(other_order, fused.indexed_prolog))
 
 
 FAULTS = {

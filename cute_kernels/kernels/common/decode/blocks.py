@@ -97,6 +97,7 @@ def _factor_pair(
 class TileReader:
     cta: DecodeCta
     table: Int32  # the tile's stage of the scale ring. None if no pool has block scales
+    has_read_keys: bool = False  # whether this warp has, and so has seen their slabs arrive
 
     @property
     def pool(self) -> PoolRow:
@@ -161,10 +162,10 @@ class TileReader:
     def _run(self, part: Part, index: int | Int32, channel: Int32) -> "ValueRun":
         ring = self.cta.raw_values
         slab_channels = part.element.count_in(self.pool.slab_bytes)
-        stage = ring.peek().address
+        stage = self._value_stage(0)
         if slab_channels < CHUNK_CHANNELS:  # a chunk is two slabs
             is_second = (channel & slab_channels) != 0
-            stage = Int32(select_(is_second, ring.peek_ahead(1), stage))
+            stage = Int32(select_(is_second, self._value_stage(1), stage))
             release = self._release_two
         elif min(slab_channels, part.channels) > CHUNK_CHANNELS:  # a slab is two chunks
             release = partial(if_generate, index & 1 == 1, ring.release)
@@ -176,9 +177,8 @@ class TileReader:
         self, work: Callable[["ValueRun"], None], index: int, warp_channel: Int32
     ) -> None:
         """Two warps take the end of one part, and two the other part."""
-        ring = self.cta.raw_values
-        first_stage = ring.peek().address
-        second_stage = ring.peek_ahead(1)
+        first_stage = self._value_stage(0)
+        second_stage = self._value_stage(1)
 
         def take(half: Half, stage: Int32) -> None:
             channel = half.first + (warp_channel & (HALF_CHANNELS - 1))
@@ -191,6 +191,11 @@ class TileReader:
             partial(take, first_half, first_stage),
             partial(take, second_half, second_stage),
         )
+
+    def _value_stage(self, ahead: int) -> Int32:
+        ring = self.cta.raw_values
+        is_known = self.has_read_keys and not self.pool.row.has_separate_value
+        return ring.address_ahead(ahead) if is_known else ring.peek_ahead(ahead)
 
     def _release_two(self) -> None:
         self.cta.raw_values.release()

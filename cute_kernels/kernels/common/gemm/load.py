@@ -151,8 +151,9 @@ def load_activations(cta: GemmCta) -> None:
         for _ in work.passes():
             for slab in work.slabs():
                 with ring.acquire(size) as stage, cute.arch.elect_one():
-                    # As late as can be, so that the first load is all that is left to do after it.
-                    pdl.wait_for_inputs()
+                    if config.input is Input.LOADED:
+                        # As late as can be, so that only the first load is left to do after it.
+                        pdl.wait_for_inputs()
                     corner = _token_corner(work, slab)
                     activations.load(config, cta.operator.schedule, corner, stage)
     cta.operator.after_activations()

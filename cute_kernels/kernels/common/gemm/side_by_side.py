@@ -20,7 +20,9 @@ from cute_kernels.runtime.launch import Launch
 def can_share_a_launch(first: GemmConfig, second: GemmConfig) -> bool:
     """The second may also have no clusters of its own, and ignore the launch's."""
     take_half_sms = first.blocks_per_sm == second.blocks_per_sm == 2
-    return take_half_sms and first.threads == second.threads and second.cluster in (1, first.cluster)
+    return (
+        take_half_sms and first.threads == second.threads and second.cluster in (1, first.cluster)
+    )
 
 
 @dataclass(frozen=True)

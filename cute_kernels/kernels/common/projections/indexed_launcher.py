@@ -84,7 +84,7 @@ def _is_plain(kernel: GemmKernel) -> bool:
 
 
 def _beside(target: Target, first: _Planned, linear: _Planned, split: int) -> _Planned | None:
-    """Join a plain product to a launch, with the clusters that it leaves room for, if that can be."""
+    """Join a plain product to a launch if that can be, on the clusters that are left."""
     has_norm = linear.arguments["activations"].norm is not None
     config = replace(linear.kernel.config, split=split, finishes_norm=has_norm)
     own_config = first.kernel.config
@@ -106,4 +106,6 @@ def _beside(target: Target, first: _Planned, linear: _Planned, split: int) -> _P
 
     second = replace(linear.kernel, projection=replace(linear.kernel.projection, config=config))
     arguments = linear.arguments | {"schedule": schedule, "tile_rows": rows}
-    return _Planned(SideBySide(first.kernel, second), {"first": first.arguments, "second": arguments})
+    return _Planned(
+        SideBySide(first.kernel, second), {"first": first.arguments, "second": arguments}
+    )

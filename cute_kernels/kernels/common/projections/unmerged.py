@@ -70,8 +70,8 @@ class UnmergedRows:
         one_by_one = partial(self._merge_one_by_one, head, context)
         as_a_list = partial(self._merge_as_a_list, head, context)
         if_generate(context.item.tokens <= _FEWEST_TOKENS, one_by_one, as_a_list)
-        for _ in range(context.activations.stages):
-            context.activations.hand_over(wait=False)  # this is the ring's only lap
+        for stage in range(context.activations.stages):  # this is the ring's only lap
+            context.activations.hand_over(wait=False, fence=stage == 0)
 
     def _merge_one_by_one(self, head: Int32, context: InputContext) -> None:
         channel = thread_in_group() * _CHANNELS

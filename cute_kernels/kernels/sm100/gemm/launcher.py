@@ -7,6 +7,7 @@ Most products have three to five kernels. Only the weights decide them, so a reh
     more, while SMs are idle     for a chained product on few heads: one CTA, with split-K
     up to 128, 256, 512 or 1024  one CTA or a pair, with split-K
     each of those in turn        the same, or 8-bit products, where the kernels above dequantise
+    257 to 512                   for plain 16-bit products: a pair that has the weights on M
     more                         a pair, or one CTA where the weights rule a pair out
 
 The rows and the tokens of a tile are run-time values, and are chosen for each call.
@@ -189,9 +190,10 @@ def _variants(problem: _TmemProblem, unsplit_few: TmemConfig) -> list[_Variant]:
 
 
 def _past_one_pair(problem: _TmemProblem, pair: TmemConfig, middle: _Variant) -> list[_Variant]:
-    """With the tokens on M, a few more than a pair's 256 cost as much as 256 more. On N they don't."""
+    """On M, a few more tokens than a pair's 256 cost as much as 256 more. So these go on N."""
     limit = 2 * PAIR * ROWS
-    if not pair.pair or pair.chain_depth or pair.weights is not pair.dtype:
+    # A pair's two units meet the same activations, so they must be of one head.
+    if not pair.pair or problem.heads > 1 or pair.chain_depth or pair.weights is not pair.dtype:
         return []
     clocks = functools.partial(_clocks_of_doubling, problem, limit)
     best = min(_with_splits(problem, [replace(pair, weights_on_m=True)]), key=clocks)

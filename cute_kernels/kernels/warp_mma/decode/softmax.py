@@ -105,14 +105,13 @@ def _attend_tile(
     logits = _capped(cta, _logits(cta, keys, group_factors))
     logits = _masked(cta, item, tile_start, keys, logits)
     _softmax_tile(cta, keys, logits, state)
+    MATH_BARRIER.sync()  # all of P is stored
     if cta.pool_row is None:
-        cta.scales.release()
-        MATH_BARRIER.sync()  # all of P is stored
+        cta.scales.release(fence=False)  # the barrier serves
         state.output.add_tile(item, tile_start)
     else:
-        MATH_BARRIER.sync()
-        mma_blocks.add_tile(cta, TileReader(cta, keys.stage), state.output)
-        cta.scales.release()
+        mma_blocks.add_tile(cta, TileReader(cta, keys.stage, has_read_keys=True), state.output)
+        cta.scales.release(fence=False)  # that of the last slab serves
 
 
 def _start_rows(cta: Cta, item: Item) -> _RunningRows:
