@@ -20,12 +20,12 @@ import cutlass.cute as cute
 from cutlass import BFloat16, Boolean, Float32, Int32, Vector, if_generate, select_
 
 from cute_kernels.kernels.common.converter import SwizzledTile
-from cute_kernels.kernels.common.gemm.block_scales import ScaleRow
+from cute_kernels.kernels.common.gemm.block_scales import BlockScales
 from cute_kernels.kernels.common.gemm.config import SLAB
 from cute_kernels.kernels.common.gemm.cta import CtaWork, WeightTile
 from cute_kernels.kernels.sm100.gemm.cta import Cta
 from cute_kernels.pipelines.convert import scale_pairs, widen
-from cute_kernels.pipelines.loops import lane_after, nonempty_range
+from cute_kernels.pipelines.loops import after, lane_after, nonempty_range
 from cute_kernels.pipelines.memory import Registers, vector
 from cute_kernels.pipelines.roles import thread_in_group, warp_in_group
 from cute_kernels.pipelines.sm100 import tmem
@@ -56,14 +56,15 @@ def _dequantise_pass(cta: Cta, work: CtaWork, tiles: Sequence[WeightTile]) -> No
 
     def load_batch(first: Int32) -> list[Int32]:
         slab = cutlass.min(first + (lane & (_BATCH - 1)), work.end_slab - 1)
-        return [table.loaded_row.fetch(slab) for table in tables]
+        # An address that is kept takes two registers for each tile, and three tiles would spill.
+        return [table.scales.row(after(first, table.block)).fetch(slab) for table in tables]
 
     # A scale may have to queue behind the weights for HBM, so it is asked for a batch ahead.
     next_batch = Registers.holding(*load_batch(work.first_slab))
     ahead = Registers.holding(*_read_next_slab(cta))
     for first in nonempty_range(work.first_slab, work.end_slab, _BATCH):
         fetched = zip(tables, next_batch.get(), strict=True)
-        batches = [table.loaded_row.value(each) for table, each in fetched]
+        batches = [table.scales.row(table.block).value(each) for table, each in fetched]
         next_batch.set(*load_batch(first + _BATCH))
         for i in nonempty_range(0, cutlass.min(_BATCH, work.end_slab - first)):
             pairs = zip(tables, batches, strict=True)
@@ -84,7 +85,8 @@ def _move_slabs(
 class _WarpScales(NamedTuple):
     """A warp's 32 rows of weights lie in at most two blocks. Half of it loads each one's scales."""
 
-    loaded_row: ScaleRow  # the scales that this lane loads
+    scales: BlockScales
+    block: Int32  # whose scales this lane loads
     first_lane: Int32  # of the half that loads the scales of this lane's own row
 
     @classmethod
@@ -98,7 +100,9 @@ class _WarpScales(NamedTuple):
 
         loaded = feature_of(Int32(select_(lane < _BATCH, 0, cute.arch.WARP_SIZE - 1)))
         is_in_first = product.block_of(feature_of(lane)) == product.block_of(feature_of(0))
-        return cls(product.scales_of(loaded), Int32(select_(is_in_first, 0, _BATCH)))
+        first_lane = Int32(select_(is_in_first, 0, _BATCH))
+        assert isinstance(product.scales, BlockScales)
+        return cls(product.scales, product.block_of(loaded), first_lane)
 
 
 def _move_slab(
