@@ -165,11 +165,6 @@ class GlobalTensor:
         """Ask for an element's sector in L2. This may run before the PDL wait."""
         primitives.prefetch_l2(self._pointer(index))
 
-    def prefetch_if(self, wanted: Boolean, index: Sequence[Int32]) -> None:
-        """Where `wanted` is false, `index` may be anything."""
-        operands = [Int32(wanted), self.part(index).address]
-        cute.arch.inline_ptx(_predicated("prefetch.global.L2 [{$r1}]"), read_only_args=operands)
-
     def prefetch_sectors(self, first: Int32, end: Int32, step: int | Int32) -> None:
         """Do the same for the bytes from `first` to `end` that lie `step` apart."""
         for start in plain_range(first, end, _PREFETCHES_A_ROUND * step):

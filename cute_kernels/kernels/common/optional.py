@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
-from cutlass import Boolean, Int32, select_
+from cutlass import Boolean, Int32, if_generate, select_
 
 from cute_kernels.pipelines.memory import TensorArgument
 from cute_kernels.runtime.executor import Executor
@@ -39,9 +40,9 @@ class OptionalTensor:
         """Start a load, which gives zero if it is not wanted or the tensor was left out."""
         return self.values.load_if(self.is_given & wanted, index, count)
 
-    def prefetch(self, index: Sequence[Int32], wanted: bool | Boolean = True) -> None:
+    def prefetch(self, index: Sequence[Int32]) -> None:
         if self.given is not None:
-            self.values.prefetch_if(self.is_given & wanted, index)
+            if_generate(self.is_given, partial(self.values.prefetch, index))
 
     def moved(self, origin: Sequence[Int32]) -> "OptionalTensor":
         """The same strides from another origin, so that loads near it share an address."""

@@ -148,13 +148,13 @@ class Keys:
         )
         return replace(keys, tokens=tokens)
 
-    def prefetch(self, request: Int32, exists: Boolean) -> None:
+    def prefetch(self, request: Int32) -> None:
         """Ask L2 for the start of a request's entries. A warp calls this."""
         last_key = self.max_length - 1
         is_slots = self.slot_page_size is not None
         last_column = last_key if is_slots else divide(last_key, self.entry_rows)[0]
         column = cutlass.min(cute.arch.lane_idx() * SECTOR_ENTRIES, last_column)
-        self.block_table.prefetch((request, column), exists)
+        self.block_table.prefetch((request, column))
 
     def prefetch_slots(self, request: Int32) -> None:
         """Ask L2 for a sector of a request's slots from each thread of the CTA."""

@@ -253,7 +253,7 @@ class Schedule:
         per_team, _ = divide(requests << _GUESS_BITS, self.by.teams)
         guess = team * per_team >> _GUESS_BITS
         request = cutlass.max(guess - _REQUESTS_BEFORE_GUESS, 0) + cute.arch.warp_idx()
-        self.keys.prefetch(request, exists=request < requests)
+        cutlass.if_generate(request < requests, partial(self.keys.prefetch, request))
 
     def any_keys(self) -> tuple[KeyRange, Int32, Int32]:
         """A request, a position and a KV head that some worker will read. It takes no search.

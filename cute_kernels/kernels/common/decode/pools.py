@@ -57,9 +57,9 @@ class TwoPools:
     def box_rows(self) -> Int32:
         return self.first.box_rows
 
-    def prefetch(self, request: Int32, exists: Boolean) -> None:
-        self.first.prefetch(request, exists)
-        self.second.prefetch(request, exists)
+    def prefetch(self, request: Int32) -> None:
+        self.first.prefetch(request)
+        self.second.prefetch(request)
 
     def prefetch_slots(self, request: Int32) -> None:
         self.first.prefetch_slots(request)
