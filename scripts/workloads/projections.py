@@ -97,10 +97,11 @@ def glm(tokens: int, hidden: int, depth_innermost: bool, cached: bool = False, h
     return ck.glm_qkv(**arguments, **cache), cache
 
 
-def index_prolog() -> object:
+def index_prolog(rope_dtype: torch.dtype = torch.float32) -> object:
     """With more heads than lanes and the Hadamard matrix, and with neither. The last CTA has a spare warp."""
     many, few = (
-        Indexer(136, 128, heads, page_size=16).index_prolog(Inputs("cpu"), Batch(1, 5, keys=16)) for heads in (33, 2)
+        Indexer(136, 128, heads, page_size=16, rope_dtype=rope_dtype).index_prolog(Inputs("cpu"), Batch(1, 5, keys=16))
+        for heads in (33, 2)
     )
     return many.with_arguments(keys=ck.IndexCache.allocate(1, 16, "fp8", hadamard=True))(), few()
 

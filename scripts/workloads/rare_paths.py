@@ -40,6 +40,9 @@ RARE_PATHS = (
     Workload("short query, quantised early", 2, partial(_prolog, 261, hidden=2704, rank=192, heads=4, **_BLOCKS)),
     Workload("long query over two whole SMs", 8, partial(_prolog, 127, rank=_LONG_RANK, heads=1)),
     Workload("many heads over two whole SMs", 40, partial(_prolog, 35, rank=2048, heads=5)),
+    Workload("long query beside the indexer's", 1, partial(projections.indexed_prolog, 40, 64, _LONG_RANK, heads=1)),
+    Workload("idle warps beside the indexer's", 2, partial(projections.indexed_prolog, 1, 64, 128, heads=2)),
+    Workload("index prolog with bf16 tables", 1, partial(projections.index_prolog, torch.bfloat16)),
     # Each CTA of a cluster has a token, or just one has two.
     Workload("GLM with a token a CTA", 8, partial(projections.glm, 8, 1024, False, cached=True)),
     Workload("GLM with nine tokens", 8, partial(projections.glm, 9, 1024, False, cached=True)),
@@ -51,10 +54,13 @@ RARE_PATHS = (
     Workload("large clusters", 14, partial(attention.sparse_in_clusters, [760], heads=19)),
     # Batches that are not ragged, and leave CTAs without work.
     Workload("dense e4m3 decode", 9, partial(attention.decode, 8, [600, 3], torch.float8_e4m3fn, "fp8")),
+    Workload("dense 32-row decode", 12, partial(attention.decode, 24, [600, 3], torch.float16)),
+    Workload("dense 64-row decode", 12, partial(attention.decode, 33, [600, 3], torch.bfloat16, "fp8")),
     Workload("dense GQA decode", 20, partial(attention.gqa_decode, 6, [600, 3], 2)),
     Workload("dense twins", 20, partial(attention.gqa_decode, 6, [600, 3], 2, dim=64)),
     Workload("dense NVFP4 decode", 20, partial(attention.nvfp4, "decode", 2, [600, 3])),
     Workload("dense NVFP4 prefill", 4, partial(attention.nvfp4, "prefill", 2, [600, 3])),
+    Workload("unsplit NVFP4 decode", 2, partial(attention.nvfp4, "decode", [5, 1], [600, 3], batch_invariant=True)),
     Workload("twins of many requests", 2, partial(attention.gqa_decode, 6, [*[0] * 130, 420], [*[0] * 130, 1], dim=64)),
     Workload("splits far apart", 400, partial(projections.decode_and_project, _FAR_APART, 2)),
     Workload("many splits of two tokens", 80, partial(projections.decode_and_project, [5800, *[0] * 24], 2)),
