@@ -70,6 +70,9 @@ _FULL_WORKLOADS: tuple[tuple[str, int, Callable[[], object]], ...] = (
     ("32-row decode in a layer", 5, partial(attention.decode_in_a_layer, 24, torch.float16, "fp8_ds_mla")),
     ("64-row decode in a layer", 5, partial(attention.decode_in_a_layer, 40, torch.bfloat16, "fp8")),
     ("e4m3 decode in a layer", 5, partial(attention.decode_in_a_layer, 8, _E4M3, "fp8")),
+    ("32-row decode with idle CTAs", 16, partial(attention.decode_in_a_layer, 24, torch.float16, "fp8_ds_mla")),
+    ("64-row decode with idle CTAs", 16, partial(attention.decode_in_a_layer, 40, torch.bfloat16, "fp8")),
+    ("e4m3 decode with idle CTAs", 16, partial(attention.decode_in_a_layer, 8, _E4M3, "fp8")),
     ("select on one SM", 1, partial(indexer.select, "fp8", *_INDEXED)),
     ("select on three SMs", 3, partial(indexer.select, "fp8", [1, *[0] * 33, 17], [3200, *[0] * 33, 135])),
     ("select a tile on each SM", 5, partial(indexer.select, "fp8", [9, 1], [129, 9])),
@@ -85,7 +88,7 @@ _FULL_WORKLOADS: tuple[tuple[str, int, Callable[[], object]], ...] = (
     ("prolog that quantises early", 2, partial(_BLOCKS, tokens=290, hidden=528, rank=320, heads=5)),
     ("score on one SM", 1, partial(indexer.score, *_INDEXED)),
     ("score on three SMs", 3, partial(indexer.score, [1, 33], [3200, 135])),
-    ("prolog beside the indexer's", 1, partial(projections.indexed_prolog, 40, hidden=1352, rank=1288, heads=3)),
+    ("prolog beside the indexer's", 1, partial(projections.indexed_prolog, 40, hidden=1352, rank=1288, heads=5)),
     ("output with the weights on M", 4, partial(projections.output, 290, heads=7, value=128, hidden=1024)),
     ("index prolog", 1, projections.index_prolog),
     (

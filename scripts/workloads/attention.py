@@ -99,7 +99,8 @@ def two_pools(
         "extra_counts": torch.tensor(extra_counts).int(),
     }
     q = random(len(counts), heads, 512)
-    q[0, 32:] = q[-1, :32] = 0  # so that each set of 32 rows raises its max alone
+    if heads > 32:
+        q[0, 32:] = q[-1, :32] = 0  # so that each set of 32 rows raises its max alone
     return run(
         ck.sparse_mla, q, None, caches[0], slots, softmax_scale=SCALE, counts=torch.tensor(counts).int(), **extra
     )
@@ -107,7 +108,7 @@ def two_pools(
 
 def sparse_in_clusters(counts: list[int], heads: int = 7, run: Callable[..., object] = operator.call) -> object:
     """Few enough tokens for one wave. A CTA has one item, so only long ones take its rings round."""
-    slots = (torch.arange(max(counts)) + 256).remainder(768).int().expand(len(counts), -1)
+    slots = torch.arange(max(counts)).remainder(768).int().expand(len(counts), -1)
     q_nope, q_rope = (random(len(counts), heads, width) for width in (512, 64))
     cache = _mla_cache("fp8")
     return run(ck.sparse_mla, q_nope, q_rope, cache, slots, softmax_scale=SCALE, counts=torch.tensor(counts).int())
