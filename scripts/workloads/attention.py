@@ -114,6 +114,11 @@ def sparse_in_clusters(counts: list[int], heads: int = 7, run: Callable[..., obj
     return run(ck.sparse_mla, q_nope, q_rope, cache, slots, softmax_scale=SCALE, counts=torch.tensor(counts).int())
 
 
+def sparse_without_counts() -> object:
+    q_nope, q_rope = (random(1, 7, width) for width in (512, 64))
+    return ck.sparse_mla(q_nope, q_rope, _mla_cache("fp8"), torch.arange(250).int()[None], softmax_scale=SCALE)
+
+
 def nvfp4(kernel: str | None, tokens: list[int] | int, lengths: list[int], gap: int = 0, **options: Any) -> object:
     """With e4m3 queries, which a launch of its own widens."""
     views = ck.nvfp4_views(torch.zeros(48, 2, 16, 72, dtype=torch.uint8), interleaved_v_scales=True)

@@ -52,6 +52,7 @@ RARE_PATHS = (
     Workload("64 rows on two pools in a layer", 3, partial(_two_pools, _V41, 72)),
     Workload("a cluster in a layer", 8, partial(attention.sparse_in_clusters, [250], heads=19, **_IN_A_LAYER)),
     Workload("large clusters", 14, partial(attention.sparse_in_clusters, [760], heads=19)),
+    Workload("a cluster without counts", 4, attention.sparse_without_counts),
     # Batches that are not ragged, and leave CTAs without work.
     Workload("dense e4m3 decode", 9, partial(attention.decode, 8, [600, 3], torch.float8_e4m3fn, "fp8")),
     Workload("dense 32-row decode", 12, partial(attention.decode, 24, [600, 3], torch.float16)),

@@ -8,7 +8,7 @@ from tests.helpers.accuracy import Random
 from tests.kernels.cases import DEVICE, indices, poisoned
 
 PARTS = (2, 3, 6, 7, 16, 17, 130)  # of each row tile
-TOKENS, BOX_HEADS, HEADS, CHANNELS = 10, 4, 3, 128  # each token's last row is no head
+TOKENS, BOX_HEADS, HEADS, CHANNELS = 34, 4, 3, 128  # each token's last row is no head
 OUT_CHANNELS = 112  # the parts are padded
 SMS = 44  # which gives a worker one CTA, and so several turns
 
