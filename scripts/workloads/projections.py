@@ -16,7 +16,7 @@ from cute_kernels.kernels.calls import AttentionCall, CopyCall, PrologCall
 from cute_kernels.kernels.common.gemm.norm import Norm
 from cute_kernels.kernels.common.gemm.schedule import Schedule
 from cute_kernels.kernels.common.projections.prolog_norm import QueryNorm
-from cute_kernels.ops import backend
+from cute_kernels.ops import backend, small_views
 from cute_kernels.ops.backend import executor_for
 from cute_kernels.runtime.executor import Executor, Start
 from cute_kernels.runtime.launch import Kernel
@@ -82,8 +82,9 @@ def on_one_cluster(project: Callable[..., object], *arguments: Any) -> object:
     """Some kernels are chosen only while each item has SMs of its own. This takes their rings round."""
     with backend.collecting() as calls:
         result = inspect.unwrap(project)(*arguments)
-    if executor := executor_for(torch.device("cpu")):
-        backend.launch(cast(Executor, _OneCluster(executor)), *calls)
+    with small_views.staging(torch.device("cpu")):
+        if executor := executor_for(torch.device("cpu")):
+            backend.launch(cast(Executor, _OneCluster(executor)), *calls)
     return result
 
 

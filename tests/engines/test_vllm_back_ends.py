@@ -138,7 +138,8 @@ class TestGlm5InVllmsClassForGpus:
         assert run.error(glm) < BF16_BOUND
         assert [step["graph"] for step in run.steps] == ["NONE", "FULL"]
         in_each_step = {"index_scores": 2, "select_keys": 2, "mla_decode": 2 * 2}
-        in_fused_steps = {"index_finish": 1, "mla_prolog_down": 2, "mla_prolog_up": 2, "linear": 6}
+        in_fused_steps = {"index_finish": 1, "mla_prolog_down": 1, "mla_prolog_up": 1, "linear": 4}
+        in_fused_steps |= {"mla_prolog_down_beside_linear": 1, "mla_prolog_up_beside_linear": 1}
         assert {
             name: count for name, count in run.launches.items() if name != "merge_splits"
         } == in_each_step | in_fused_steps

@@ -121,6 +121,21 @@ class RoundingCache(transformers.DynamicCache):
         return super().update(k, v, *arguments, **options)
 
 
+class LeaningCache(RoundingCache):
+    """Rounds a latent's near ties as the given ones were: `latents` has [batch, tokens, 512] for each update.
+
+    A value first moves towards the given one, by at most `margin` times its row's root mean square.
+    """
+
+    def __init__(self, model, latents, margin):
+        super().__init__(model)
+        self.latents, self.margin = iter(latents), margin
+
+    def update(self, k, v, *arguments, **options):
+        reach = self.margin * k.square().mean(-1, keepdim=True).sqrt()
+        return super().update(k + (next(self.latents).view(k.shape) - k).clamp(-reach, reach), v, *arguments, **options)
+
+
 @torch.no_grad()
 def logits(model, mask, steps, cache=None):
     """The logits of the tokens that `mask` [batch, tokens] keeps, fed in pieces of `steps` tokens."""

@@ -7,6 +7,7 @@ import pytest
 from tests.kernels.cases import also
 from tests.project.test_examples import run_example
 
+SHARED_PROLOG = ["mla_prolog_down_beside_linear", "mla_prolog_up_beside_linear", "index_finish"]
 V4_STEP = ["append_mla", "append_mla", "index_scores", "select_keys", "mla_decode"]
 # The kernels of a B200, merges aside, and the figures that are printed, each with its range.
 EXAMPLES = {
@@ -18,7 +19,16 @@ EXAMPLES = {
     "two_pools": (["append_mla", "append_mla", "mla_decode"], {r"result to (\d+)%": (5, 11)}),
     "nvfp4": (["append_kv_nvfp4", "attention_decode", "attention_decode"], {r"result to (\d+)%": (9, 15)}),
     "indexer": (
-        ["linear", "linear", "index_finish", "index_scores", "select_keys", "mla_decode", "index_scores"],
+        [
+            "linear",
+            "linear",
+            "index_finish",
+            "index_scores",
+            "select_keys",
+            "mla_decode",
+            "index_scores",
+            *SHARED_PROLOG,
+        ],
         {r"are (\d+)% of": (90, 100), r"finds (\d+) of": (32, 32)},
     ),
     "deepseek_v4": (["append_mla", *V4_STEP, *V4_STEP], {r"prompt by (\S+)%": (0, 1)}),

@@ -9,7 +9,7 @@ import transformers
 from cute_kernels.nn import huggingface, mla_attention, scaled_rows
 from tests.helpers.accuracy import BOUND, assert_rows_within
 from tests.helpers.indexers import breaking_near_ties, scoring_in_e4m3
-from tests.helpers.tiny_models import RoundingCache, generated, logits, padding_mask, tiny_model
+from tests.helpers.tiny_models import LeaningCache, RoundingCache, generated, logits, padding_mask, tiny_model
 from tests.kernels.attention_cases import E4M3
 from tests.kernels.cases import BF16, DEVICE, also
 
@@ -70,7 +70,7 @@ def test_an_mla_model_generates_on_the_fused_layer(launching, options):
 
 
 @pytest.mark.parametrize(("name", "layers", "is_static"), [("glm_moe_dsa", 2, False), also("deepseek_v32", 1, True)])
-def test_a_sparse_model_selects_and_attends_past_topk(launching, monkeypatch, name, layers, is_static):
+def test_a_sparse_model_selects_and_attends_past_topk(launching, backend, monkeypatch, name, layers, is_static):
     """A padded prompt and two decode steps. GLM-5's second layer shares the first's selection."""
     plain = tiny_model(name, "eager", DEVICE, num_hidden_layers=layers, hidden_size=256)
     model = huggingface.enable(copy.deepcopy(plain).to(BF16))
@@ -80,9 +80,17 @@ def test_a_sparse_model_selects_and_attends_past_topk(launching, monkeypatch, na
 
     chosen, select = [], mla_attention.select_keys
     monkeypatch.setattr(mla_attention, "select_keys", lambda *a, **o: chosen.append(select(*a, **o)) or chosen[-1])
+    written, project = [], mla_attention.MlaAttention._project_and_choose
+
+    def keeping_latents(layer, x, w, step, cache, *rest):
+        queries = project(layer, x, w, step, cache, *rest)
+        written.append(cache.read(step.slots.flatten().clamp_min(0))[0])
+        return queries
+
+    monkeypatch.setattr(mla_attention.MlaAttention, "_project_and_choose", keeping_latents)
     prolog, attention = ("mla_prolog_down", "mla_prolog_up"), ("mla_decode", "linear", "linear")
-    indexer = ("linear", "linear", "index_finish", "index_scores", "select_keys")
-    step = (*prolog, *indexer, *attention, *(prolog + attention) * (layers - 1))
+    shared = [f"{name}_beside_linear" for name in prolog] if backend == "sm100" else [*prolog, "linear", "linear"]
+    step = (*shared, "index_finish", "index_scores", "select_keys", *attention, *(prolog + attention) * (layers - 1))
     with launching(*step * len(steps), sms=2, reads_on_host=True):
         result = logits(model, mask, steps, transformers.StaticCache(model.config, 20) if is_static else None)
 
@@ -90,8 +98,11 @@ def test_a_sparse_model_selects_and_attends_past_topk(launching, monkeypatch, na
     is_real = mask[:, : steps[0]].bool().to(DEVICE)
     prompt = positions[0].new_full((*is_real.shape, 8), -1)
     prompt[is_real] = positions[0][: is_real.sum()]
+    for layer, rows in enumerate(written[:layers]):
+        written[layer] = rows.new_zeros(*is_real.shape, 512).index_put((is_real,), rows[: is_real.sum()])
     with breaking_near_ties(plain, [prompt, *positions[1:]], margin=4 * BOUND[BF16]):
-        assert_rows_within(result, logits(plain, mask, steps, RoundingCache(plain)), BOUND[E4M3])
+        expected = logits(plain, mask, steps, LeaningCache(plain, written, margin=BOUND[BF16]))
+    assert_rows_within(result, expected, BOUND[E4M3])
 
     # The same margin does not excuse a wrong selection, here that of the lowest scores.
     plain.model.layers[0].self_attn.indexer.weights_proj.weight.data.neg_()

@@ -115,7 +115,7 @@ def test_sparse_attention_and_8_bit_weights(kernels, weights):
 
 @pytest.mark.parametrize(
     "lengths, layer",
-    [([300, *[1] * 64], {}), also([700], {"dtype": FP16})],
+    [([300, *[1] * 128], {}), also([700], {"dtype": FP16})],
     ids=["too many tokens for each SM", "fp32 partial results"],
 )
 def test_the_merge_keeps_its_launch(kernels, lengths, layer):

@@ -94,10 +94,17 @@ class Calls:
         k, v = (self._rows(self.topk, width)[None] for width in (sum(self.widths), self.widths[0]))
         ck.selected_attention(*self._queries(), k, v, empty(1), softmax_scale=1.0)
 
-    def index_prolog(self):
+    def _index_weights(self):
         w_k, w_w = (torch.empty(self.hidden, width, dtype=self.dtype) for width in (128, self.heads))
         w_q, norm = self._matrix("q", (self.rank, self.heads * 128)), torch.ones(128)
-        w, cos = ck.IndexWeights.pack(w_k=w_k, w_w=w_w, gamma=norm, beta=norm, **w_q).to("meta"), self._rows(64)
+        return ck.IndexWeights.pack(w_k=w_k, w_w=w_w, gamma=norm, beta=norm, **w_q).to("meta")
+
+    def indexed_prolog(self):
+        x, w, *places = self._prolog_arguments()
+        ck.indexed_prolog(x, w, self._index_weights(), *places, self._keys())
+
+    def index_prolog(self):
+        w, cos = self._index_weights(), self._rows(64)
         ck.index_prolog(self._rows(self.hidden), self._rows(self.rank), w, cos, cos, empty(self.tokens), self._keys())
 
     def select_keys(self):
