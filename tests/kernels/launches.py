@@ -11,6 +11,10 @@ from tests.kernels.cases import GPU
 
 ONLY_IN_PTXCHECK = pytest.mark.skipif(bool(GPU), reason="it looks at ptxcheck's record of the launches")
 PREFILL_KERNEL = pytest.mark.needs_tcgen05("it is about the prefill kernel itself")
+_APART = {  # only tcgen05 shares these launches
+    "mla_prolog_down_beside_linear": ["mla_prolog_down"],
+    "mla_prolog_up_beside_linear": ["mla_prolog_up", "linear", "linear"],
+}
 
 
 def kernels_of(call, rehearses=True, sms=148):
@@ -53,6 +57,6 @@ def as_launched_by(backend, names):
     """From the kernels that a B200 would launch. `mma.sync` has one for MLA, and one for both shares of a batch."""
     if backend == "sm100":
         return list(names)
-    pairs = itertools.pairwise([None, *names])
+    pairs = itertools.pairwise([None, *(each for name in names for each in _APART.get(name, [name]))])
     kept = (name for before, name in pairs if (before, name) != ("attention_decode", "attention_prefill"))
     return [{"attention_prefill": "attention_decode", "mla_wide": "mla_decode"}.get(name, name) for name in kept]

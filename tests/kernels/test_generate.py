@@ -70,7 +70,7 @@ def test_an_mla_model_generates_on_the_fused_layer(launching, options):
 
 
 @pytest.mark.parametrize(("name", "layers", "is_static"), [("glm_moe_dsa", 2, False), also("deepseek_v32", 1, True)])
-def test_a_sparse_model_selects_and_attends_past_topk(launching, backend, monkeypatch, name, layers, is_static):
+def test_a_sparse_model_selects_and_attends_past_topk(launching, monkeypatch, name, layers, is_static):
     """A padded prompt and two decode steps. GLM-5's second layer shares the first's selection."""
     plain = tiny_model(name, "eager", DEVICE, num_hidden_layers=layers, hidden_size=256)
     model = huggingface.enable(copy.deepcopy(plain).to(BF16))
@@ -89,7 +89,7 @@ def test_a_sparse_model_selects_and_attends_past_topk(launching, backend, monkey
 
     monkeypatch.setattr(mla_attention.MlaAttention, "_project_and_choose", keeping_latents)
     prolog, attention = ("mla_prolog_down", "mla_prolog_up"), ("mla_decode", "linear", "linear")
-    shared = [f"{name}_beside_linear" for name in prolog] if backend == "sm100" else [*prolog, "linear", "linear"]
+    shared = [f"{name}_beside_linear" for name in prolog]
     step = (*shared, "index_finish", "index_scores", "select_keys", *attention, *(prolog + attention) * (layers - 1))
     with launching(*step * len(steps), sms=2, reads_on_host=True):
         result = logits(model, mask, steps, transformers.StaticCache(model.config, 20) if is_static else None)
