@@ -94,7 +94,7 @@ def test_one_softmax_runs_over_two_pools_with_any_counts(kernels, first, second,
 @pytest.mark.needs_tcgen05("only that decode kernel merges in a cluster")
 @pytest.mark.parametrize(
     "heads, topk, sms, cluster",
-    [(5, 500, 148, 6), (40, 500, 10, 2), also(40, 200, 148, 4), also(64, 2000, 148, 6), also(20, 1900, 48, 6)],
+    [(5, 500, 148, 6), (40, 500, 10, 2), also(40, 200, 148, 4), also(64, 2000, 48, 6), also(20, 1900, 48, 6)],
 )
 def test_a_call_of_one_wave_merges_its_splits_in_the_same_launch(kernels, heads, topk, sms, cluster):
     """Some CTAs of each cluster are left without keys, and in the first all are."""
