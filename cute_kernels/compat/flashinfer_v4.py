@@ -191,9 +191,7 @@ def _attend(
             "extra_cache": _wrap(
                 "compressed_kv_cache", extra_pool, layout, extra_format, are_offsets
             ),
-            "extra_indices": _shaped_if_given(
-                "extra_sparse_indices", extra_indices, leading, "topk"
-            ),
+            "extra_indices": shaped("extra_sparse_indices", extra_indices, leading, "topk"),
             "extra_counts": _shaped_if_given(lengths_name, extra_counts, leading),
         }
     else:
@@ -206,7 +204,7 @@ def _attend(
         query[: leading[0]],
         None,
         _wrap("swa_kv_cache", pool, layout, window_format, are_offsets),
-        _shaped_if_given("sparse_indices", indices, leading, "topk"),
+        shaped("sparse_indices", indices, leading, "topk"),
         softmax_scale=softmax_scale,
         out_scale=out_scale,
         sinks=sinks,
@@ -229,8 +227,8 @@ def _tokens_in_table(query: torch.Tensor, indices: torch.Tensor) -> torch.Size:
     return torch.Size((requests, *inner))
 
 
-def _shaped_if_given(name: str, tensor: Any, leading: torch.Size, *row: str) -> Any:
-    return None if tensor is None else shaped(name, tensor, leading, *row)
+def _shaped_if_given(name: str, counts: Any, leading: torch.Size) -> Any:
+    return None if counts is None else shaped(name, counts, leading)
 
 
 def _wrap(

@@ -5,9 +5,9 @@ import re
 import pytest
 
 from tests.kernels.cases import also
+from tests.kernels.test_index_prolog import SHARED_PROLOG
 from tests.project.test_examples import run_example
 
-SHARED_PROLOG = ["mla_prolog_down_beside_linear", "mla_prolog_up_beside_linear", "index_finish"]
 V4_STEP = ["append_mla", "append_mla", "index_scores", "select_keys", "mla_decode"]
 # The kernels of a B200, merges aside, and the figures that are printed, each with its range.
 EXAMPLES = {

@@ -169,7 +169,7 @@ def apart(x, w, index_w, cos, sin, slots, cache, keys, **options):
     return *queries, cq, *ck.index_prolog(x, cq, index_w, *tables, slots, keys)
 
 
-SHARED = ["mla_prolog_down_beside_linear", "mla_prolog_up_beside_linear", "index_finish"]
+SHARED_PROLOG = ["mla_prolog_down_beside_linear", "mla_prolog_up_beside_linear", "index_finish"]
 
 
 @pytest.mark.also_on("sm_90a")
@@ -203,7 +203,7 @@ def test_indexed_prolog_gives_what_the_two_operators_do(kernels, backend, tokens
         call.arguments["keys"].read(slots), twin.arguments["keys"].read(slots), BOUND[torch.float8_e4m3fn]
     )
     if report and backend == "sm100":
-        assert ([launch.kernel for launch in report.launches] == SHARED) == shares
+        assert ([launch.kernel for launch in report.launches] == SHARED_PROLOG) == shares
 
 
 @pytest.mark.parametrize("on_kernels", [False, True])

@@ -21,6 +21,7 @@ import cutlass.cute as cute
 from cutlass import Int32, if_generate
 
 from cute_kernels.kernels.calls import AttentionCall
+from cute_kernels.kernels.common import arguments
 from cute_kernels.kernels.common.merge import SplitRecord, TileMerge
 from cute_kernels.kernels.common.paging import Keys
 from cute_kernels.kernels.common.split_kv import Item, Schedule
@@ -62,7 +63,8 @@ class ClusterSchedule(Schedule):
         head_tiles = cute.ceil_div(call.heads, tiling.heads)
         ctas = call.requests * head_tiles * cluster
         plan = SplitPlan(head_tiles, team_size=1, teams=ctas, tick_keys=tiling.keys)
-        schedule = cls.of_plan(executor, call, tiling, keys, plan)
+        queries = arguments.queries(executor, call)
+        schedule = cls.of_plan(executor, call, tiling, queries, keys, plan)
         return replace(
             schedule,
             overlaps_next=1,
@@ -109,8 +111,8 @@ class ClusterSchedule(Schedule):
         )
         return OnlyItem(item)
 
-    def merge(self, out: GlobalTensor, lse: GlobalTensor, warps: int) -> None:
-        """Every thread calls this once the CTA has stored its item's result."""
+    def merge_in_cluster(self, out: GlobalTensor, lse: GlobalTensor, warps: int) -> None:
+        """The CTA has stored its item's result by now."""
         request, head, rank = self._place()
         record = SplitRecord(
             earlier_splits=rank,
@@ -161,6 +163,9 @@ class OnlyItem:
     """It stands for the ring of `Items` where every role knows the item already."""
 
     item: Item
+
+    def publish(self, item: Item) -> None:
+        """No role has to be told."""
 
     def for_each(self, work: Callable[[Item], None]) -> None:
         # These steer the roles' loops: see `Items.uniform`.

@@ -145,11 +145,17 @@ class Schedule:
         """Size the teams and allocate their partial results, without reading any tensor."""
         queries = arguments.queries(executor, call)
         plan = plan_splits(call, tiling, queries, keys.max_length, executor.target.sms)
-        return cls.of_plan(executor, call, tiling, keys, plan)
+        return cls.of_plan(executor, call, tiling, queries, keys, plan)
 
     @classmethod
     def of_plan(
-        cls, executor: Executor, call: AttentionCall, tiling: Tiling, keys: Keys, plan: SplitPlan
+        cls,
+        executor: Executor,
+        call: AttentionCall,
+        tiling: Tiling,
+        queries: Queries,
+        keys: Keys,
+        plan: SplitPlan,
     ) -> Self:
         rows = tiling.heads * tiling.tokens
         splits = Splits.allocate(
@@ -157,7 +163,7 @@ class Schedule:
         )
         may_split = not tiling.unsplit and plan.teams > 1 and keys.max_length > plan.tick_keys
         return cls(
-            queries=arguments.queries(executor, call),
+            queries=queries,
             keys=keys,
             mask=arguments.mask(call),
             kv_heads=call.kv_heads,
@@ -193,6 +199,9 @@ class Schedule:
     def with_merge(self, executor: Executor, attend: Start, call: AttentionCall) -> list[Start]:
         """Add the merge if any keys could be split. Only the device knows whether they were."""
         return self.splits.with_merge(executor, attend, call.out, call.lse, bool(self.may_split))
+
+    def merge_in_cluster(self, out: GlobalTensor, lse: GlobalTensor, warps: int) -> None:
+        """Every thread calls this last. There is nothing to do where the merge is a launch."""
 
     def with_constant_tables(self, are_constant: Int32) -> "Schedule":
         """For `describe`: declare whether no kernel in flight writes the lengths and the table."""

@@ -5,12 +5,11 @@ from typing import Any, cast
 
 import torch
 
-from cute_kernels.formats import INDEX_CHANNELS
 from cute_kernels.kernels.calls import IndexedPrologCall, PrologCall
 from cute_kernels.kernels.index_calls import IndexPrologCall
 from cute_kernels.ops import backend, checks
 from cute_kernels.ops.indexer.cache import IndexCache
-from cute_kernels.ops.indexer.prolog import index_prolog
+from cute_kernels.ops.indexer.prolog import empty_index_results, index_prolog
 from cute_kernels.ops.indexer.weights import IndexWeights
 from cute_kernels.ops.mla.cache import MlaCache
 from cute_kernels.ops.mla.prolog import empty_results, mla_prolog
@@ -25,9 +24,7 @@ def _fake(
     q_scale: torch.Tensor | float | None = None,
     **_: Any,
 ) -> tuple[torch.Tensor, ...]:
-    heads = (*x.shape[:-1], index_w.heads)
-    weights = x.new_empty(heads, dtype=torch.float32)
-    return *empty_results(x, w, q_scale), x.new_empty((*heads, INDEX_CHANNELS)), weights
+    return *empty_results(x, w, q_scale), *empty_index_results(x, index_w)
 
 
 @operator(results=5, fake=_fake, writes=("cache", "keys"))

@@ -15,12 +15,12 @@ from cute_kernels.ops.registry import operator
 from cute_kernels.ops.token_grid import as_token_grid
 
 
-def _fake(x: torch.Tensor, w: IndexWeights, **_: Any) -> tuple[torch.Tensor, ...]:
+def empty_index_results(x: torch.Tensor, w: IndexWeights, **_: Any) -> tuple[torch.Tensor, ...]:
     heads = (*x.shape[:-1], w.heads)
     return x.new_empty((*heads, INDEX_CHANNELS)), x.new_empty(heads, dtype=torch.float32)
 
 
-@operator(results=2, fake=_fake, writes=("keys",))
+@operator(results=2, fake=empty_index_results, writes=("keys",))
 def index_prolog(
     x: torch.Tensor,
     cq: torch.Tensor,

@@ -12,7 +12,6 @@ from cutlass import Int32
 from cute_kernels.kernels.common.decode.chunks import Chunk
 from cute_kernels.kernels.common.decode.cta import DecodeCta
 from cute_kernels.kernels.common.decode.slabs import Slab
-from cute_kernels.kernels.common.items import Items
 from cute_kernels.kernels.common.loader import KeyTile, Loader, LoadMethod
 from cute_kernels.kernels.common.split_cluster import OnlyItem
 from cute_kernels.kernels.common.split_kv import Item
@@ -37,8 +36,7 @@ def _load_item(cta: DecodeCta, is_early: Registers | None, item: Item) -> None:
     pieces = cta.pieces(item)
     # This starts the first lookups, which are then in flight while the item is published.
     tiles = [_loader(own).tiles(piece.sequence, piece.start, piece.end) for own, piece in pieces]
-    if isinstance(cta.items, Items):
-        cta.items.publish(item)
+    cta.items.publish(item)
     if is_early is not None:
         cutlass.if_generate(is_early.get()[0] != 0, partial(_prefetch_first_tiles, *pieces[0]))
         is_early.set(Int32(0))

@@ -74,5 +74,6 @@ roles and rings. The other files:
     quantise_stage.py, quantise.py    quantising them: in the kernel, or in a launch ahead of it
     codes.py, peaks.py, norm.py       the arithmetic of that
     block_scales.py                   the scales of weights in blocks, in each stored form
+    product_launch.py                 a launch that is not prepared yet, so that it can be joined
     side_by_side.py                   two products in one launch
 """

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -84,6 +84,22 @@ class GemmBackend(Protocol):
         """
 
     def kernel(self, projection: Projection) -> GemmKernel: ...
+
+
+def prepare_rehearsed(
+    executor: Executor,
+    gemm: GemmBackend,
+    grid: Sequence[int],
+    prepare_for_grid: Callable[[Executor, Sequence[int]], list[Start]],
+) -> list[Start]:
+    """Prepare a call's launches for its grid of tokens, and rehearse those of every other grid."""
+
+    def rehearse(dry: Executor) -> None:
+        for tokens in gemm.REHEARSED_TOKENS:
+            prepare_for_grid(dry, (1, tokens))
+
+    executor.rehearse(rehearse)
+    return prepare_for_grid(executor, grid)
 
 
 def plan(

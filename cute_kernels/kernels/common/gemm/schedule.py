@@ -89,6 +89,10 @@ class Schedule:
         clusters = min(counts, key=lambda count: math.ceil(items / count))
         return dataclasses.replace(schedule, clusters=clusters)
 
+    def of_units(self, units: int, max_clusters: int, sides: int = 1) -> "Schedule":
+        """On the host: plan again for other units, with the same tiles of tokens."""
+        return self.plan(self.outer, self.inner, units, max_clusters, self.box_tokens, sides)
+
     @property
     def box_tokens(self) -> Int32:
         return self.box_outer * self.box_inner

@@ -15,8 +15,10 @@ from cute_kernels.kernels.common.gemm.plan import (
     activations_for,
     as_bytes,
     plan,
+    prepare_rehearsed,
     weight_scales,
 )
+from cute_kernels.kernels.common.gemm.product_launch import ProductLaunch
 from cute_kernels.kernels.common.optional import OptionalTensor
 from cute_kernels.kernels.common.projections.index_finish import WARP_HEADS, IndexFinish
 from cute_kernels.kernels.common.projections.linear import LinearProjection
@@ -27,29 +29,27 @@ from cute_kernels.runtime.executor import Executor, Start
 
 
 def prepare(executor: Executor, gemm: GemmBackend, call: IndexPrologCall) -> list[Start]:
-    def rehearse(dry: Executor) -> None:
-        for tokens in gemm.REHEARSED_TOKENS:
-            prepare_for_grid(dry, gemm, call, planned_grid=(1, tokens))
+    def prepare_for_grid(on: Executor, planned_grid: Sequence[int]) -> list[Start]:
+        key, query, finish = launches(on, gemm, call, planned_grid)
+        return [*key.prepare(on), *query.prepare(on), finish]
 
-    executor.rehearse(rehearse)
-    return prepare_for_grid(executor, gemm, call, planned_grid=call.x.shape[:2])
+    return prepare_rehearsed(executor, gemm, call.x.shape[:2], prepare_for_grid)
 
 
-def prepare_for_grid(
+def launches(
     executor: Executor, gemm: GemmBackend, call: IndexPrologCall, planned_grid: Sequence[int]
-) -> list[Start]:
-    """Choose kernels for a grid of tokens, which is the call's own unless this is a rehearsal."""
+) -> tuple[ProductLaunch, ProductLaunch, Start]:
+    """Plan the key, the query and the finish for a grid of tokens: the call's, or a rehearsal's."""
     w = call.w
 
     def project(
         values: torch.Tensor, weights: torch.Tensor, scales: torch.Tensor | None, out: torch.Tensor
-    ) -> list[Start]:
+    ) -> ProductLaunch:
         planned = plan(gemm, executor.target, planned_grid, w.dtype, weights[None], scales)
         # No earlier kernel of ours has left partial maxima, so the values stand in for them.
         activations, quantise = activations_for(executor, planned, values, None, peaks=values)
         features, depth = weights.shape
-        multiply = executor.prepare(
-            gemm.kernel(LinearProjection("linear", planned.config)),
+        arguments = dict(
             schedule=planned.schedule,
             weights=as_bytes(weights)[None],
             out=out.view(-1, 1, features),
@@ -62,14 +62,15 @@ def prepare_for_grid(
             smooth=None,
             gate=None,
         )
-        return [*quantise, multiply]
+        kernel = gemm.kernel(LinearProjection("linear", planned.config))
+        return ProductLaunch(kernel, arguments, ahead=quantise)
 
     projected = executor.empty((len(call.q), len(w.key)), w.dtype)
-    return [
-        *project(call.x, w.key, None, projected),
-        *project(call.cq, w.query, w.query_scale, call.q),
+    return (
+        project(call.x, w.key, None, projected),
+        project(call.cq, w.query, w.query_scale, call.q),
         _prepare_finish(executor, call, projected),
-    ]
+    )
 
 
 def _prepare_finish(executor: Executor, call: IndexPrologCall, projected: torch.Tensor) -> Start:

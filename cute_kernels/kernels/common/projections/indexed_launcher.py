@@ -8,74 +8,45 @@ take the up projection's own input, which lacks just the 1/rms that each applies
 """
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, cast
-
-import torch
+from collections.abc import Sequence
+from dataclasses import replace
 
 from cute_kernels.kernels.calls import IndexedPrologCall
 from cute_kernels.kernels.common.gemm.config import ROWS, Input
 from cute_kernels.kernels.common.gemm.kernel import GemmKernel
-from cute_kernels.kernels.common.gemm.plan import GemmBackend
-from cute_kernels.kernels.common.gemm.schedule import Schedule
+from cute_kernels.kernels.common.gemm.plan import GemmBackend, prepare_rehearsed
+from cute_kernels.kernels.common.gemm.product_launch import ProductLaunch
 from cute_kernels.kernels.common.gemm.side_by_side import SideBySide, can_share_a_launch
 from cute_kernels.kernels.common.projections import index_launcher, prolog_launcher
 from cute_kernels.runtime.executor import Executor, Start
-from cute_kernels.runtime.launch import Kernel
-from cute_kernels.runtime.target import Target
-
-
-@dataclass(frozen=True)
-class _Planned:
-    """A launch that is not prepared yet."""
-
-    kernel: Any
-    arguments: dict[str, Any]
-
-    def __call__(self) -> None:
-        raise AssertionError("only a prepared launch can start")
-
-
-@dataclass
-class _Planner:
-    """An executor that allocates, and hands each launch back as it was asked for."""
-
-    target: Target
-    empty: Callable[[Sequence[int], torch.dtype], torch.Tensor]
-
-    def prepare(self, kernel: Kernel, **arguments: Any) -> Start:
-        return _Planned(kernel, arguments)
 
 
 def prepare(executor: Executor, gemm: GemmBackend, call: IndexedPrologCall) -> list[Start]:
-    def rehearse(dry: Executor) -> None:
-        for tokens in gemm.REHEARSED_TOKENS:
-            _prepare(dry, gemm, call, planned_grid=(1, tokens))
-
-    executor.rehearse(rehearse)
-    return _prepare(executor, gemm, call, planned_grid=call.prolog.x.shape[:2])
+    grid = call.prolog.x.shape[:2]
+    return prepare_rehearsed(executor, gemm, grid, lambda on, grid: _prepare(on, gemm, call, grid))
 
 
 def _prepare(
     executor: Executor, gemm: GemmBackend, call: IndexedPrologCall, planned_grid: Sequence[int]
 ) -> list[Start]:
-    planner = cast(Executor, _Planner(executor.target, executor.empty))
-    prolog = prolog_launcher.prepare_for_grid(planner, gemm, call.prolog, planned_grid)
-    index = index_launcher.prepare_for_grid(planner, gemm, call.index, planned_grid)
-    launches = cast(list[_Planned], prolog + index)
-    # Neither has a launch to quantise, nor has any other back end been modelled so.
-    if (len(prolog), len(index)) == (2, 3) and executor.target.backend == "sm100":
-        down, up, key, query, finish = launches
-        first = _beside(executor.target, down, key, split=down.kernel.config.split)
-        second = None
+    down, up = prolog_launcher.products(executor, gemm, call.prolog, planned_grid)
+    key, query, finish = index_launcher.launches(executor, gemm, call.index, planned_grid)
+    with_key = with_query = None
+    # Only tcgen05's kernels have been modelled side by side.
+    if executor.target.backend == "sm100" and not any(
+        each.ahead for each in (down, up, key, query)
+    ):
+        with_key = _beside(executor, down, key, split=down.kernel.config.split)
         if call.prolog.w.smooth is None and _is_plain(up.kernel) and _is_plain(query.kernel):
             on_own_input = query.arguments | {"activations": up.arguments["query"]}
-            second = _beside(executor.target, up, replace(query, arguments=on_own_input), split=1)
-        launches = [first or down, second or up]
-        launches += [each for each, shared in ((key, first), (query, second)) if not shared]
-        launches.append(finish)
-    return [executor.prepare(each.kernel, **each.arguments) for each in launches]
+            with_query = _beside(executor, up, replace(query, arguments=on_own_input), split=1)
+    return [
+        *([with_key] if with_key else down.prepare(executor)),
+        *([with_query] if with_query else up.prepare(executor)),
+        *([] if with_key else key.prepare(executor)),
+        *([] if with_query else query.prepare(executor)),
+        finish,
+    ]
 
 
 def _is_plain(kernel: GemmKernel) -> bool:
@@ -83,7 +54,9 @@ def _is_plain(kernel: GemmKernel) -> bool:
     return kernel.config.input is Input.LOADED and not kernel.config.multiplies_codes
 
 
-def _beside(target: Target, first: _Planned, linear: _Planned, split: int) -> _Planned | None:
+def _beside(
+    executor: Executor, first: ProductLaunch, linear: ProductLaunch, split: int
+) -> Start | None:
     """Join a plain product to a launch if that can be, on the clusters that are left."""
     has_norm = linear.arguments["activations"].norm is not None
     config = replace(linear.kernel.config, split=split, finishes_norm=has_norm)
@@ -91,14 +64,14 @@ def _beside(target: Target, first: _Planned, linear: _Planned, split: int) -> _P
     if not can_share_a_launch(own_config, config):
         return None
 
-    old = linear.arguments["schedule"]
-    units = math.ceil(linear.arguments["features"] / ROWS) if split == 1 else old.units
+    own = linear.arguments["schedule"]
+    units = math.ceil(linear.arguments["features"] / ROWS) if split == 1 else own.units
     rows = ROWS if split == 1 else linear.arguments["tile_rows"]
-    schedule = Schedule.plan(old.outer, old.inner, units, 1, old.box_tokens)
+    schedule = own.of_units(units, max_clusters=1)
 
     # Counted in the launch's clusters. With too few items for one, some CTAs would have none.
     size = own_config.cluster
-    room = max(2 * target.clusters_of(size) - first.arguments["schedule"].clusters, 1)
+    room = max(2 * executor.target.clusters_of(size) - first.arguments["schedule"].clusters, 1)
     wanted = schedule.items * split // size
     if wanted == 0:
         return None
@@ -106,6 +79,5 @@ def _beside(target: Target, first: _Planned, linear: _Planned, split: int) -> _P
 
     second = replace(linear.kernel, projection=replace(linear.kernel.projection, config=config))
     arguments = linear.arguments | {"schedule": schedule, "tile_rows": rows}
-    return _Planned(
-        SideBySide(first.kernel, second), {"first": first.arguments, "second": arguments}
-    )
+    both = SideBySide(first.kernel, second)
+    return executor.prepare(both, first=first.arguments, second=arguments)

@@ -16,6 +16,7 @@ from cute_kernels.kernels.common.gemm.plan import (
     activations_for,
     as_bytes,
     plan,
+    prepare_rehearsed,
     weight_scales,
 )
 from cute_kernels.kernels.common.gemm.schedule import Schedule
@@ -31,12 +32,8 @@ _DECODE_TOKENS = 128  # up to which a step has no launch for the merge
 
 
 def prepare(executor: Executor, gemm: GemmBackend, call: OutputCall) -> list[Start]:
-    def rehearse(dry: Executor) -> None:
-        for tokens in gemm.REHEARSED_TOKENS:
-            _prepare(dry, gemm, call, planned_grid=(1, tokens))
-
-    executor.rehearse(rehearse)
-    return _prepare(executor, gemm, call, planned_grid=call.attended.shape[:2])
+    grid = call.attended.shape[:2]
+    return prepare_rehearsed(executor, gemm, grid, lambda on, grid: _prepare(on, gemm, call, grid))
 
 
 def prepare_after_attention(

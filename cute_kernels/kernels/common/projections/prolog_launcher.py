@@ -21,10 +21,11 @@ from cute_kernels.kernels.common.gemm.plan import (
     activations_for,
     as_bytes,
     plan,
+    prepare_rehearsed,
     scratch,
     weight_scales,
 )
-from cute_kernels.kernels.common.gemm.schedule import Schedule
+from cute_kernels.kernels.common.gemm.product_launch import ProductLaunch
 from cute_kernels.kernels.common.next_keys import NextKeys
 from cute_kernels.kernels.common.optional import OptionalTensor
 from cute_kernels.kernels.common.projections.amax import PartialAmax
@@ -57,18 +58,17 @@ class _Intermediates:
 
 
 def prepare(executor: Executor, gemm: GemmBackend, call: PrologCall) -> list[Start]:
-    def rehearse(dry: Executor) -> None:
-        for tokens in gemm.REHEARSED_TOKENS:
-            prepare_for_grid(dry, gemm, call, planned_grid=(1, tokens))
+    def prepare_for_grid(on: Executor, planned_grid: Sequence[int]) -> list[Start]:
+        down, up = products(on, gemm, call, planned_grid)
+        return down.prepare(on) + up.prepare(on)
 
-    executor.rehearse(rehearse)
-    return prepare_for_grid(executor, gemm, call, planned_grid=call.x.shape[:2])
+    return prepare_rehearsed(executor, gemm, call.x.shape[:2], prepare_for_grid)
 
 
-def prepare_for_grid(
+def products(
     executor: Executor, gemm: GemmBackend, call: PrologCall, planned_grid: Sequence[int]
-) -> list[Start]:
-    """Choose kernels for a grid of tokens, which is the call's own unless this is a rehearsal."""
+) -> tuple[ProductLaunch, ProductLaunch]:
+    """Plan the down and up projections for a grid of tokens: the call's own, or a rehearsal's."""
     w = call.w
     down = plan(
         gemm,
@@ -101,8 +101,7 @@ def prepare_for_grid(
         # The launch that quantises the query comes next, and would crowd onto the idle SMs.
         down = replace(down, schedule=replace(down.schedule, overlaps_next=0))
     between = _allocate(executor, call, down, up, makes_codes)
-    down_launches = _prepare_down(executor, gemm, call, down, between)
-    return down_launches + _prepare_up(executor, gemm, call, up, between)
+    return _down(executor, gemm, call, down, between), _up(executor, gemm, call, up, between)
 
 
 def _down_can_quantise(call: PrologCall, down: GemmPlan, up: GemmPlan) -> bool:
@@ -113,10 +112,8 @@ def _down_can_quantise(call: PrologCall, down: GemmPlan, up: GemmPlan) -> bool:
 
 def _in_whole_blocks(down: GemmPlan, features: int) -> GemmPlan:
     """Return the same plan with a block of features in each tile."""
-    old = down.schedule
     units = math.ceil(features / ROWS)
-    sides = down.config.sides
-    schedule = Schedule.plan(old.outer, old.inner, units, old.clusters, old.box_tokens, sides)
+    schedule = down.schedule.of_units(units, down.schedule.clusters, down.config.sides)
     return GemmPlan(replace(down.config, scratch_bytes=SCRATCH_BYTES), schedule, ROWS)
 
 
@@ -170,9 +167,9 @@ def _allocate(
     )
 
 
-def _prepare_down(
+def _down(
     executor: Executor, gemm: GemmBackend, call: PrologCall, down: GemmPlan, between: _Intermediates
-) -> list[Start]:
+) -> ProductLaunch:
     w = call.w
     if call.x_scale is None:
         # No earlier kernel of ours has left partial maxima, so x itself stands in for them.
@@ -187,8 +184,7 @@ def _prepare_down(
     smoothed = None
     if between.smoothed is not None:
         smoothed = SmoothedQuery(w.smooth, between.smoothed.flatten(0, 1))
-    project = executor.prepare(
-        gemm.kernel(PrologDown("mla_prolog_down", down.config)),
+    arguments = dict(
         schedule=down.schedule,
         weights=as_bytes(w.down)[None],
         scales=weight_scales(w.down_scale, w.scale_rows),
@@ -208,12 +204,13 @@ def _prepare_down(
         rope_factors=between.rope_factors,
         rank=call.cq.shape[1],
     )
-    return [*launches, project]
+    kernel = gemm.kernel(PrologDown("mla_prolog_down", down.config))
+    return ProductLaunch(kernel, arguments, ahead=launches)
 
 
-def _prepare_up(
+def _up(
     executor: Executor, gemm: GemmBackend, call: PrologCall, up: GemmPlan, between: _Intermediates
-) -> list[Start]:
+) -> ProductLaunch:
     w = call.w
     rank = call.cq.shape[1]
     nope_dim = w.absorb.shape[2]
@@ -240,8 +237,7 @@ def _prepare_up(
     if up.config.blocks_per_sm > 1:
         leaves_hbm_idle = w.up.nbytes + w.absorb.nbytes <= _EARLY_BYTES
         next_keys = NextKeys.of(executor, call.next_attention if leaves_hbm_idle else None)
-    project = executor.prepare(
-        gemm.kernel(PrologUp("mla_prolog_up", up.config)),
+    arguments = dict(
         schedule=up.schedule,
         w_nope=as_bytes(w.up)[:, :nope_dim],
         w_rope=as_bytes(w.up)[:, nope_dim:],
@@ -264,4 +260,5 @@ def _prepare_up(
         rope_factors=between.rope_factors,
         rank=rank,
     )
-    return [*launches, project]
+    kernel = gemm.kernel(PrologUp("mla_prolog_up", up.config))
+    return ProductLaunch(kernel, arguments, ahead=launches)

@@ -78,7 +78,6 @@ from cute_kernels.kernels.common import next_weights
 from cute_kernels.kernels.common.decode.cta import Params, mapped_pools
 from cute_kernels.kernels.common.decode.load import load_cache, prefetch_during_search
 from cute_kernels.kernels.common.items import each_item
-from cute_kernels.kernels.common.split_cluster import ClusterSchedule
 from cute_kernels.kernels.sm100.decode import dequant, dequant_blocks
 from cute_kernels.kernels.sm100.decode.config import THREADS, WARPS, Sm100DecodeConfig
 from cute_kernels.kernels.sm100.decode.cta import Cta
@@ -139,8 +138,7 @@ class Sm100Decode:
                     registers=budget.single_warps,
                 ),
             )
-        if isinstance(params["schedule"], ClusterSchedule):
-            params["schedule"].merge(params["out"], params["lse"], WARPS)
+        params["schedule"].merge_in_cluster(params["out"], params["lse"], WARPS)
 
 
 def _prefetch_and_multiply_values(cta: Cta) -> None:
