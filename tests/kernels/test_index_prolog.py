@@ -158,15 +158,31 @@ def test_no_tokens_and_no_pages(kernels):
     assert q.shape == (0, 3, 128) and weights.shape == (0, 3)
 
 
-def joined(tokens, **layer):
+def joined(tokens, requests=1, **layer):
     sizes = {"hidden": 1040, "rank": 256, "heads": 2, "topk": 64, "index_heads": 5} | layer
-    return MlaLayer(**sizes).indexed_prolog(Inputs(DEVICE), Batch(1, tokens, keys=256))
+    return MlaLayer(**sizes).indexed_prolog(Inputs(DEVICE), Batch(requests, tokens, keys=256))
 
 
 def apart(x, w, index_w, cos, sin, slots, cache, keys, **options):
     tables = (options.pop("index_cos", cos), options.pop("index_sin", sin))
     *queries, cq = ck.mla_prolog(x, w, cos, sin, slots, cache, **options)
     return *queries, cq, *ck.index_prolog(x, cq, index_w, *tables, slots, keys)
+
+
+def assert_as_apart(kernels, sms, call, twin, tables):
+    with kernels(sms=sms) as report:
+        results = call.with_arguments(**tables)()
+    with kernels(sms=sms):
+        expected = apart(**twin.arguments | tables)
+    assert all(map(same_bits, results[:3], expected[:3]))
+    for result, wanted in zip(results[3:5], expected[3:], strict=True):
+        assert_rows_within(result, wanted, BOUND[expected[3].dtype])
+    slots = call.arguments["slots"].flatten()
+    assert all(map(same_bits, call.arguments["cache"].read(slots), twin.arguments["cache"].read(slots)))
+    assert_rows_within(
+        call.arguments["keys"].read(slots), twin.arguments["keys"].read(slots), BOUND[torch.float8_e4m3fn]
+    )
+    return report
 
 
 SHARED_PROLOG = ["mla_prolog_down_beside_linear", "mla_prolog_up_beside_linear", "index_finish"]
@@ -190,20 +206,28 @@ def test_indexed_prolog_gives_what_the_two_operators_do(kernels, backend, tokens
     own_tables = dict(
         zip(("index_cos", "index_sin"), Random(3, BF16, DEVICE).rotary(1, tokens, 32, dtype=BF16), strict=True)
     )
-    with kernels(sms=sms) as report:
-        results = call.with_arguments(**own_tables)()
-    with kernels(sms=sms):
-        expected = apart(**twin.arguments, **own_tables)
-    assert all(map(same_bits, results[:3], expected[:3]))
-    for result, wanted in zip(results[3:5], expected[3:], strict=True):
-        assert_rows_within(result, wanted, BOUND[expected[3].dtype])
-    slots = call.arguments["slots"].flatten()
-    assert all(map(same_bits, call.arguments["cache"].read(slots), twin.arguments["cache"].read(slots)))
-    assert_rows_within(
-        call.arguments["keys"].read(slots), twin.arguments["keys"].read(slots), BOUND[torch.float8_e4m3fn]
-    )
+    report = assert_as_apart(kernels, sms, call, twin, own_tables)
     if report and backend == "sm100":
         assert ([launch.kernel for launch in report.launches] == SHARED_PROLOG) == shares
+
+
+@pytest.mark.also_on("sm_90a")
+@pytest.mark.parametrize("broadcast", [("cos", "sin"), ("index_cos", "index_sin")], ids=str)
+def test_indexed_prolog_where_only_one_operators_tables_broadcast(kernels, broadcast):
+    call, twin = joined(3, requests=2), joined(3, requests=2)
+    own = Random(3, BF16, DEVICE).rotary(2, 3, 32, dtype=BF16)
+    tables = {name: call.arguments[name] for name in ("cos", "sin")} | {"index_cos": own[0], "index_sin": own[1]}
+    assert_as_apart(kernels, 2, call, twin, tables | {name: tables[name][0] for name in broadcast})
+
+
+def test_indexed_prolog_refuses_tables_that_together_need_three_token_dimensions(kernels):
+    call = joined(4, requests=2)
+    given = {name: call.arguments[name].unflatten(1, (2, 2)) for name in ("x", "slots", "cos", "sin")}
+    by_request = {f"index_{name}": given[name][:, :1, :1] for name in ("cos", "sin")}
+    by_token = {name: given[name][:1, :1] for name in ("cos", "sin")}
+    with kernels(sms=2), pytest.raises(ValueError, match="must merge into at most two"):
+        call.with_arguments(**given | by_request | by_token)()
+    assert not any(part.any() for part in call.written())
 
 
 @pytest.mark.parametrize("on_kernels", [False, True])

@@ -1,6 +1,8 @@
 """`mla_prolog` and `index_prolog` as one operator, so that they can share launches."""
 
 import inspect
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, cast
 
 import torch
@@ -15,6 +17,7 @@ from cute_kernels.ops.mla.cache import MlaCache
 from cute_kernels.ops.mla.prolog import empty_results, mla_prolog
 from cute_kernels.ops.mla.prolog_weights import MlaPrologWeights
 from cute_kernels.ops.registry import operator
+from cute_kernels.ops.token_grid import as_token_grid
 
 
 def _fake(
@@ -78,5 +81,28 @@ def indexed_prolog(
         executor = backend.executor_for(x.device)
         assert executor is not None
         first, second = cast(tuple[PrologCall, IndexPrologCall], calls)
-        backend.launch(executor, IndexedPrologCall(first, second))
+        backend.launch(executor, _joined(first, second, x.shape[:-1]))
     return q_nope, q_rope, cq, q, weights
+
+
+def _joined(
+    prolog: PrologCall, index: IndexPrologCall, leading: Sequence[int]
+) -> IndexedPrologCall:
+    """Put both on one grid of tokens. Their own differ if only one has tables that broadcast."""
+    if prolog.x.shape == index.x.shape:
+        return IndexedPrologCall(prolog, index)
+    tensors = {
+        "x": prolog.x,
+        "slots": prolog.slots,
+        "cos": prolog.cos,
+        "sin": prolog.sin,
+        "cq": index.cq,
+        "index_cos": index.cos,
+        "index_sin": index.sin,
+    }
+    as_given = {name: each.view(*leading, *each.shape[2:]) for name, each in tensors.items()}
+    x, slots, cos, sin, cq, index_cos, index_sin = as_token_grid(leading, **as_given).values()
+    return IndexedPrologCall(
+        replace(prolog, x=x, slots=slots, cos=cos, sin=sin),
+        replace(index, x=x, slots=slots, cq=cq, cos=index_cos, sin=index_sin),
+    )
