@@ -56,6 +56,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=None,
         help="queries are e4m3; needs --cache fp8, or nvfp4",
     )
+    add(
+        "--gate",
+        action="store_true",
+        default=None,
+        help="MLA's output has a gate (default: the model's)",
+    )
     add("--arch", choices=ARCHITECTURES.values(), help="default: this machine's GPU, or sm_100a")
     add(
         "--sms",
@@ -66,7 +72,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     caches = ("cache", "extra_cache", "index_cache", "page_size", "extra_page_size", "kv_scales")
-    fields = {name: getattr(options, name) for name in (*caches, "weights", "fp8_query")}
+    fields = {name: getattr(options, name) for name in (*caches, "weights", "fp8_query", "gate")}
     fields |= {name: _DTYPES.get(getattr(options, name)) for name in ("dtype", "rope_dtype")}
     try:
         layers = layers_of(options.model, options.tp, **fields)

@@ -73,8 +73,10 @@ _GQA = GqaLayer(8, 2, hidden=1024, weights="int8")
 _GQA_INT8 = replace(_GQA, cache="int8", kv_scales="token")
 _GQA_NVFP4 = replace(_GQA, cache="nvfp4", interleaved_scales=True)
 _MLA_NVFP4 = replace(_MLA, cache="nvfp4_ds_mla")
+_NO_ROPE = replace(_MLA, widths=(512, 0))
 _V4 = TwoPoolLayer(heads=16, topk=100)
 _V41 = replace(_V4, cache="mxfp8_ds_v41", extra_cache="nvfp4_ds_v41")
+_V41_SPLIT = replace(_V4, cache="mxfp8_ds_v41_split", extra_cache="nvfp4_ds_v41_split")
 
 _FEW = Batch(4)
 _MANY = Batch(2, 150, ragged=True)
@@ -89,11 +91,15 @@ CHECKS = {
     "ring_copy": Check(_ring_copy, Batch(1, keys=300), bound=0.0),
     "append_kv-nvfp4": Check(replace(_GQA_NVFP4, cache="nvfp4_4over6").append_kv, _FEW),
     "append_mla-nvfp4": Check(_MLA_NVFP4.append_mla, _FEW),
-    "append_mla-v4": Check(replace(_MLA, cache="fp8_ds_v4", widths=(512, 0)).append_mla, _FEW),
+    "append_mla-v4": Check(replace(_NO_ROPE, cache="fp8_ds_v4").append_mla, _FEW),
+    "append_mla-v41": Check(replace(_NO_ROPE, cache="mxfp8_ds_v41").append_mla, _FEW),
+    "append_mla-v41-nvfp4": Check(replace(_NO_ROPE, cache="nvfp4_ds_v41").append_mla, _FEW),
     "second-thread": Check(_MLA.mla_decode, _FEW, second_thread=True),
     "mla_output": Check(_MLA.mla_output, _FEW),
     "mla_output-fp16": Check(_MLA_FP16.mla_output, _FEW, BOUND[FP16]),
     "mla_output-many": Check(_MLA.mla_output, _MANY),
+    "mla_output-gate": Check(replace(_MLA, gate=True).mla_output, _FEW),
+    "mla_output-gate-many": Check(replace(_MLA, gate=True).mla_output, _MANY),
     "mla_output-int8": Check(replace(_MLA, weights="int8").mla_output, _FEW, BOUND[torch.int8]),
     # In fp16 the tokens are always quantised, so these two try the 8-bit MMAs.
     "mla_output-int8-many": Check(
@@ -132,8 +138,11 @@ CHECKS = {
     "sparse_mla-nvfp4": Check(_MLA_NVFP4.sparse_mla, _FEW),
     "sparse_mla-v4": Check(_V4.sparse_mla, Batch(2)),
     "sparse_mla-v41": Check(_V41.sparse_mla, Batch(2)),
+    "sparse_mla-v41-split": Check(_V41_SPLIT.sparse_mla, Batch(2)),
     "selected_attention": Check(_MLA.selected_attention, _FEW),
     "index_prolog": Check(_INDEXER.index_prolog, _FEW),
+    "index_prolog-ue8m0": Check(replace(_INDEXER, cache="fp8_ue8m0").index_prolog, _FEW),
+    "index_prolog-mxfp4": Check(replace(_INDEXER, cache="mxfp4").index_prolog, _FEW),
     "indexed_prolog": Check(replace(_MLA, topk=64, index_heads=32).indexed_prolog, _FEW),
     "score_keys": Check(_INDEXER.score_keys, _LONG, SELECTION_BOUND),
     "select_keys": Check(_in_whole_numbers(_INDEXER.select_keys), _LONG, bound=0.0),

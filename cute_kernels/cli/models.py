@@ -147,6 +147,7 @@ def _mla_layer(model: Model, index: int, kind: MlaKind, weights: str | None) -> 
         value=kind.value,
         topk=kind.topk,
         index_heads=indexer.heads if indexer and kind.rank else None,
+        gate=kind.gate,
         dtype=model.dtype,
         weights=down if len(set(formats)) == 1 else formats,
     )

@@ -48,6 +48,7 @@ class MlaKind:
     value: int
     topk: int | None = None  # how many keys a sparse model's indexer selects
     widths: tuple[int, int] = (LATENT, ROPE)  # a row's latent channels and its rotary ones
+    gate: bool = False  # whether a sigmoid multiplies the input of o_proj
 
 
 Kind = GqaKind | MlaKind | V4Kind
@@ -177,6 +178,7 @@ def _mla(config: Fields, layer_type: str) -> MlaKind:
         value=config.size("v_head_dim"),
         topk=read_topk("index_topk"),
         widths=widths,
+        gate=config.flag("mla_use_output_gate"),
     )
 
 

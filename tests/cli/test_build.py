@@ -135,6 +135,7 @@ def served(model, ranks, arch="sm_100a", full=True, **options):
         served("glm-4.5", 8, "sm_120a", full=False),
         *(served(model, ranks, arch) for model in PRESETS for ranks in (1, 4) for arch in ARCHITECTURES.values()),
         served("deepseek-v3", 8, cache="fp8", fp8_query=True, weights="int8"),
+        served("deepseek-v3.2", 8, gate=True),
         served("deepseek-v3", 16, cache="auto", weights="16-bit", page_size=1),
         served("deepseek-v3.2", 8, cache="nvfp4_ds_mla"),
         served("llama-3-8b", 1, cache="nvfp4", full=False),
@@ -290,6 +291,22 @@ def test_transformers_serves_with_what_was_built_for_a_scale_a_token(arch):
         ck.attention(q.transpose(1, 2), k, v, k_scale=k_scale, v_scale=v_scale, causal=True, chunk=512)
 
     assert not left_out_of_serving(layers_of("llama-3-8b", kv_scales="token"), arch, serve)
+
+
+@pytest.mark.parametrize("arch", BACK_ENDS)
+def test_a_gate_is_built_for_the_config_that_has_one(tmp_path, arch):
+    config = {"model_type": "deepseek_v3", "num_hidden_layers": 1}
+    plain = layers_of(write_config(tmp_path, config), 8)
+    assert layers_of(write_config(tmp_path, config | {"mla_use_output_gate": True}), 8) == (
+        gated := layers_of(write_config(tmp_path, config), 8, gate=True)
+    )
+    (layer,) = plain.values()
+
+    def output(inputs, batch):
+        gate = inputs.normal(*batch.leading, 2 * layer.heads * layer.value, dtype=BF16).chunk(2, -1)[1]
+        return layer.mla_output(inputs, batch).with_arguments(gate=gate)
+
+    assert left_out(plain, arch, [output], TRAFFIC) and not left_out(gated, arch, [output], TRAFFIC)
 
 
 def test_a_kernel_that_was_not_built_is_noticed():

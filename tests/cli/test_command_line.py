@@ -10,6 +10,7 @@ import threading
 import pytest
 import torch
 
+import cute_kernels as ck
 import ptxcheck
 from cute_kernels.bench.calls import Batch
 from cute_kernels.bench.cases import WrongResult
@@ -19,6 +20,7 @@ from cute_kernels.bench.machine import SM_COUNTS
 from cute_kernels.cli import build, selftest, trial
 from cute_kernels.cli.checks import CHECKS, checks_for
 from cute_kernels.cli.main import main
+from cute_kernels.formats import FORMATS, INDEX_FORMATS
 from cute_kernels.kernels.common.loader import LoadMethod
 from cute_kernels.runtime import cache, compiler
 from cute_kernels.runtime.executor import DEBUG_SWITCH
@@ -68,6 +70,12 @@ def test_the_self_test_reaches_every_kernel(launches):
     kernels = [kernel for kernel, _ in launches]
     projections = [kernel.projection for kernel in kernels if hasattr(kernel, "projection")]
     assert set(map(type, kernels + projections)) == kernel_classes()
+
+
+def test_the_self_test_takes_every_format_of_mla_rows_and_index_keys():
+    given = [each for check in CHECKS.values() for each in check.recipe(Inputs("cpu"), check.batch).arguments.values()]
+    for kind, formats in ((ck.MlaCache, FORMATS), (ck.IndexCache, INDEX_FORMATS)):
+        assert {each.format for each in given if isinstance(each, kind)} == set(formats)
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ EXAMPLES = {
     "attention": (["append_kv", "attention_decode", "attention_prefill"], {r"reference by (\S+)": (0, 1e-2)}),
     "mla_prolog": (["mla_prolog_down", "mla_prolog_up"], {r"an RMS of (\S+)": (0.99, 1.01)}),
     "mla_output": (["linear"] * 4, {r"result by (\d+)%": (1, 1)}),
+    "output_gate": (["linear"] * 2, {r"result by (\S+)%": (0.1, 0.4)}),
     "append_mla": (["append_mla"] * 4, {r"fp8_ds_mla: .* (\d+)%": (3, 3), r"int8: .* (\d+)%": (1, 1)}),
     "sparse_mla": (["append_mla", "mla_decode", "mla_decode"], {r"result to (\S+)%": (0.8, 1.2)}),
     "two_pools": (["append_mla", "append_mla", "mla_decode"], {r"result to (\d+)%": (5, 11)}),

@@ -19,6 +19,7 @@ PRINTED = {
     "deepseek_decode": "Times are measured" if find_gpu() else "step 2: the hidden state is [4, 1, 7168]",
     "mla_prolog": "the cached latent rows have an RMS of 1.00",
     "mla_output": "y is [3, 1024], and differs from the 16-bit result by 1%",
+    "output_gate": "y is [3, 1024], and differs from the fp32 result by 0.2%",
     "append_mla": "fp8_ds_mla: the latent is off by 3%\nint8: the latent is off by 1%",
     "sparse_mla": "64 of 1024 keys give the dense result to 0.9%",
     "two_pools": "128 + 64 rows give the unquantised result to",

@@ -41,6 +41,7 @@ class MlaLayer:
     value: int = 128
     topk: int | None = None
     index_heads: int | None = None  # if its indexer is ours too
+    gate: bool = False  # of the output
     dtype: torch.dtype = torch.bfloat16
     weights: str | tuple[str, str, str] = "16-bit"  # or those of the down, up and output matrices
     any_scale: bool = False  # whether block scales may be other than powers of two
@@ -137,15 +138,13 @@ class MlaLayer:
     def mla_output(self, inputs: Inputs, batch: Batch, unpacked: Unpacked | None = None) -> Call:
         w = self._packed_output(inputs, unpacked)
         out = inputs.normal(*batch.leading, self.heads, LATENT, dtype=self.dtype)
-        return Call(ck.mla_output, {"out": out, "w": w})
+        return Call(ck.mla_output, {"out": out, "w": w} | self._gate(inputs, out))
 
     def mla_decode_output(self, inputs: Inputs, batch: Batch) -> Call:
-        arguments = self.mla_decode(inputs, batch).arguments
-        return Call(ck.mla_decode_output, arguments | {"w": self._packed_output(inputs)})
+        return self._with_output(ck.mla_decode_output, inputs, self.mla_decode(inputs, batch))
 
     def sparse_mla_output(self, inputs: Inputs, batch: Batch) -> Call:
-        arguments = self.sparse_mla(inputs, batch).arguments
-        return Call(ck.sparse_mla_output, arguments | {"w": self._packed_output(inputs)})
+        return self._with_output(ck.sparse_mla_output, inputs, self.sparse_mla(inputs, batch))
 
     def mla_layer(self, inputs: Inputs, batch: Batch) -> Call:
         prolog = self.mla_prolog(inputs, batch).arguments
@@ -213,6 +212,15 @@ class MlaLayer:
     ) -> ck.MlaOutputWeights:
         weights, scales = unpacked or self.output_weights(inputs)
         return ck.MlaOutputWeights.pack(*weights, **scales)
+
+    def _with_output(self, operator: Callable[..., Any], inputs: Inputs, attention: Call) -> Call:
+        arguments = attention.arguments | {"w": self._packed_output(inputs)}
+        return Call(operator, arguments | self._gate(inputs, attention.arguments["q_nope"]))
+
+    def _gate(self, inputs: Inputs, latents: torch.Tensor) -> dict[str, Any]:
+        if not self.gate:
+            return {}
+        return {"gate": inputs.normal(*latents.shape[:-1], self.value, dtype=self.dtype)}
 
     def _q_scale(self, inputs: Inputs) -> dict[str, Any]:
         is_scaled = self.fp8_query and self.static_scales
