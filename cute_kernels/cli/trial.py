@@ -17,7 +17,7 @@ from cute_kernels.bench.cases import WrongResult
 from cute_kernels.bench.compiling import WithoutVariants
 from cute_kernels.bench.inputs import E4M3, Inputs
 from cute_kernels.cli.checks import Check
-from cute_kernels.reference.accuracy import BOUND, row_errors
+from cute_kernels.reference.accuracy import BOUND, nearest, row_errors
 from cute_kernels.runtime.executor import Executor, intercepting
 from cute_kernels.runtime.launch import Kernel
 
@@ -39,8 +39,9 @@ class _Logged(WithoutVariants):
 
 def run_check(check: Check, device: torch.device, executor: Executor) -> bool:
     """Returns whether the check passed, and prints what it finds."""
-    results, written = _outcome(check.recipe(Inputs("cpu"), check.batch), Call.__call__)
-    expected = [*results, *written]
+    recipes = filter(None, (check.recipe, check.widened))
+    references = [_outcome(each(Inputs("cpu"), check.batch), Call.__call__) for each in recipes]
+    results, written = references[0]
     bounds = [check.bound] * len(results) + [BOUND[E4M3]] * len(written)
     first: list[torch.Tensor] = []
     for name, caller in _callers(check, device):
@@ -49,6 +50,7 @@ def run_check(check: Check, device: torch.device, executor: Executor) -> bool:
             with intercepting(_Logged(executor), device):
                 found = [tensor for part in _outcome(call, caller) for tensor in part]
             first = first or found
+            expected = nearest(first, ([*each[0], *each[1]] for each in references))
             _compare(found, expected, bounds, first)
         except WrongResult as wrong:
             print(f"{name}: {wrong}")

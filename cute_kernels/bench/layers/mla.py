@@ -19,6 +19,7 @@ from cute_kernels.formats import (
     LATENT,
     ROPE,
 )
+from cute_kernels.reference.linear import dequantised
 
 SOFTMAX_SCALE = 0.1352338  # DeepSeek-V3's
 
@@ -45,6 +46,9 @@ class MlaLayer:
     dtype: torch.dtype = torch.bfloat16
     weights: str | tuple[str, str, str] = "16-bit"  # or those of the down, up and output matrices
     any_scale: bool = False  # whether block scales may be other than powers of two
+    widened: bool = (
+        False  # whether 8-bit weights are given as the 16-bit values that they stand for
+    )
     cache: str = DEFAULT_FORMAT
     index_cache: str = DEFAULT_INDEX_FORMAT
     page_size: int = PAGE_SIZE
@@ -74,8 +78,7 @@ class MlaLayer:
             if format != "16-bit":
                 depth, features = weights[index].shape
                 codes, scale = inputs.quantised_weight(depth, features, format, self.any_scale)
-                weights[index] = codes
-                scales[f"dequant_scale_{name}"] = scale
+                weights[index], scales[f"dequant_scale_{name}"] = self._as_given(codes, scale)
         return weights, scales
 
     def output_weights(self, inputs: Inputs) -> Unpacked:
@@ -84,7 +87,8 @@ class MlaLayer:
         format = self._formats[2]
         if format == "16-bit":
             return [w_uv, inputs.weight(depth, self.hidden, dtype=self.dtype)], {}
-        w_o, scale = inputs.quantised_weight(depth, self.hidden, format, self.any_scale)
+        codes, scale = inputs.quantised_weight(depth, self.hidden, format, self.any_scale)
+        w_o, scale = self._as_given(codes, scale)
         return [w_uv, w_o], {"dequant_scale_w_o": scale}
 
     def mla_prolog(self, inputs: Inputs, batch: Batch, unpacked: Unpacked | None = None) -> Call:
@@ -186,6 +190,9 @@ class MlaLayer:
         if isinstance(self.weights, str):
             return self.weights, self.weights, self.weights
         return self.weights
+
+    def _as_given(self, codes: torch.Tensor, scale: torch.Tensor) -> tuple[torch.Tensor, Any]:
+        return (dequantised(codes, scale).to(self.dtype), None) if self.widened else (codes, scale)
 
     def _indexer_recipes(self) -> list[Recipe]:
         if self.index_heads is None or self.topk is None or self.page_size % INDEX_PAGE_STEP:
