@@ -208,9 +208,9 @@ def test_every_case_has_kernels_on_every_target(arch, monkeypatch):
 @pytest.mark.full
 def test_cases_compile_in_other_processes_and_one_that_cannot_is_named(tmp_path, monkeypatch):
     monkeypatch.setenv(cache.SWITCH, str(tmp_path))
-    odd = Case("odd", "", 1, None, partial(Attention.random, dim=80))
+    odd = Case("odd", "", 1, None, partial(Attention.random, dim=1024))
     errors = compile_cases([odd, CASES["output-tp8"]], Target("sm_90a", 132), jobs=1)
-    assert list(errors) == ["odd"] and "80 channels" in str(errors["odd"])
+    assert list(errors) == ["odd"] and "1024 channels" in str(errors["odd"])
     assert list(tmp_path.glob("linear-sm_90a-*/kernel.cubin"))
 
 

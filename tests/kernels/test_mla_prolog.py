@@ -11,7 +11,7 @@ from cute_kernels.reference.linear import quantise_rows
 from tests.helpers.accuracy import BOUND, Random, assert_rows_within, same_bits
 from tests.kernels.cache_formats import FORMATS, LAYOUTS, SLOTS, assert_same_bytes, build
 from tests.kernels.cases import BF16, DEVICE, FP16, Prolog, also, indices, poisoned
-from tests.kernels.launches import assert_weights_stream_across_launches, weight_bytes_loaded
+from tests.kernels.launches import ONLY_IN_PTXCHECK, assert_weights_stream_across_launches, weight_bytes_loaded
 
 INT8 = {"down": "int8", "up": "int8", "smooth": True}
 CASES = {
@@ -183,20 +183,30 @@ def test_groups_that_differ_fourfold_get_the_rules_own_scales(kernels, rule):
     assert torch.equal(case.pools[0], expected)
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("modes, tokens, launches", [({}, 32, 2), (INT8, 32, 2), (INT8, 128, 2), (INT8, 1025, 4)])
-def test_launches_and_reads_at_deepseeks_sizes(modes, tokens, launches):
-    """Counted on a sample of the grid."""
-    case = Prolog.random((tokens,), hidden=7168, rank=1536, heads=16).quantised(**modes)
-    if case.x.is_cuda:
-        pytest.skip("the checker counts them")
-    with ptxcheck.modelling() as run:
+def sampled_at_deepseeks_sizes(modes, tokens, heads):
+    case = Prolog.random((tokens,), hidden=7168, rank=1536, heads=heads).quantised(**modes)
+    with ptxcheck.modelling(sample_sms=8) as run:
         case.run()
-    assert len(run.launches) == launches
-    if tokens <= 32:
-        once = sum(weight.nbytes for weight in case.weights[:4])
-        assert weight_bytes_loaded(run) == pytest.approx(once, rel=0.05)
-        assert_weights_stream_across_launches(run)
+    return case, run
+
+
+@pytest.mark.full
+@ONLY_IN_PTXCHECK
+@pytest.mark.parametrize("modes, tokens, launches", [({}, 32, 2), (INT8, 32, 2), (INT8, 128, 2), (INT8, 1025, 4)])
+def test_launches_at_deepseeks_sizes(modes, tokens, launches):
+    assert len(sampled_at_deepseeks_sizes(modes, tokens, heads=16)[1].launches) == launches
+
+
+@pytest.mark.full
+@ONLY_IN_PTXCHECK
+@pytest.mark.parametrize("modes", [{}, INT8], ids=["bf16", "int8"])
+@pytest.mark.parametrize("tokens, heads, tiles", [(32, 128, 1), (16, 16, 1), (32, 16, 2)])
+def test_weights_are_loaded_once_for_each_tile_of_tokens(modes, tokens, heads, tiles):
+    """Only the up projection of few heads has a second tile, on SMs that would otherwise be idle."""
+    case, run = sampled_at_deepseeks_sizes(modes, tokens, heads)
+    w_dq, w_uq_qr, w_uk, w_dkv_kr = (weight.nbytes for weight in case.weights[:4])
+    assert weight_bytes_loaded(run) == pytest.approx(w_dq + w_dkv_kr + tiles * (w_uq_qr + w_uk), rel=0.05)
+    assert_weights_stream_across_launches(run)
 
 
 def test_fp16_values_near_overflow_before_the_norm(kernels):
