@@ -16,10 +16,9 @@ from cute_kernels.bench.inputs import Inputs
 from cute_kernels.bench.layers import GqaLayer, MlaLayer
 from cute_kernels.runtime.keys import tensors_in
 from cute_kernels.runtime.signature import to_numbers
-from scripts.workloads import WORKLOADS
 from tests.helpers.accuracy import same_bits
 from tests.kernels.cases import as_cases
-from tests.runtime.test_plans import OPERATORS, calls_of
+from tests.runtime.test_plans import OPERATOR_WORKLOADS, OPERATORS, calls_of
 
 MLA, GQA = (
     MlaLayer(128, 128, 2, topk=8, index_heads=2, page_size=16),
@@ -137,7 +136,7 @@ def test_a_compiled_step_launches_its_kernels_on_the_callers_own_pool(backend, w
             assert users == ["mla_prolog_up", "mla_decode"]
 
 
-@pytest.mark.parametrize("workload", as_cases(WORKLOADS), ids=lambda workload: workload.name)
+@pytest.mark.parametrize("workload", as_cases(OPERATOR_WORKLOADS), ids=lambda workload: workload.name)
 def test_fake_results_are_shaped_as_the_kernels_are(workload, launches, monkeypatch):
     for operator, args, kwargs in calls_of(workload, monkeypatch):
         with ptxcheck.checking(sms=workload.sms):

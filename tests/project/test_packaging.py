@@ -91,10 +91,13 @@ def command(base, way, *words):
 
 @pytest.mark.parametrize("way", ["wheel", "git"])
 def test_it_has_one_top_level_name_and_runs_a_decode_step_without_cuda_or_the_dsl(installed, way):
+    def is_ruffs(file):
+        return file.name == "ruff.toml" or ".ruff_cache" in file.parts
+
     def files(root):
         walk = os.walk(root / "cute_kernels", followlinks=True)
         found = (Path(folder, name) for folder, _, names in walk for name in names)
-        return {file.relative_to(root) for file in found if file.suffix != ".pyc"}
+        return {file.relative_to(root) for file in found if file.suffix != ".pyc" and not is_ruffs(file)}
 
     tops = {path.name.partition("-")[0] for path in (installed / way).iterdir()}
     assert tops == {"bin", "cute_kernels"}
@@ -118,6 +121,7 @@ def test_an_example_runs_on_the_wheel_alone(installed, name):
 
 def test_a_git_installation_compiles_a_kernel(installed):
     only_one = "from cute_kernels.bench.layers import GqaLayer; GqaLayer.recipes = lambda self: [self.append_kv]\n"
+    only_one += "from cute_kernels.cli import build; build.engine_recipes = lambda layer: []\n"
     build = "from cute_kernels.cli.main import main; sys.exit(main(['build', 'llama-3-8b']))"
     assert "Compiled 1," in python(installed, "git", OUTSIDE + only_one + build).stdout
 

@@ -23,6 +23,7 @@ from cute_kernels.runtime.replay import Plan
 from cute_kernels.runtime.signature import to_numbers
 from scripts.speed import drop_ins
 from scripts.workloads import WORKLOADS
+from scripts.workloads.indexer import select_on_clusters
 from tests.helpers.accuracy import Random, same_bits
 from tests.kernels.cases import as_cases
 
@@ -34,6 +35,10 @@ def replays(monkeypatch):
     seen, replay = [], Plan.replay
     monkeypatch.setattr(Plan, "replay", lambda self, *rest: seen.append(self) or replay(self, *rest))
     return seen
+
+
+# The others launch one kernel by itself.
+OPERATOR_WORKLOADS = [each for each in WORKLOADS if getattr(each.call, "func", None) is not select_on_clusters]
 
 
 def calls_of(workload, monkeypatch):
@@ -64,7 +69,7 @@ def described(launches, call, result):
     return rows, overlaps
 
 
-@pytest.mark.parametrize("workload", as_cases(WORKLOADS), ids=lambda workload: workload.name)
+@pytest.mark.parametrize("workload", as_cases(OPERATOR_WORKLOADS), ids=lambda workload: workload.name)
 def test_a_replay_on_other_tensors_makes_the_same_launches(workload, launches, replays, monkeypatch):
     for pair in zip(calls_of(workload, monkeypatch), calls_of(workload, monkeypatch), strict=True):
         seen = []
@@ -77,7 +82,7 @@ def test_a_replay_on_other_tensors_makes_the_same_launches(workload, launches, r
         assert len(replays) == 1 and seen[0][0] and seen[0] == seen[1]
 
 
-@pytest.mark.parametrize("workload", as_cases(WORKLOADS), ids=lambda workload: workload.name)
+@pytest.mark.parametrize("workload", as_cases(OPERATOR_WORKLOADS), ids=lambda workload: workload.name)
 def test_a_call_that_launches_does_nothing_else_but_allocate_and_take_views(workload, launches, monkeypatch):
     """A replay would leave anything else out."""
     others = []
