@@ -30,6 +30,9 @@ class WarpGemmConfig(GemmConfig):
     @property
     def registers(self) -> GemmRegisters:
         # Each budget adds up to all that the CTA is launched with.
+        if self.blocks_per_sm == 2 and self.block_scales and self.chain_depth and self.split > 1:
+            # The math warps keep a slab's sums beside the totals, and the cluster's addresses.
+            return GemmRegisters(epilogue=120, inputs=80, single_warps=40)
         if self.blocks_per_sm == 2:
             return GemmRegisters(epilogue=112, inputs=88, single_warps=40)
         return GemmRegisters(epilogue=232, inputs=200, single_warps=72)
