@@ -148,7 +148,10 @@ class Sm100DecodeConfig(DecodeConfig):
     @property
     def registers(self) -> DecodeRegisters:
         """A converter holds up to 64 words of a chunk. The softmax holds several for each row."""
-        if self.rows == MOST_ROWS and self.chunked.pools:  # the scale loader holds block scales
+        row = self.chunked.row
+        has_rotary_part = not row.is_all_value and not row.has_separate_value
+        # More for the scale loader's block scales, unless the softmax would then spill.
+        if self.rows == MOST_ROWS and self.chunked.pools and not has_rotary_part:
             return DecodeRegisters(
                 softmax=232, key_converter=88, value_converter=104, single_warps=88
             )
