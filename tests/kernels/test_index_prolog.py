@@ -130,7 +130,7 @@ def test_prompts_and_8_bit_weights(kernels, weights, tokens):
     with kernels(sms=4):
         q, head_weights = ck.index_prolog(**given)
     ways = [unpacked]
-    if weights == "fp8-blocks":  # such weights may meet unquantised activations
+    if weights != "16-bit":  # such weights may meet unquantised activations
         widened = dequantised(unpacked["w_q"], unpacked["dequant_scale_w_q"])
         ways.append(unpacked | {"w_q": widened, "dequant_scale_w_q": None})
     arguments = {name: given[name] for name in ("x", "cq", "cos", "sin")}
