@@ -96,10 +96,12 @@ class Inputs:
         *leading, depth, features = shape
         return self.normal(*leading, features, depth, std=depth**-0.5, dtype=dtype).mT
 
-    def quantised_weight(
-        self, depth: int, features: int, format: str, any_scale: bool = False
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """The codes and scales of such a weight, in one of the 8-bit WEIGHTS."""
+    def weight_in(
+        self, format: str, depth: int, features: int, dtype: torch.dtype, any_scale: bool = False
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """Such a weight in one of the WEIGHTS, and its scales if it has any."""
+        if format == "16-bit":
+            return self.weight(depth, features, dtype=dtype), None
         if format == "int8":
             block = (self._drawn(Inputs.value_period) * _CODE_STD).round().clamp(-127, 127)
             codes = _tiled(block.to(self.device, torch.int8), features * depth)

@@ -24,9 +24,6 @@ class Check:
     backend: str | None = None  # the only one that it is for
     second_thread: bool = False
     replays: int = 1  # of its CUDA graph
-    # The same call on widened weights. The kernels may compute that in place of the definition,
-    # which quantises the activations of 8-bit weights. The nearer of the two is the reference.
-    widened: Recipe | None = None
 
 
 def _ring_copy(inputs: Inputs, batch: Batch) -> Call:
@@ -70,8 +67,6 @@ _MLA = MlaLayer(512, 256, 16)
 _MLA_FP16 = replace(_MLA, dtype=FP16, cache="auto")
 _MLA_FP8 = replace(_MLA, cache="fp8", fp8_query=True)
 _BLOCKS = replace(_MLA, weights="fp8-blocks")
-_WIDENED_BLOCKS = replace(_BLOCKS, widened=True)
-_INT8 = replace(_MLA, weights="int8")
 _WIDE = replace(_MLA, heads=128)
 _INDEXER = Indexer(512, 256, heads=32, topk=64)
 _GQA = GqaLayer(8, 2, hidden=1024, weights="int8")
@@ -105,9 +100,7 @@ CHECKS = {
     "mla_output-many": Check(_MLA.mla_output, _MANY),
     "mla_output-gate": Check(replace(_MLA, gate=True).mla_output, _FEW),
     "mla_output-gate-many": Check(replace(_MLA, gate=True).mla_output, _MANY),
-    "mla_output-int8": Check(
-        _INT8.mla_output, _FEW, BOUND[torch.int8], widened=replace(_INT8, widened=True).mla_output
-    ),
+    "mla_output-int8": Check(replace(_MLA, weights="int8").mla_output, _FEW, BOUND[torch.int8]),
     # In fp16 the tokens are always quantised, so these two try the 8-bit MMAs.
     "mla_output-int8-many": Check(
         replace(_MLA_FP16, weights="int8").mla_output, _MANY, BOUND[torch.int8]
@@ -118,12 +111,8 @@ CHECKS = {
     "mla_prolog": Check(_MLA.mla_prolog, _FEW),
     "mla_prolog-fp16": Check(_MLA_FP16.mla_prolog, _FEW, BOUND[FP16]),
     "mla_prolog-fp16-many": Check(_MLA_FP16.mla_prolog, _MANY, BOUND[FP16]),
-    "mla_prolog-blocks": Check(
-        _BLOCKS.mla_prolog, _FEW, BOUND[E4M3], widened=_WIDENED_BLOCKS.mla_prolog
-    ),
-    "mla_prolog-blocks-many": Check(
-        _BLOCKS.mla_prolog, _MANY, BOUND[E4M3], widened=_WIDENED_BLOCKS.mla_prolog
-    ),
+    "mla_prolog-blocks": Check(_BLOCKS.mla_prolog, _FEW, BOUND[E4M3]),
+    "mla_prolog-blocks-many": Check(_BLOCKS.mla_prolog, _MANY, BOUND[E4M3]),
     "mla_prolog-nvfp4": Check(_MLA_NVFP4.mla_prolog, _FEW),
     "glm_qkv": Check(_GQA.glm_qkv, _FEW, BOUND[torch.int8]),
     "attention_pre_quant-many": Check(_GQA.attention_pre_quant, _MANY, BOUND[torch.int8]),
@@ -189,9 +178,7 @@ CHECKS = {
     ),
     "attention-prompt": Check(_GQA.attention, _PROMPT, backend="warp_mma"),
     "mla_decode_output": Check(_MLA.mla_decode_output, _LONG),
-    "layer": Check(
-        _BLOCKS.decode_step, _LONG, BOUND[E4M3], replays=1000, widened=_WIDENED_BLOCKS.decode_step
-    ),
+    "layer": Check(_BLOCKS.decode_step, _LONG, BOUND[E4M3], replays=1000),
 }
 
 

@@ -8,7 +8,7 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,10 +18,22 @@ from cute_kernels.bench.compiling import WithoutVariants
 from cute_kernels.bench.inputs import E4M3, Inputs
 from cute_kernels.cli.checks import Check
 from cute_kernels.reference.accuracy import BOUND, nearest, row_errors
+from cute_kernels.reference.linear import dequantised
 from cute_kernels.runtime.executor import Executor, intercepting
 from cute_kernels.runtime.launch import Kernel
 
 Caller = Callable[[Call], Any]
+
+
+class _Outcome(NamedTuple):
+    """Of a call, in fp32 on the CPU."""
+
+    results: list[torch.Tensor]
+    written: list[torch.Tensor]
+
+    @property
+    def tensors(self) -> list[torch.Tensor]:
+        return self.results + self.written
 
 
 class _Logged(WithoutVariants):
@@ -37,10 +49,25 @@ class _Logged(WithoutVariants):
         return start
 
 
+class _Widened(Inputs):
+    """Gives 8-bit weights as the 16-bit values that they stand for.
+
+    The definition quantises the activations that meet such weights, and the kernels need not.
+    """
+
+    def weight_in(
+        self, format: str, depth: int, features: int, dtype: torch.dtype, any_scale: bool = False
+    ) -> tuple[torch.Tensor, None]:
+        weight, scale = super().weight_in(format, depth, features, dtype, any_scale)
+        return weight if scale is None else dequantised(weight, scale).to(dtype), None
+
+
 def run_check(check: Check, device: torch.device, executor: Executor) -> bool:
     """Returns whether the check passed, and prints what it finds."""
-    recipes = filter(None, (check.recipe, check.widened))
-    references = [_outcome(each(Inputs("cpu"), check.batch), Call.__call__) for each in recipes]
+    references = [
+        _outcome(check.recipe(inputs, check.batch), Call.__call__)
+        for inputs in (Inputs("cpu"), _Widened("cpu"))
+    ]
     results, written = references[0]
     bounds = [check.bound] * len(results) + [BOUND[E4M3]] * len(written)
     first: list[torch.Tensor] = []
@@ -48,9 +75,10 @@ def run_check(check: Check, device: torch.device, executor: Executor) -> bool:
         call = check.recipe(Inputs(device), check.batch)
         try:
             with intercepting(_Logged(executor), device):
-                found = [tensor for part in _outcome(call, caller) for tensor in part]
-            first = first or found
-            expected = nearest(first, ([*each[0], *each[1]] for each in references))
+                found = _outcome(call, caller).tensors
+            if not first:
+                first = found
+                expected = nearest(first, (each.tensors for each in references))
             _compare(found, expected, bounds, first)
         except WrongResult as wrong:
             print(f"{name}: {wrong}")
@@ -89,12 +117,14 @@ def _compare(
             )
 
 
-def _outcome(call: Call, caller: Caller) -> list[list[torch.Tensor]]:
-    """Returns the results and what was written, on the CPU."""
+def _outcome(call: Call, caller: Caller) -> _Outcome:
     if "return_lse" in inspect.signature(call.operator).parameters:
         call = call.with_arguments(return_lse=True)
     results = _tensors(caller(call))
-    return [[tensor.cpu().float() for tensor in part] for part in (results, call.written())]
+    return _Outcome(
+        results=[tensor.cpu().float() for tensor in results],
+        written=[tensor.cpu().float() for tensor in call.written()],
+    )
 
 
 def _tensors(result: Any) -> tuple[torch.Tensor, ...]:

@@ -57,7 +57,7 @@ class MlaOutput(BenchProblem):
         unpacked = layer.output_weights(inputs)
         (w_uv, w_o), scales = unpacked
         arguments = layer.mla_output(inputs, Batch.of_tokens(tokens), unpacked).arguments
-        return cls(arguments["out"], w_uv, w_o, scales.get("dequant_scale_w_o"), arguments["w"])
+        return cls(arguments["out"], w_uv, w_o, scales["dequant_scale_w_o"], arguments["w"])
 
     @cached_property
     def _stock_output(self) -> StockLinear:

@@ -30,11 +30,9 @@ class Indexer:
 
     def index_weights(self, inputs: Inputs) -> dict[str, Any]:
         """Returns the keywords that `IndexWeights.pack` and the reference take."""
-        features = self.heads * INDEX_CHANNELS
-        if self.weights == "16-bit":
-            w_q, scale = inputs.weight(self.rank, features, dtype=self.dtype), None
-        else:
-            w_q, scale = inputs.quantised_weight(self.rank, features, self.weights)
+        w_q, scale = inputs.weight_in(
+            self.weights, self.rank, self.heads * INDEX_CHANNELS, self.dtype
+        )
         return {
             "w_q": w_q,
             "w_k": inputs.weight(self.hidden, INDEX_CHANNELS, dtype=self.dtype),

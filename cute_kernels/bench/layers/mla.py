@@ -19,7 +19,6 @@ from cute_kernels.formats import (
     LATENT,
     ROPE,
 )
-from cute_kernels.reference.linear import dequantised
 
 SOFTMAX_SCALE = 0.1352338  # DeepSeek-V3's
 
@@ -46,9 +45,6 @@ class MlaLayer:
     dtype: torch.dtype = torch.bfloat16
     weights: str | tuple[str, str, str] = "16-bit"  # or those of the down, up and output matrices
     any_scale: bool = False  # whether block scales may be other than powers of two
-    widened: bool = (
-        False  # whether 8-bit weights are given as the 16-bit values that they stand for
-    )
     cache: str = DEFAULT_FORMAT
     index_cache: str = DEFAULT_INDEX_FORMAT
     page_size: int = PAGE_SIZE
@@ -77,18 +73,16 @@ class MlaLayer:
         for index, name, format in ((0, "w_dq", down), (1, "w_uq_qr", up), (3, "w_dkv_kr", down)):
             if format != "16-bit":
                 depth, features = weights[index].shape
-                codes, scale = inputs.quantised_weight(depth, features, format, self.any_scale)
-                weights[index], scales[f"dequant_scale_{name}"] = self._as_given(codes, scale)
+                weights[index], scales[f"dequant_scale_{name}"] = inputs.weight_in(
+                    format, depth, features, self.dtype, self.any_scale
+                )
         return weights, scales
 
     def output_weights(self, inputs: Inputs) -> Unpacked:
         w_uv = inputs.weight(self.heads, LATENT, self.value, dtype=self.dtype)
         depth = self.heads * self.value
-        format = self._formats[2]
-        if format == "16-bit":
-            return [w_uv, inputs.weight(depth, self.hidden, dtype=self.dtype)], {}
-        codes, scale = inputs.quantised_weight(depth, self.hidden, format, self.any_scale)
-        w_o, scale = self._as_given(codes, scale)
+        *_, format = self._formats
+        w_o, scale = inputs.weight_in(format, depth, self.hidden, self.dtype, self.any_scale)
         return [w_uv, w_o], {"dequant_scale_w_o": scale}
 
     def mla_prolog(self, inputs: Inputs, batch: Batch, unpacked: Unpacked | None = None) -> Call:
@@ -190,9 +184,6 @@ class MlaLayer:
         if isinstance(self.weights, str):
             return self.weights, self.weights, self.weights
         return self.weights
-
-    def _as_given(self, codes: torch.Tensor, scale: torch.Tensor) -> tuple[torch.Tensor, Any]:
-        return (dequantised(codes, scale).to(self.dtype), None) if self.widened else (codes, scale)
 
     def _indexer_recipes(self) -> list[Recipe]:
         if self.index_heads is None or self.topk is None or self.page_size % INDEX_PAGE_STEP:
