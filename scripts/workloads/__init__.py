@@ -20,6 +20,7 @@ class Workload:
     call: Callable[[], object]
     arch: str = "sm_100a"
     full: bool = False  # whether its tests are left to `make test-full`
+    calls_operators: bool = True  # or else it launches a kernel by itself
 
 
 _SHORT, _LONG = [900, 0, 130, 1, 0, 0, 0], [4100, 300]  # more items than their ring holds; 17 parts and 2
@@ -80,8 +81,6 @@ _FULL_WORKLOADS: tuple[tuple[str, int, Callable[[], object]], ...] = (
     ("select in 4 bits on seven SMs", 7, partial(indexer.select, "mxfp4", [1, *[0] * 33, 5], [200, *[0] * 33, 129])),
     ("select among ties", 1, indexer.select_among_ties),
     ("select with no scorer", 1, indexer.select_short_rows),
-    ("select on clusters", 16, partial(indexer.select_on_clusters, [900, 30_000, 5], levels=2**20)),
-    ("select among ties on a cluster", 16, partial(indexer.select_on_clusters, [1500, 197_000], levels=8)),
     ("sparse decode of one wave", 2, partial(attention.sparse_in_clusters, [1900, 0])),
     ("sparse decode in clusters of two", 4, partial(attention.sparse_in_clusters, [250, 100])),
     ("sparse decode in a cluster of five", 8, partial(attention.sparse_in_clusters, [600])),
@@ -205,6 +204,13 @@ WORKLOADS = (
         )
     ),
     *(Workload(*each, full=True) for each in _FULL_WORKLOADS),
+    *(
+        Workload(name, 16, partial(indexer.select_on_clusters, lengths, levels), full=True, calls_operators=False)
+        for name, lengths, levels in (
+            ("select on clusters", [900, 30_000, 5], 2**20),
+            ("select among ties on a cluster", [1500, 197_000], 8),
+        )
+    ),
 )
 
 _FEW_KEYS = [450, 0, 70, 1, *[0] * 11]  # on two CTAs: one split, and more items than their ring holds

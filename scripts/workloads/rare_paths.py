@@ -65,6 +65,11 @@ RARE_PATHS = (
     Workload("twins of many requests", 2, partial(attention.gqa_decode, 6, [*[0] * 130, 420], [*[0] * 130, 1], dim=64)),
     Workload("splits far apart", 400, partial(projections.decode_and_project, _FAR_APART, 2)),
     Workload("many splits of two tokens", 80, partial(projections.decode_and_project, [5800, *[0] * 24], 2)),
-    Workload("select from half a million", 16, partial(indexer.select_on_clusters, [530_000], levels=2**20)),
+    Workload(
+        "select from half a million",
+        16,
+        partial(indexer.select_on_clusters, [530_000], levels=2**20),
+        calls_operators=False,
+    ),
     Workload("append NaN", 1, partial(simt.append_whole_rows, torch.nan)),
 )

@@ -23,11 +23,11 @@ from cute_kernels.runtime.replay import Plan
 from cute_kernels.runtime.signature import to_numbers
 from scripts.speed import drop_ins
 from scripts.workloads import WORKLOADS
-from scripts.workloads.indexer import select_on_clusters
 from tests.helpers.accuracy import Random, same_bits
 from tests.kernels.cases import as_cases
 
 OPERATORS = [name for name in ck.__all__ if hasattr(torch.ops.cute_kernels, name)]
+OPERATOR_WORKLOADS = [each for each in WORKLOADS if each.calls_operators]
 
 
 @pytest.fixture
@@ -35,10 +35,6 @@ def replays(monkeypatch):
     seen, replay = [], Plan.replay
     monkeypatch.setattr(Plan, "replay", lambda self, *rest: seen.append(self) or replay(self, *rest))
     return seen
-
-
-# The others launch one kernel by itself.
-OPERATOR_WORKLOADS = [each for each in WORKLOADS if getattr(each.call, "func", None) is not select_on_clusters]
 
 
 def calls_of(workload, monkeypatch):
