@@ -92,7 +92,10 @@ def prepare_rehearsed(
     grid: Sequence[int],
     prepare_for_grid: Callable[[Executor, Sequence[int]], list[Start]],
 ) -> list[Start]:
-    """Prepare a call's launches for its grid of tokens, and rehearse those of every other grid."""
+    """Prepare a call's launches for its grid of tokens, and rehearse those of every other grid.
+
+    `prepare_for_grid` must not come back here. `Rehearsal` would take that for a rerun and skip it.
+    """
 
     def rehearse(dry: Executor) -> None:
         for tokens in gemm.REHEARSED_TOKENS:
