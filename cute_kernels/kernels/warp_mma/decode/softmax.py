@@ -4,13 +4,12 @@ A row's max or sum is a reduction across the warps, and the usual tile does neit
 
 - The row max is lazy. It is raised only when some logit passes it by more than `SLACK`
   (common/softmax.py), and one vote tells whether any has.
-- Each thread sums over its own keys, and the threads' sums are added up once, at the item's end.
+- Each thread sums over its own keys, and the threads' sums are seldom added up (reduce.py).
 
 P is multiplied by V's scales before it is rounded, and that product must fit fp16. So a logit is
 compared with the row max only after adding a *bias*, which follows the exponent of its key's scale.
 """
 
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
@@ -36,11 +35,11 @@ from cute_kernels.kernels.warp_mma.decode.cta import MATH_BARRIER, Cta
 from cute_kernels.kernels.warp_mma.decode.epilogue import store_rows
 from cute_kernels.kernels.warp_mma.decode.mma import Fragment, OutputAccumulator, multiply_rows
 from cute_kernels.kernels.warp_mma.decode.query import load_query
+from cute_kernels.kernels.warp_mma.decode.reduce import RowSums, row_maxima
 from cute_kernels.pipelines import fragments
 from cute_kernels.pipelines.loops import lane_after, plain_range
-from cute_kernels.pipelines.memory import Registers, load_shared, store_shared_if
-from cute_kernels.pipelines.reduce import Combine
-from cute_kernels.pipelines.roles import GROUP_WARPS, warp_in_group
+from cute_kernels.pipelines.memory import Registers, load_shared
+from cute_kernels.pipelines.roles import warp_in_group
 
 
 @dataclass(frozen=True)
@@ -78,7 +77,7 @@ class _RunningRows:
     """What a thread carries from tile to tile, for each of its query rows."""
 
     row_max: Registers  # the same in all the threads that have the row
-    row_sum: Registers  # over this thread's keys alone
+    row_sums: RowSums
     output: OutputAccumulator
 
 
@@ -94,8 +93,8 @@ def _attend_item(group_factors: list[Float32], cta: Cta, item: Item) -> None:
     for own, piece in cta.pieces(item):
         for tile_start in plain_range(piece.start, piece.end, TILE_KEYS):
             _attend_tile(own, piece, tile_start, group_factors, state)
-    row_sums = _reduce_over_keys(cta, state.row_sum.get(), operator.add)
-    store_rows(cta, item, state.output, state.row_max.get(), row_sums)
+            state.row_sums.end_tile(tile_start)
+    store_rows(cta, item, state.output, state.row_max.get(), state.row_sums.totals(cta))
 
 
 def _attend_tile(
@@ -121,7 +120,7 @@ def _start_rows(cta: Cta, item: Item) -> _RunningRows:
     first_max = [Float32(select_(exists, NO_KEY_YET, Float32.inf)) for _, exists in rows]
     return _RunningRows(
         row_max=Registers.holding(*first_max),
-        row_sum=Registers.holding(*[Float32(0)] * len(rows)),
+        row_sums=RowSums.of_zeros(cta),
         output=OutputAccumulator.of_zeros(cta),
     )
 
@@ -187,8 +186,7 @@ def _softmax_tile(cta: Cta, keys: _KeyPair, logits: Fragment, state: _RunningRow
     if_generate(must_raise, partial(_raise_row_max, cta, state, candidates))
 
     probs = [_probabilities(key_logits, state) for key_logits in logits]
-    terms = zip(state.row_sum.get(), probs[0], probs[1], strict=True)
-    state.row_sum.set(*[row_sum + upper + lower for row_sum, upper, lower in terms])
+    state.row_sums.add(probs)
     for group, (upper_scale, lower_scale) in enumerate(by_group):
         scaled_upper = [p * upper_scale for p in probs[0]]
         scaled_lower = [p * lower_scale for p in probs[1]]
@@ -202,7 +200,7 @@ def _probabilities(key_logits: Sequence[Float32], state: _RunningRows) -> list[F
 
 def _raise_row_max(cta: Cta, state: _RunningRows, candidates: list[Float32]) -> None:
     """Find the new max of each row, and rescale what the item's earlier tiles have added up."""
-    tile_maxima = _reduce_over_keys(cta, candidates, cute.arch.fmax)
+    tile_maxima = row_maxima(cta, candidates)
     new_maxima = []
     corrections = []
     for old_max, tile_max in zip(state.row_max.get(), tile_maxima, strict=True):
@@ -210,23 +208,5 @@ def _raise_row_max(cta: Cta, state: _RunningRows, candidates: list[Float32]) -> 
         new_maxima.append(new_max)
         corrections.append(correction)
     state.row_max.set(*new_maxima)
-    state.row_sum.set(*multiply_rows(state.row_sum.get(), corrections))
+    state.row_sums.rescale(corrections)
     state.output.rescale(corrections)
-
-
-def _reduce_over_keys(cta: Cta, values: list[Float32], combine: Combine) -> list[Float32]:
-    """Reduce each of a thread's rows over all the threads that have it.
-
-    The warps must meet at another barrier before the next call, which overwrites `warp_results`.
-    """
-    # Within a warp, the lanes with the same rows are those that agree in their two lowest bits.
-    for lane_bit in (4, 8, 16):
-        values = [combine(value, cute.arch.shuffle_sync_bfly(value, lane_bit)) for value in values]
-    addresses = [cta.warp_results + row * GROUP_WARPS * WORD_BYTES for row in cta.own_rows]
-    for address, value in zip(addresses, values, strict=True):
-        store_shared_if(fragments.own_row() == 0, address + warp_in_group() * WORD_BYTES, value)
-    MATH_BARRIER.sync()
-    return [
-        reduce(combine, load_shared(address, Float32, GROUP_WARPS).to_elements())
-        for address in addresses
-    ]
