@@ -4,10 +4,11 @@ Every address depends on the block table, which is in global memory too. Both wa
 tiles at a time, a batch ahead of their use, so that no role waits for two loads in a row.
 """
 
+from collections.abc import Iterator
 from functools import partial
 
 import cutlass
-from cutlass import Int32
+from cutlass import Int32, Int64
 
 from cute_kernels.kernels.common.decode.chunks import Chunk
 from cute_kernels.kernels.common.decode.cta import DecodeCta
@@ -35,18 +36,29 @@ def load_cache(cta: DecodeCta) -> None:
 def _load_item(cta: DecodeCta, is_early: Registers | None, item: Item) -> None:
     pieces = cta.pieces(item)
     # This starts the first lookups, which are then in flight while the item is published.
-    tiles = [_loader(own).tiles(piece.sequence, piece.start, piece.end) for own, piece in pieces]
+    early_pieces = pieces[:1] if _has_bulky_lookups(pieces[-1][0]) else pieces
+    started = [_tiles(own, piece) for own, piece in early_pieces]
     cta.items.publish(item)
     if is_early is not None:
         cutlass.if_generate(is_early.get()[0] != 0, partial(_prefetch_first_tiles, *pieces[0]))
         is_early.set(Int32(0))
         pdl.wait_for_inputs()
-    for (own, piece), own_tiles in zip(pieces, tiles, strict=True):
-        for tile in own_tiles:
+    for index, (own, piece) in enumerate(pieces):
+        for tile in started[index] if index < len(started) else _tiles(own, piece):
             if cta.config.prefetches:
                 _prefetch(own, piece, tile.ahead())
             for chunk in own.raw_stages:
                 _load_chunk(own, piece, tile, chunk)
+
+
+def _tiles(cta: DecodeCta, piece: Item) -> Iterator[KeyTile]:
+    return _loader(cta).tiles(piece.sequence, piece.start, piece.end)
+
+
+def _has_bulky_lookups(cta: DecodeCta) -> bool:
+    """A copying lane has up to eight slots. In int64 they spill if held through another pool."""
+    is_wide = cta.params.schedule.keys.block_table.values.dtype is Int64
+    return is_wide and cta.config.load_method is LoadMethod.COPY
 
 
 def prefetch_during_search(cta: DecodeCta) -> None:
