@@ -36,15 +36,17 @@ def test_a_token_has_the_same_bits_in_a_prompt_as_when_it_is_decoded(kernels, ke
 
 
 @pytest.mark.also_on("sm_90a")
-def test_a_long_row_has_the_same_bits_when_later_tokens_add_a_tile(kernels):
-    """On `mma.sync`, that tile ends the second stretch of the row sums. A late key makes them rescale too."""
-    case = problem([4036], [8], BY_TOKEN, causal=True, pow2=False)
-    case.options["k_scale"][tuple(index[3000] for index in case.rows[0])] *= 40
+def test_a_long_row_has_the_same_bits_when_its_neighbours_add_a_tile_at_each_end(kernels):
+    """On `mma.sync`, stretches of the row sums end at keys 2,048 and 4,096. One key between them raises the max."""
+    case = problem([4036], [8], BY_TOKEN, causal=True, window=2110, pow2=False)
+    heavy = tuple(index[3000] for index in case.rows[0])
+    case.k[heavy] = (case.q[3, :1].sign() * 32).to(case.k.dtype)
+    case.options["k_scale"][heavy] = 1 / 8
     with kernels(sms=1):
         together = case.run(kernel="decode", batch_invariant=True)
-        alone = last_token_alone(case, 0, 4030, 1).run(kernel="decode", batch_invariant=True)
+        alone = last_token_alone(case, 0, 4032, 3).run(kernel="decode", batch_invariant=True)
     case.check(*together)
-    assert all(same_bits(own[0], of_all[1]) for own, of_all in zip(alone, together, strict=True))
+    assert all(same_bits(own[0], of_all[3]) for own, of_all in zip(alone, together, strict=True))
 
 
 def test_a_scale_for_each_request_is_applied_alike_in_a_batch_of_one(kernels):
